@@ -1,0 +1,1 @@
+"""The `schedsvc` command: wires the server and the clients together."""

@@ -1,0 +1,65 @@
+"""The `schedsvc` command. Only the module of the subcommand that is run gets imported."""
+
+import pkgutil
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+from schedsvc.cli.errors import CommandError
+from schedsvc.model.errors import ServiceError
+
+# In the order that `--help` lists them. A target is a Typer command function, or a `typer.Typer`.
+COMMANDS: dict[str, str] = {
+    # "name": "module:function",
+}
+
+
+def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+    """The application, with the named subcommands."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in commands:
+        target = pkgutil.resolve_name(COMMANDS[name])
+        if isinstance(target, typer.Typer):
+            app.add_typer(target, name=name)
+        else:
+            app.command(name)(target)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command and exits: with 1 if it failed, and 2 if it was not understood."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    app = build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
+    try:
+        app(arguments, prog_name="schedsvc")
+    except (CommandError, ServiceError) as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+def _fail(message: str) -> None:
+    # The message may quote a user's text, which must not steer the terminal.
+    inert = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    print(f"error: {inert}", file=sys.stderr)
+    sys.exit(1)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"schedsvc {version('schedsvc')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the release."),
+    ] = False,
+) -> None:
+    """A scheduling service for resource managers."""

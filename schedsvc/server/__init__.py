@@ -1,0 +1,1 @@
+"""The gRPC server: servicers, and the authentication, limits and telemetry around them."""
