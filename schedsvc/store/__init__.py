@@ -1,0 +1,21 @@
+"""Durable bytes: one small interface, on SQLite or PostgreSQL."""
+
+from schedsvc.store.base import FORMAT, Chunk, Item, Position, Record, Store
+from schedsvc.store.errors import LeaseLostError, StoreDamagedError, StoreError, StoreRefusedError
+from schedsvc.store.url import DEFAULT_CELL, DEFAULT_LEASE_SECONDS, open_store
+
+__all__ = [
+    "DEFAULT_CELL",
+    "DEFAULT_LEASE_SECONDS",
+    "FORMAT",
+    "Chunk",
+    "Item",
+    "LeaseLostError",
+    "Position",
+    "Record",
+    "Store",
+    "StoreDamagedError",
+    "StoreError",
+    "StoreRefusedError",
+    "open_store",
+]

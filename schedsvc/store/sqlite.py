@@ -1,0 +1,271 @@
+"""The store in one SQLite file. Its lease is a lock file, held for as long as it is open."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from schedsvc.store import sqlite_file
+from schedsvc.store.base import (
+    Chunk,
+    Head,
+    Item,
+    Position,
+    Record,
+    Store,
+    View,
+    new_epoch,
+    occupied,
+)
+from schedsvc.store.errors import LeaseLostError, StoreDamagedError, StoreError, StoreRefusedError
+
+_T = TypeVar("_T")
+_Row = tuple[Any, ...]
+
+_READ_BYTES = 4 << 20
+# Deleting in slices lets appends in between.
+_RECORDS_PER_DELETE = 500
+_CHUNKS_PER_DELETE = 8
+
+
+class _Session:
+    """A connection and the thread that runs its statements in order, even abandoned ones."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="sqlite")
+        self._connection: sqlite3.Connection | None = None
+
+    async def run(self, work: Callable[[], _T]) -> _T:
+        with sqlite_file.translated_errors(self.path):
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def connect(self, connect: Callable[[Path], sqlite3.Connection]) -> None:
+        def work() -> None:
+            self._connection = connect(self.path)
+
+        await self.run(work)
+
+    @property
+    def connection(self) -> sqlite3.Connection:
+        if self._connection is None:
+            raise LeaseLostError(f"the store {self.path} is not open for writing")
+        return self._connection
+
+    async def execute(self, statement: str, *values: object) -> int:
+        connection = self.connection
+        return await self.run(lambda: connection.execute(statement, values).rowcount)
+
+    async def fetch(self, statement: str, *values: object) -> list[_Row]:
+        connection = self.connection
+        return await self.run(lambda: connection.execute(statement, values).fetchall())
+
+    async def stream(self, statement: str, *values: object) -> AsyncGenerator[_Row]:
+        """Yields rows of integers that end in a blob."""
+        cursor = await self.run(lambda: self.connection.execute(statement, values))
+        while rows := await self.run(lambda: self._next_rows(cursor)):
+            for row in rows:
+                yield row
+
+    def _next_rows(self, cursor: sqlite3.Cursor) -> list[_Row]:
+        rows, size = [], 0
+        while size < _READ_BYTES and (row := cursor.fetchone()):
+            if not isinstance(row[-1], bytes) or not all(isinstance(n, int) for n in row[:-1]):
+                raise StoreDamagedError(str(self.path), "a row holds a value of the wrong type")
+            rows.append(row)
+            size += len(row[-1])
+        return rows
+
+    async def close(self) -> None:
+        def work() -> None:
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None
+
+        closed = asyncio.wrap_future(self._thread.submit(work))
+        self._thread.shutdown(wait=False)
+        await asyncio.shield(closed)
+
+
+class _SqliteView:
+    def __init__(self, session: _Session, head: Head) -> None:
+        self._session = session
+        self.head = head
+
+    async def chunks(self) -> AsyncGenerator[tuple[Chunk, int]]:
+        async for checksum, data in self._session.stream(
+            "SELECT checksum, data FROM chunks"
+            " WHERE snapshot = (SELECT snapshot FROM head) ORDER BY number"
+        ):
+            yield Chunk(data), checksum
+
+    async def records(self, after: int) -> AsyncGenerator[tuple[Record, int]]:
+        async for first, last, checksum, data in self._session.stream(
+            "SELECT first, last, checksum, data FROM log WHERE last > ? ORDER BY last", after
+        ):
+            yield Record(first, last, data), checksum
+
+
+class SqliteStore(Store):
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path
+        self._writer = _Session(path)
+        self._lock: int | None = None
+        self._address: str | None = None
+        self._closed = False
+
+    @classmethod
+    async def open(cls, path: Path, *, read_only: bool = False) -> Self:
+        # Resolved, so that every spelling of the path shares one lock.
+        store = cls(Path(os.path.realpath(path)))
+        try:
+            await store._open(read_only)
+        except BaseException:
+            await store.close()
+            raise
+        return store
+
+    async def _open(self, read_only: bool) -> None:
+        if not await self._writer.run(lambda: sqlite_file.is_blank(self._path)):
+            # All is checked by readers before a writer connects, so a refusal changes nothing.
+            await self._writer.run(lambda: sqlite_file.check(self._path))
+            async for _ in self.load():
+                pass
+        elif read_only:
+            raise StoreRefusedError(f"there is no store at {self._path}")
+        if not read_only:
+            with sqlite_file.translated_errors(self._path):
+                self._lock = sqlite_file.lock(self._path)
+            await self._writer.connect(sqlite_file.connect_writer)
+
+    async def acquire(self, address: str) -> bool:
+        # Queues behind any append whose caller gave up, and so settles it.
+        await self._writer.fetch("SELECT 1")
+        self._address = address
+        return True
+
+    async def renew(self) -> None:
+        self._require_lease()
+
+    async def release(self) -> None:
+        self._address = None
+
+    @property
+    def leading(self) -> bool:
+        return self._address is not None
+
+    async def leader(self) -> str:
+        return self._address or ""
+
+    def _require_lease(self) -> None:
+        if not self.leading:
+            raise LeaseLostError(f"this process does not hold the lease on {self.name}")
+
+    async def append(self, record: Record) -> None:
+        self._require_lease()
+        await self._insert_record(record)
+
+    async def _insert_record(self, record: Record) -> None:
+        await self._writer.execute(
+            "INSERT INTO log (first, last, checksum, data) VALUES (?, ?, ?, ?)",
+            *(record.first, record.last, record.checksum(), record.data),
+        )
+
+    async def _insert_chunk(self, snapshot: int, revision: int, number: int, chunk: Chunk) -> None:
+        await self._writer.execute(
+            "INSERT INTO chunks (snapshot, number, checksum, data) VALUES (?, ?, ?, ?)",
+            *(snapshot, number, chunk.checksum(revision, number), chunk.data),
+        )
+
+    async def write_snapshot(self, revision: int, chunks: AsyncIterable[bytes]) -> None:
+        self._require_lease()
+        await self._compact()  # An attempt that was cut short may have left chunks.
+        [(snapshot,)] = await self._writer.fetch("SELECT snapshot + 1 FROM head")
+        count = 0
+        async for data in chunks:
+            self._require_lease()
+            await self._insert_chunk(snapshot, revision, count, Chunk(data))
+            count += 1
+        self._require_lease()
+        if not await self._writer.execute(
+            "UPDATE head SET snapshot = ?, snapshot_chunks = ?, snapshot_revision = ?"
+            " WHERE ? = snapshot_revision OR ? IN (SELECT last FROM log)",
+            *(snapshot, count, revision, revision, revision),
+        ):
+            raise StoreError(f"no record after the last snapshot ends at revision {revision}")
+        await self._compact()
+
+    async def _compact(self) -> None:
+        for table, obsolete, limit in (
+            ("chunks", "snapshot != (SELECT snapshot FROM head)", _CHUNKS_PER_DELETE),
+            ("log", "last <= (SELECT snapshot_revision FROM head)", _RECORDS_PER_DELETE),
+        ):
+            rows = f"SELECT rowid FROM {table} WHERE {obsolete} LIMIT {limit}"
+            while await self._writer.execute(f"DELETE FROM {table} WHERE rowid IN ({rows})"):
+                pass
+
+    async def replace(self, items: AsyncIterable[Item], *, overwrite: bool = False) -> Position:
+        if self.leading:
+            raise StoreRefusedError(f"the store {self.name} is being served")
+        [(revision,)] = await self._writer.fetch("SELECT revision FROM head")
+        if revision and not overwrite:
+            raise occupied(self.name, revision)
+        try:
+            await self._writer.execute("BEGIN IMMEDIATE")
+            await self._fill(items)
+            await self._writer.execute("COMMIT")
+        finally:
+            await self._writer.run(self._writer.connection.rollback)
+        [(epoch, revision)] = await self._writer.fetch("SELECT epoch, revision FROM head")
+        return Position(epoch, revision)
+
+    async def _fill(self, items: AsyncIterable[Item]) -> None:
+        await self._writer.execute("DELETE FROM log")
+        await self._writer.execute("DELETE FROM chunks")
+        revision = count = 0
+        async for item in items:
+            match item:
+                case Position():
+                    revision = item.revision
+                    await self._writer.execute(
+                        "UPDATE head SET epoch = ?, revision = ?, snapshot_revision = ?",
+                        *(new_epoch(), revision, revision),
+                    )
+                case Chunk():
+                    await self._insert_chunk(0, revision, count, item)
+                    count += 1
+                case Record():
+                    await self._insert_record(item)
+        await self._writer.execute("UPDATE head SET snapshot = 0, snapshot_chunks = ?", count)
+
+    @asynccontextmanager
+    async def _view(self) -> AsyncGenerator[View]:
+        session = _Session(self._path)
+        try:
+            await session.connect(sqlite_file.connect_reader)
+            await session.execute("BEGIN")
+            rows = await session.fetch(
+                "SELECT epoch, revision, snapshot_revision, snapshot_chunks FROM head"
+            )
+            match rows:
+                case [(str(epoch), int(revision), int(snapshot_revision), int(chunks))]:
+                    head = Head(epoch, revision, snapshot_revision, chunks, snapshot_revision)
+                case _:
+                    raise StoreDamagedError(self.name, "its head is unreadable")
+            yield _SqliteView(session, head)
+        finally:
+            await session.close()
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._address = None
+        await self._writer.close()
+        if self._lock is not None:
+            os.close(self._lock)
