@@ -1,0 +1,42 @@
+"""What the cycles of both clients share."""
+
+from collections.abc import Iterable
+
+from schedsvc.v1 import scheduler_service_pb2 as pb
+from schedsvc.v1.common_pb2 import RejectionSummary
+from schedsvc_client.calls import Call, Steps, find_rpc, method, send
+from schedsvc_client.methods.scheduler import filter_request
+
+STREAM_FILTER = find_rpc(pb.StreamFilterRequest, pb.StreamFilterResponse)
+
+
+class BaseCycle:
+    """A task that the server has compiled, to judge nodes for."""
+
+    def __init__(self, opened: pb.PreFilterResponse) -> None:
+        self.id = opened.cycle_id
+        self.revision = opened.revision
+        self.candidates: list[str] | None = (
+            list(opened.node_set.names) if opened.HasField("node_set") else None
+        )
+        """The nodes worth filtering, perhaps none. None means all."""
+        self.rejection: RejectionSummary | None = (
+            opened.rejection if opened.HasField("rejection") else None
+        )
+        """Why the task fits no node even when empty, if so."""
+
+    @method
+    def filter(
+        self, nodes: Iterable[str] | None = None, *, max_fits: int = 0, max_rejections: int = 0
+    ) -> Steps[pb.FilterResponse]:
+        """Judges these nodes, or all, against the cluster as it is now."""
+        return send(filter_request(self.id, nodes, max_fits, max_rejections), pb.FilterResponse)
+
+    @method
+    def best(self, nodes: Iterable[str] | None = None) -> Steps[pb.NodeFit | None]:
+        """The node with the highest score and its devices, or None if no node fits."""
+        reply = yield from send(filter_request(self.id, nodes, max_fits=1), pb.FilterResponse)
+        return reply.fits[0] if reply.fits else None
+
+    def _closing_call(self) -> Call:
+        return next(send(pb.EndCycleRequest(cycle_ids=[self.id]), pb.EndCycleResponse))

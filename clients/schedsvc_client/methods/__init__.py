@@ -1,0 +1,23 @@
+"""The methods of both clients, a module for each service.
+
+A write returns its reply, and takes a `request_id` for callers that retry across their own
+restarts. A get returns the record, and a list all the records. One item may stand for a batch.
+"""
+
+from schedsvc_client.methods.allocations import AllocationMethods
+from schedsvc_client.methods.claims import ClaimMethods
+from schedsvc_client.methods.cluster import ClusterMethods
+from schedsvc_client.methods.nodes import NodeMethods
+from schedsvc_client.methods.queues import QueueMethods
+from schedsvc_client.methods.scheduler import SchedulerMethods
+
+
+class Methods(
+    AllocationMethods,
+    ClaimMethods,
+    ClusterMethods,
+    NodeMethods,
+    QueueMethods,
+    SchedulerMethods,
+):
+    """Every call that has one reply."""

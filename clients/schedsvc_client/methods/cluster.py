@@ -1,0 +1,92 @@
+"""ClusterService, but for Watch, which each client streams in its own way."""
+
+from collections.abc import Iterable, Iterator
+
+from google.protobuf.message import Message
+
+from schedsvc.v1 import cluster_service_pb2 as pb
+from schedsvc.v1.allocation_pb2 import AllocationReport
+from schedsvc.v1.common_pb2 import Revision
+from schedsvc.v1.device_pb2 import Claim, DeviceClass
+from schedsvc.v1.node_pb2 import Node
+from schedsvc_client.base import BaseClient
+from schedsvc_client.calls import M, Steps, many, method, send
+
+_CHUNK_RECORDS = 1000
+_CHUNK_BYTES = 2**20
+
+
+class ClusterMethods(BaseClient):
+    @method
+    def sync(
+        self,
+        *,
+        nodes: Iterable[Node] = (),
+        allocations: Iterable[AllocationReport] = (),
+        claims: Iterable[Claim] = (),
+        device_classes: Iterable[DeviceClass] = (),
+        namespaces: Iterable[pb.Namespace] = (),
+        as_of: Revision | None = None,
+        dry_run: bool = False,
+        request_id: str = "",
+    ) -> Steps[pb.SyncResponse]:
+        """Replaces all that this manager owns, atomically, and returns the difference.
+
+        If anything else writes meanwhile, pass as `as_of` a revision from before the truth was
+        gathered: records that changed since then are left alone.
+        """
+        header = self._stamp(pb.SyncHeader(as_of=as_of, dry_run=dry_run), request_id)
+        messages = [
+            pb.SyncRequest(header=header),
+            *(pb.SyncRequest(nodes=chunk) for chunk in _chunks(nodes)),
+            *(pb.SyncRequest(allocations=chunk) for chunk in _chunks(allocations)),
+            *(pb.SyncRequest(claims=chunk) for chunk in _chunks(claims)),
+            *(pb.SyncRequest(device_classes=chunk) for chunk in _chunks(device_classes)),
+            *(pb.SyncRequest(namespaces=chunk) for chunk in _chunks(namespaces)),
+            pb.SyncRequest(complete=True),
+        ]
+        return send(messages, pb.SyncResponse)
+
+    @method
+    def audit(self) -> Steps[pb.AuditResponse]:
+        """Recounts every derived total from the ledger and compares."""
+        return send(pb.AuditRequest(), pb.AuditResponse)
+
+    @method
+    def get_status(self) -> Steps[pb.GetStatusResponse]:
+        """The revision and the size of the state."""
+        return send(pb.GetStatusRequest(), pb.GetStatusResponse)
+
+    @method
+    def put_namespaces(
+        self, namespaces: pb.Namespace | Iterable[pb.Namespace], *, request_id: str = ""
+    ) -> Steps[pb.PutNamespacesResponse]:
+        """Sets the labels of namespaces."""
+        request = pb.PutNamespacesRequest(namespaces=many(namespaces))
+        return self._write(request, request_id, pb.PutNamespacesResponse)
+
+    @method
+    def remove_namespaces(
+        self, names: Iterable[str], *, request_id: str = ""
+    ) -> Steps[pb.RemoveNamespacesResponse]:
+        """Forgets the labels of namespaces."""
+        request = pb.RemoveNamespacesRequest(names=many(names))
+        return self._write(request, request_id, pb.RemoveNamespacesResponse)
+
+    @method
+    def call(self, request: Message, reply_type: type[M]) -> Steps[M]:
+        """Sends any unary request exactly as it is. A write needs its `request_id` to be safe."""
+        return send(request, reply_type)
+
+
+def _chunks(records: Iterable[M]) -> Iterator[list[M]]:
+    chunk: list[M] = []
+    size = 0
+    for record in records:
+        chunk.append(record)
+        size += record.ByteSize()
+        if len(chunk) == _CHUNK_RECORDS or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

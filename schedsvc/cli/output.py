@@ -1,0 +1,100 @@
+"""Output for people and for programs. Users' text is never markup, nor a terminal's command."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
+_BAR_WIDTH = 10
+
+
+def inert(text: object) -> str:
+    """The text, with every control and formatting character spelled out."""
+    plain = str(text)
+    if plain.isprintable():
+        return plain
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Reads no markup, and breaks no line. Pass users' text through `inert` as well."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(text: object = "", style: str = "") -> None:
+    """Prints one line."""
+    console().print(Text(inert(text), style))
+
+
+def warn(text: object) -> None:
+    console(stderr=True).print(Text(f"warning: {inert(text)}", "yellow"))
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def as_json(message: "Message") -> dict[str, Any]:
+    """A message in protobuf's JSON form, with the field names of the protos."""
+    from google.protobuf.json_format import MessageToDict
+
+    return MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns, a row to a line, never cut short. A `Text` cell keeps its style.
+
+    Rich's own tables take seconds for a few thousand rows.
+    """
+    lines = [[Text(header, "bold") for header in headers]]
+    lines += [[c if isinstance(c, Text) else Text(inert(c)) for c in row] for row in rows]
+    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*lines, strict=True)]
+    out = console()
+    for cells in lines:
+        line = Text()
+        for cell, width in zip(cells, widths, strict=True):
+            line.append_text(cell).append(" " * (width - cell_len(cell.plain) + 2))
+        line.rstrip()
+        if out.is_terminal:
+            out.print(line)
+        else:
+            print(line.plain.encode(out.encoding, "backslashreplace").decode(out.encoding))
+
+
+def use_bar(used: int, capacity: int, show: Callable[[int], str] = str) -> Text:
+    """Such as "████░░░░░░ 3/8". Only what is unused looks empty, and only what is full, full."""
+    if not used and not capacity:
+        return Text("-")
+    filled = _BAR_WIDTH if used >= capacity else max(used > 0, _BAR_WIDTH * used // capacity)
+    full, empty = "█░" if (sys.stdout.encoding or "").lower().startswith("utf") else "#."
+    colour = "red" if used > capacity else "yellow" if filled >= _BAR_WIDTH - 1 else "green"
+    return Text.assemble(
+        (full * filled, colour),
+        (empty * (_BAR_WIDTH - filled), "dim"),
+        f" {show(used)}/{show(capacity)}",
+    )
+
+
+@contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error, if that is a terminal. Yields the function that advances it."""
+    from rich.markup import escape
+    from rich.progress import MofNCompleteColumn, Progress
+
+    out = console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=out, transient=True, disable=not out.is_terminal, refresh_per_second=4
+    ) as bar:
+        bar_id = bar.add_task(escape(inert(label)), total=total)
+        yield lambda steps: bar.advance(bar_id, steps)
