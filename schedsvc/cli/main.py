@@ -9,10 +9,14 @@ import typer
 
 from schedsvc.cli.errors import CommandError
 from schedsvc.model.errors import ServiceError
+from schedsvc.model.text import inert
 
 # In the order that `--help` lists them. A target is a Typer command function, or a `typer.Typer`.
 COMMANDS: dict[str, str] = {
-    # "name": "module:function",
+    "serve": "schedsvc.cli.serve:serve",
+    "health": "schedsvc.cli.health:health",
+    "backup": "schedsvc.cli.backup:backup",
+    "restore": "schedsvc.cli.backup:restore",
 }
 
 
@@ -42,9 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _fail(message: str) -> None:
-    # The message may quote a user's text, which must not steer the terminal.
-    inert = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
-    print(f"error: {inert}", file=sys.stderr)
+    print("error:", "\n".join(map(inert, message.split("\n"))), file=sys.stderr)
     sys.exit(1)
 
 

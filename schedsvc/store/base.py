@@ -83,16 +83,13 @@ class Store(ABC):
 
     # The URL without any secret, for messages.
     name: str
-    # How long a lease lasts unless renewed. None if it lasts as long as the store is open.
-    lease_seconds: float | None = None
 
     @abstractmethod
     async def acquire(self, address: str) -> bool:
-        """Takes the lease, advertising `address`, unless another process holds it."""
+        """Takes the lease, advertising `address`, unless another process holds it.
 
-    @abstractmethod
-    async def renew(self) -> None:
-        """Extends the lease, or raises LeaseLostError."""
+        The store renews it from then on, and `leading` tells whether that still works.
+        """
 
     @abstractmethod
     async def release(self) -> None:
@@ -142,6 +139,9 @@ class Store(ABC):
         async with self._view() as view:
             head = view.head
             if after and after.epoch == head.epoch and after.revision >= head.log_start:
+                if after.revision > head.revision:
+                    problem = f"it went back from revision {after.revision} to {head.revision}"
+                    raise StoreDamagedError(self.name, problem)
                 start = after.revision
             else:
                 start = head.snapshot_revision

@@ -18,3 +18,5 @@ class StoreDamagedError(StoreRefusedError):
 
     def __init__(self, store: str, problem: str) -> None:
         super().__init__(f"the store {store} is damaged ({problem}); restore it from a backup")
+        self.store = store
+        self.problem = problem

@@ -149,9 +149,6 @@ class SqliteStore(Store):
         self._address = address
         return True
 
-    async def renew(self) -> None:
-        self._require_lease()
-
     async def release(self) -> None:
         self._address = None
 

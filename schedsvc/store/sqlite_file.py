@@ -127,6 +127,12 @@ def lock(path: Path) -> int:
     return descriptor
 
 
+def make_standalone(path: Path) -> None:
+    """Folds the journal into a closed store, which can then be read from read-only media."""
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.executescript(_WRITER_SETTINGS + "PRAGMA journal_mode = DELETE;")
+
+
 def sync_directory(directory: Path) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
@@ -136,11 +142,12 @@ def sync_directory(directory: Path) -> None:
 
 
 def _create(path: Path) -> None:
-    if Path(f"{path}-wal").exists() and Path(f"{path}-wal").stat().st_size:
-        raise StoreRefusedError(
-            f"the store {path} is missing or empty, but its journal {path}-wal is still there; "
-            "put the store back, or remove the journal to start afresh"
-        )
+    journal = Path(f"{path}-wal")
+    if path.exists() and journal.exists() and journal.stat().st_size:
+        raise StoreDamagedError(str(path), "it is empty, though it has a journal")
+    # What a deleted store left behind must not be replayed into the new one.
+    journal.unlink(missing_ok=True)
+    Path(f"{path}-shm").unlink(missing_ok=True)
     # Built aside and renamed, so that a crash leaves a whole store or none.
     draft = Path(f"{path}.new")
     draft.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Opens the store that a URL names."""
 
 import os
+import re
 from pathlib import Path
 
 from schedsvc.store.base import Store
@@ -9,6 +10,7 @@ from schedsvc.store.sqlite import SqliteStore
 
 DEFAULT_CELL = "default"
 DEFAULT_LEASE_SECONDS = 5.0
+_CELL_NAME = re.compile(r"[A-Za-z0-9._-]{1,63}")
 
 
 async def open_store(
@@ -24,6 +26,14 @@ async def open_store(
         if cell != DEFAULT_CELL:
             raise StoreRefusedError("cells need PostgreSQL; with SQLite, give each its own file")
         return await SqliteStore.open(_sqlite_path(rest), read_only=read_only)
+    if scheme.lower() in ("postgresql", "postgres", "postgresql+psycopg"):
+        if not _CELL_NAME.fullmatch(cell):
+            raise StoreRefusedError("a cell's name is 1 to 63 letters, digits, '.', '_' or '-'")
+        # Imported late: loading psycopg would slow the start of every server on SQLite.
+        from schedsvc.store.postgres import PostgresStore
+
+        url = f"postgresql://{rest}"
+        return await PostgresStore.open(url, cell, lease_seconds, read_only=read_only)
     # The text is not echoed: it may hold a password.
     raise StoreRefusedError("the store must be sqlite:///FILE or postgresql://USER@HOST/DATABASE")
 

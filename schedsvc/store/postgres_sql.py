@@ -1,0 +1,148 @@
+"""The tables of a PostgreSQL store, and the statements on them."""
+
+from schedsvc.store.postgres_lease import FENCE
+
+HAS_TABLES = "SELECT to_regclass('schedsvc_cells') IS NOT NULL"
+
+# The lock lets replicas start together. Records are stored as they come: compressing one
+# would take longer than writing it.
+CREATE_TABLES = """
+SELECT pg_advisory_xact_lock(hashtext('schedsvc_cells'));
+CREATE TABLE IF NOT EXISTS schedsvc_cells (
+    cell text PRIMARY KEY,
+    format integer NOT NULL,
+    epoch text NOT NULL,
+    revision bigint NOT NULL DEFAULT 0,
+    log_start bigint NOT NULL DEFAULT 0,
+    snapshot bigint NOT NULL DEFAULT 0,
+    snapshot_revision bigint NOT NULL DEFAULT 0,
+    snapshot_chunks integer NOT NULL DEFAULT 0,
+    draft bigint NOT NULL DEFAULT 0
+);
+CREATE TABLE IF NOT EXISTS schedsvc_leases (
+    cell text PRIMARY KEY,
+    term bigint NOT NULL DEFAULT 0,
+    owner text NOT NULL DEFAULT '',
+    address text NOT NULL DEFAULT '',
+    expires timestamptz NOT NULL DEFAULT '-infinity',
+    UNIQUE (cell, term)
+);
+DO $$ BEGIN IF to_regclass('schedsvc_log') IS NULL THEN
+    CREATE TABLE schedsvc_log (
+        cell text,
+        last bigint,
+        first bigint NOT NULL CHECK (first <= last),
+        checksum bigint NOT NULL,
+        data bytea NOT NULL,
+        PRIMARY KEY (cell, last)
+    );
+    CREATE TABLE schedsvc_chunks (
+        cell text,
+        snapshot bigint,
+        number integer,
+        checksum bigint NOT NULL,
+        data bytea NOT NULL,
+        PRIMARY KEY (cell, snapshot, number)
+    );
+    ALTER TABLE schedsvc_log ALTER data SET STORAGE EXTERNAL;
+    ALTER TABLE schedsvc_chunks ALTER data SET STORAGE EXTERNAL;
+END IF; END $$
+"""
+
+CREATE_CELL = """
+WITH created AS (
+    INSERT INTO schedsvc_cells (cell, format, epoch) VALUES (%(cell)s, %(format)s, %(epoch)s)
+    ON CONFLICT DO NOTHING RETURNING cell
+)
+INSERT INTO schedsvc_leases (cell) SELECT cell FROM created
+"""
+
+FORMAT_OF_CELL = "SELECT format FROM schedsvc_cells WHERE cell = %(cell)s"
+
+HEAD = """
+SELECT format, snapshot, epoch, revision, snapshot_revision, snapshot_chunks, log_start
+FROM schedsvc_cells WHERE cell = %(cell)s
+"""
+
+CHUNK_AFTER = """
+SELECT number, checksum, data FROM schedsvc_chunks
+WHERE cell = %(cell)s AND snapshot = %(snapshot)s AND number > %(after)s ORDER BY number LIMIT 1
+"""
+
+# A page ends after 500 records or 4 MB. Taking a value's length does not read the value.
+RECORDS_AFTER = """
+SELECT first, last, checksum, data FROM (
+    SELECT *, sum(length(data)) OVER (ORDER BY last) - length(data) AS bytes_before
+    FROM schedsvc_log WHERE cell = %(cell)s AND last > %(after)s ORDER BY last LIMIT 500
+) AS page WHERE bytes_before < 4000000 ORDER BY last
+"""
+
+HOLDS_LEASE = f"SELECT {FENCE}"
+
+_APPEND = """
+WITH advanced AS (
+    UPDATE schedsvc_cells SET revision = %(last)s
+    WHERE cell = %(cell)s AND revision = %(first)s - 1 AND {guard} RETURNING cell
+)
+INSERT INTO schedsvc_log (cell, last, first, checksum, data)
+SELECT cell, %(last)s, %(first)s, %(checksum)s, %(data)s FROM advanced RETURNING last
+"""
+APPEND = _APPEND.format(guard=FENCE)
+
+# Each attempt at a snapshot has a number, and only the newest can complete. So a statement that
+# was delayed on its way cannot publish chunks that a later attempt has cleared away.
+BEGIN_SNAPSHOT = f"""
+UPDATE schedsvc_cells SET draft = draft + 1 WHERE cell = %(cell)s AND {FENCE} RETURNING draft
+"""
+
+_ADD_CHUNK = """
+INSERT INTO schedsvc_chunks (cell, snapshot, number, checksum, data)
+SELECT %(cell)s, %(snapshot)s, %(number)s, %(checksum)s, %(data)s WHERE {guard} RETURNING number
+"""
+ADD_CHUNK = _ADD_CHUNK.format(guard=FENCE)
+
+# The log is kept back to the snapshot before, so a standby that is a step behind need not reload.
+COMPLETE_SNAPSHOT = f"""
+UPDATE schedsvc_cells
+SET snapshot = draft, snapshot_chunks = %(chunks)s, snapshot_revision = %(revision)s,
+    log_start = snapshot_revision
+WHERE cell = %(cell)s AND draft = %(snapshot)s AND {FENCE} AND (
+    snapshot_revision = %(revision)s OR snapshot_revision < %(revision)s
+    AND EXISTS (SELECT FROM schedsvc_log WHERE cell = %(cell)s AND last = %(revision)s)
+)
+RETURNING draft
+"""
+
+# In slices, since a takeover waits for the statement in progress.
+DROP_SOME_CHUNKS = f"""
+DELETE FROM schedsvc_chunks WHERE {FENCE} AND cell = %(cell)s AND (snapshot, number) IN (
+    SELECT old.snapshot, number FROM schedsvc_chunks AS old JOIN schedsvc_cells AS head USING (cell)
+    WHERE cell = %(cell)s AND old.snapshot < head.draft AND old.snapshot != head.snapshot LIMIT 16
+) RETURNING number
+"""
+DROP_SOME_RECORDS = f"""
+DELETE FROM schedsvc_log WHERE {FENCE} AND cell = %(cell)s AND last IN (
+    SELECT last FROM schedsvc_log WHERE cell = %(cell)s
+    AND last <= (SELECT log_start FROM schedsvc_cells WHERE cell = %(cell)s) LIMIT 1000
+) RETURNING last
+"""
+
+# A restore is one transaction, which keeps every server out by holding the lease's row.
+RESTORE_LOCK = """
+UPDATE schedsvc_leases SET term = term + 1, owner = ''
+WHERE cell = %(cell)s AND expires <= clock_timestamp() RETURNING term
+"""
+RESTORE_BEGIN = """
+WITH records AS (DELETE FROM schedsvc_log WHERE cell = %(cell)s),
+    chunks AS (DELETE FROM schedsvc_chunks WHERE cell = %(cell)s)
+UPDATE schedsvc_cells
+SET format = %(format)s, epoch = %(epoch)s, revision = %(revision)s, log_start = %(revision)s,
+    snapshot_revision = %(revision)s, snapshot = draft + 1, draft = draft + 1
+WHERE cell = %(cell)s RETURNING snapshot
+"""
+RESTORE_CHUNK = _ADD_CHUNK.format(guard="true")
+RESTORE_RECORD = _APPEND.format(guard="true")
+RESTORE_END = """
+UPDATE schedsvc_cells SET snapshot_chunks = %(chunks)s WHERE cell = %(cell)s
+RETURNING epoch, revision
+"""
