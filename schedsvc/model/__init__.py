@@ -1,0 +1,1 @@
+"""Frozen values, and the changes between states."""

@@ -1,0 +1,103 @@
+"""Allocations, and what managers report of them."""
+
+import enum
+
+from schedsvc.model.base import DEFAULT, Record, Value
+from schedsvc.model.device import DeviceGrant
+from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
+
+
+class State(enum.IntEnum):
+    WAITING = 1
+    RESERVED = 2
+    ASSIGNED = 3
+    RUNNING = 4
+    STOPPING = 5
+    ENDED = 6
+
+
+class EndReason(enum.IntEnum):
+    EXITED = 1
+    FAILED = 2
+    DECLINED = 3
+    LOST = 4
+    LAPSED = 5
+    WITHDRAWN = 6
+    CANCELLED = 7
+
+
+class Presence(enum.IntEnum):
+    """When an allocation takes up room."""
+
+    NOW = 1
+    """STOPPING: until its exit is reported."""
+    LATER = 2
+    """WAITING: once its victims have left."""
+    ALWAYS = 3
+
+
+PRESENCE = dict.fromkeys(State, Presence.ALWAYS) | {
+    State.STOPPING: Presence.NOW,
+    State.WAITING: Presence.LATER,
+}
+
+
+class Assignment(Value, frozen=True, tag=True):
+    """A task on a node: a plan's request, or a manager's fact."""
+
+    task: Task
+    node: str
+    devices: tuple[DeviceGrant, ...] = ()
+    workload: str = ""
+    terms: Terms = DEFAULT_TERMS
+
+
+class Allocation(Record, frozen=True):
+    """One attempt to run a task. Putting it as ENDED takes it out of the ledger."""
+
+    id: str
+    task: Task
+    node: str
+    state: State
+    devices: tuple[DeviceGrant, ...] = ()
+    """Grants that name a claim are a copy for the manager: the claim is what is charged."""
+    workload: str = ""
+    terms: Terms = DEFAULT_TERMS
+    manager: str = DEFAULT
+    start_ms: int = 0
+    acknowledged: int = 0
+    """The revision at which its manager first said that it runs, or 0."""
+    promise: str = ""
+    """WAITING: the group that it is promoted with. STOPPING: the group that it makes room for."""
+    lapse_ms: int | None = None
+    evicted: bool = False
+    protected_until_ms: int = 0
+    """Its eviction was refused, and planners do not ask again before this time."""
+    healthy: bool | None = None
+    message: str = ""
+    end_reason: EndReason | None = None
+    declined_on: tuple[str, ...] = ()
+    """Carried over from its pending task, so that the next back-off is longer."""
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+
+class Event(enum.IntEnum):
+    RUNNING = 1
+    STOPPING = 2
+    EXITED = 3
+    FAILED = 4
+    DECLINED = 5
+    EVICTION_REFUSED = 6
+    CONFIRMED = 7
+
+
+class Report(Value, frozen=True):
+    id: str
+    event: Event
+    assignment: Assignment | None = None
+    healthy: bool | None = None
+    message: str = ""
+    start_ms: int | None = None

@@ -1,0 +1,66 @@
+"""Records that make retries, fencing and late reports safe."""
+
+from schedsvc.model.base import DEFAULT, Record, Value
+
+
+class Caller(Value, frozen=True):
+    manager: str = DEFAULT
+    generation: int | None = None
+    epoch: str = ""
+
+
+class Manager(Record, frozen=True):
+    name: str
+    generation: int
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+class Receipt(Record, frozen=True):
+    """The reply that a request id got."""
+
+    manager: str
+    request_id: str
+    digest: bytes
+    reply: bytes
+    time_ms: int
+
+    @property
+    def key(self) -> str:
+        return self.key_of(self.manager, self.request_id)
+
+    @staticmethod
+    def key_of(manager: str, request_id: str) -> str:
+        return f"{manager}\n{request_id}"  # No name holds a control character.
+
+
+class Tombstone(Record, frozen=True):
+    """A record was deleted, and an older report of it must not bring it back."""
+
+    kind: str
+    name: str
+
+    @property
+    def key(self) -> str:
+        return self.key_of(self.kind, self.name)
+
+    @staticmethod
+    def key_of(kind: str, name: str) -> str:
+        return f"{kind}/{name}"
+
+
+class Watermark(Record, frozen=True):
+    """A named revision."""
+
+    name: str
+    number: int
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+FORGOTTEN_DELETIONS = "forgotten-deletions"
+"""The watermark of the newest tombstone that was dropped."""

@@ -1,0 +1,155 @@
+"""Devices, requests for them, and the claims that hold them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from schedsvc.model.base import DEFAULT, Amounts, Record, Value
+
+WHOLE = 1000
+"""One device, in thousandths."""
+
+DeviceKey: TypeAlias = tuple[str, str]
+"""A device's driver and id, which name it within a node."""
+
+
+class Attribute(Value, frozen=True):
+    name: str
+    value: bool | int | str
+    is_version: bool = False
+
+
+class Device(Value, frozen=True, cache_hash=True):
+    id: str
+    model: str = ""
+    memory_bytes: int = 0
+    compute_milli: int = WHOLE
+    share_slots: int | None = None
+    unhealthy: bool = False
+    numa_node: int | None = None
+    link_scores: Amounts = ()
+    attributes: tuple[Attribute, ...] = ()
+    capacities: Amounts = ()
+
+
+class DeviceList(Value, frozen=True, cache_hash=True):
+    driver: str
+    devices: tuple[Device, ...] = ()
+    """Sorted by id."""
+
+
+class Share(Value, frozen=True):
+    """A part of one device. At most one of the two amounts of memory is above 0."""
+
+    memory_bytes: int = 0
+    memory_milli: int = 0
+    compute_milli: int = 0
+
+
+class DeviceRequest(Value, frozen=True, cache_hash=True):
+    name: str
+    driver: str = ""
+    count: int | None = 1
+    """None asks for every matching device."""
+    share: Share | None = None
+    models: tuple[str, ...] = ()
+    excluded_models: tuple[str, ...] = ()
+    match_model_substrings: bool = False
+    device_ids: tuple[str, ...] = ()
+    excluded_device_ids: tuple[str, ...] = ()
+    same_numa_node: bool = False
+    device_class: str = ""
+    selectors: tuple[str, ...] = ()
+    first_available: tuple["DeviceRequest", ...] = ()
+    startup_step: int = 0
+    keeps_running: bool = False
+
+
+class DeviceGrant(Value, frozen=True):
+    """A device given to a request. It carries all that is charged, so it outlives its device."""
+
+    driver: str
+    device_id: str
+    request: str = ""
+    claim: str = ""
+    exclusive: bool = False
+    memory_bytes: int = 0
+    compute_milli: int = 0
+    quota_milli: int = 0
+    """What a queue pays: the larger of its parts of the device's memory and compute."""
+    startup_step: int = 0
+    keeps_running: bool = False
+
+    def in_use_during(self, step: int) -> bool:
+        """Step 0 is the task proper, which follows every start-up step."""
+        lasts = self.keeps_running and self.startup_step > 0
+        return step == self.startup_step or (lasts and (step == 0 or step > self.startup_step))
+
+
+class DeviceUse(NamedTuple):
+    """What is taken of one device."""
+
+    memory_bytes: int = 0
+    compute_milli: int = 0
+    grants: int = 0
+    exclusive_grants: int = 0
+    quota_milli: int = 0
+
+    def plus(self, other: "DeviceUse", sign: int = 1) -> "DeviceUse":
+        return DeviceUse(*[a + sign * b for a, b in zip(self, other, strict=True)])
+
+    def peak(self, other: "DeviceUse") -> "DeviceUse":
+        return DeviceUse(*map(max, self, other))
+
+
+UNUSED = DeviceUse()
+
+
+def peak_use(grants: Sequence[DeviceGrant]) -> dict[DeviceKey, DeviceUse]:
+    """The most that these grants take of each device at any one time."""
+    peak: dict[DeviceKey, DeviceUse] = {}
+    for step in {grant.startup_step for grant in grants} | {0}:
+        during: dict[DeviceKey, DeviceUse] = {}
+        for grant in grants:
+            if grant.in_use_during(step):
+                key = (grant.driver, grant.device_id)
+                use = DeviceUse(
+                    grant.memory_bytes, grant.compute_milli, 1, +grant.exclusive, grant.quota_milli
+                )
+                during[key] = during[key].plus(use) if key in during else use
+        for key, use in during.items():
+            peak[key] = peak[key].peak(use) if key in peak else use
+    return peak
+
+
+class DeviceClass(Record, frozen=True):
+    name: str
+    selectors: tuple[str, ...] = ()
+    manager: str = DEFAULT
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+class MatchConstraint(Value, frozen=True):
+    attribute: str
+    requests: tuple[str, ...] = ()
+
+
+class Claim(Record, frozen=True):
+    namespace: str
+    name: str
+    requests: tuple[DeviceRequest, ...] = ()
+    constraints: tuple[MatchConstraint, ...] = ()
+    node: str = ""
+    """Empty until it is allocated."""
+    devices: tuple[DeviceGrant, ...] = ()
+    reported: bool = False
+    """Its allocation is a fact from the manager, not a decision of ours."""
+    removed: bool = False
+    """It is kept only for the tasks that still use it."""
+    manager: str = DEFAULT
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"

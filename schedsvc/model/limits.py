@@ -1,0 +1,40 @@
+"""The sizes that a request may have. Each is well above what real fleets bring."""
+
+MAX_QUANTITY = 2**53
+"""Of one resource or device capacity (8 PiB in bytes): exact as a float, and safe to add up."""
+
+MAX_QUEUE_AMOUNT = 2**62
+MAX_DURATION_MS = 100 * 365 * 24 * 3600 * 1000
+MAX_TIME_UNIX_MS = 2**53
+
+MAX_NAME_LENGTH = 512
+MAX_TEXT_LENGTH = 4096
+"""Of messages, references and label values."""
+
+MAX_BATCH = 100_000
+"""Nodes, tasks, operations or reports in one message."""
+
+MAX_SYNC_RECORDS = 2_000_000
+MAX_LABELS = 1024
+MAX_RESOURCES = 256
+MAX_RULES = 256
+"""Each list of taints, tolerations, terms, requirements, constraints or selectors."""
+
+MAX_HOST_PORTS = 4096
+MAX_VALUES = 50_000
+"""In one requirement, or one list of node names, models or device ids."""
+
+MAX_DRIVERS = 64
+MAX_DEVICES = 4096
+"""Of one driver on one node, and in one request or assignment."""
+
+MAX_DEVICE_REQUESTS = 64
+"""Requests of a task or claim, alternatives of a request, and claims of a task."""
+
+MAX_ATTRIBUTES = 128
+MAX_SELECTOR_LENGTH = 10_240
+MAX_QUEUE_DEPTH = 16
+MAX_TOPOLOGY_LEVELS = 16
+
+DEFAULT_PAGE_SIZE = 500
+MAX_PAGE_SIZE = 5000

@@ -1,0 +1,55 @@
+"""Plans, and what came of them."""
+
+import msgspec
+
+from schedsvc.model.allocation import Allocation, Assignment
+from schedsvc.model.base import Value
+from schedsvc.model.rejection import Rejection, Summary
+from schedsvc.model.task import Task
+
+
+class Revision(Value, frozen=True):
+    epoch: str
+    number: int
+
+
+class Stop(Value, frozen=True, tag=True):
+    allocation_id: str
+    evict: bool = False
+    message: str = ""
+
+
+class Group(Value, frozen=True):
+    """Operations that commit whole or not at all."""
+
+    operations: tuple[Assignment | Stop, ...]
+    may_wait: bool = False
+    reserve_ms: int | None = None
+
+
+class Plan(Value, frozen=True):
+    groups: tuple[Group, ...]
+    all_at_once: bool = False
+    priority: int = 0
+    based_on: Revision | None = None
+
+
+class Refusal(Value, frozen=True):
+    """Why a group was not committed."""
+
+    operation_index: int
+    rejection: Rejection
+
+
+class Unplaced(Value, frozen=True):
+    task: Task
+    reason: Summary
+    preemption: Rejection | None = None
+
+
+class Outcome(msgspec.Struct):
+    """What a planner did to its draft, gathered as it goes."""
+
+    placed: list[Allocation] = msgspec.field(default_factory=list)
+    unplaced: list[Unplaced] = msgspec.field(default_factory=list)
+    evicted: list[Allocation] = msgspec.field(default_factory=list)

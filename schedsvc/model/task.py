@@ -1,0 +1,138 @@
+"""Tasks, and the shapes that say where they can run."""
+
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary, ref
+
+from schedsvc.model.base import DEFAULT, Amounts, Labels, Value
+from schedsvc.model.device import DeviceRequest
+from schedsvc.model.node import Taint, TaintEffect
+from schedsvc.model.selector import Selector
+
+ANY_ADDRESS = "0.0.0.0"
+
+
+class NodeTerm(Value, frozen=True, cache_hash=True):
+    selector: Selector = Selector()
+    names: tuple[str, ...] = ()
+    excluded_names: tuple[str, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.selector.requirements or self.names or self.excluded_names)
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        return (
+            not self.is_empty
+            and (not self.names or name in self.names)
+            and name not in self.excluded_names
+            and self.selector.matches(labels)
+        )
+
+
+class Toleration(Value, frozen=True):
+    key: str = ""
+    value: str = ""
+    any_value: bool = False
+    effect: TaintEffect | None = None
+
+    def tolerates(self, taint: Taint) -> bool:
+        return (
+            self.effect in (None, taint.effect)
+            and self.key in ("", taint.key)
+            and (self.any_value or self.value == taint.value)
+        )
+
+
+class HostPort(Value, frozen=True, order=True):
+    port: int
+    protocol: str = "TCP"
+    ip: str = ANY_ADDRESS
+
+    def collides_with(self, other: "HostPort") -> bool:
+        return (
+            self.port == other.port
+            and self.protocol == other.protocol
+            and (self.ip == other.ip or ANY_ADDRESS in (self.ip, other.ip))
+        )
+
+
+class AffinityTerm(Value, frozen=True, cache_hash=True):
+    """Other tasks, and what "near them" means. Its owner's namespace is already filled in."""
+
+    topology_key: str
+    selector: Selector | None = None
+    """None matches no task."""
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: Selector | None = None
+
+
+class Spread(Value, frozen=True):
+    topology_key: str
+    max_skew: int
+    selector: Selector | None = None
+    min_domains: int = 0
+    preferred: bool = False
+    ignore_node_affinity: bool = False
+    honor_taints: bool = False
+
+
+class Shape(Value, frozen=True, cache_hash=True, weakref=True, gc=True):
+    """All that decides where a task can run. Equal shapes are one object: see `intern_shape`."""
+
+    namespace: str = DEFAULT
+    labels: Labels = ()
+    resources: Amounts = ()
+    """Without zero amounts."""
+    devices: tuple[DeviceRequest, ...] = ()
+    claims: tuple[str, ...] = ()
+    node_name: str = ""
+    node_selector: Selector = Selector()
+    node_affinity: tuple[NodeTerm, ...] = ()
+    preferred_node_affinity: tuple[tuple[int, NodeTerm], ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    tolerates_cordon: bool = False
+    host_ports: tuple[HostPort, ...] = ()
+    affinity: tuple[AffinityTerm, ...] = ()
+    anti_affinity: tuple[AffinityTerm, ...] = ()
+    preferred_affinity: tuple[tuple[int, AffinityTerm], ...] = ()
+    spread: tuple[Spread, ...] = ()
+    node_policy: str = ""
+    device_policy: str = ""
+
+    @property
+    def claim_keys(self) -> list[str]:
+        return [f"{self.namespace}/{name}" for name in self.claims]
+
+
+_shapes: WeakKeyDictionary[Shape, ref[Shape]] = WeakKeyDictionary()
+
+
+def intern_shape(shape: Shape) -> Shape:
+    """The one object for this shape. It saves memory, and makes look-ups by shape cheap."""
+    return _shapes.setdefault(shape, ref(shape))() or shape
+
+
+class Task(Value, frozen=True):
+    name: str
+    shape: Shape
+    canary: bool = False
+    reference: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.shape.namespace}/{self.name}"
+
+
+class Terms(Value, frozen=True):
+    """The terms on which a workload's tasks run."""
+
+    queue: str = DEFAULT
+    priority: int = 0
+    min_tasks: int | None = None
+    """None means all the workload's tasks."""
+    non_preemptible: bool = False
+    never_preempts: bool = False
+    max_runtime_ms: int | None = None
+
+
+DEFAULT_TERMS = Terms()

@@ -1,0 +1,78 @@
+"""Workloads, the queues that they wait in, and the nodes held for them."""
+
+from schedsvc.model.base import DEFAULT, Amounts, Record, Value
+from schedsvc.model.rejection import Rejection, Summary
+from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
+
+
+class Topology(Value, frozen=True):
+    levels: tuple[str, ...]
+    """Widest first. It holds the required and the preferred level, in that order."""
+    required_level: str = ""
+    preferred_level: str = ""
+
+
+class WorkloadSpec(Value, frozen=True):
+    """A workload as it is submitted."""
+
+    name: str
+    """Empty only for a lone, unnamed task, which belongs to no workload until it is enqueued."""
+    tasks: tuple[Task, ...]
+    terms: Terms = DEFAULT_TERMS
+    topology: Topology | None = None
+
+
+class Workload(Record, frozen=True):
+    """An enqueued workload. Its tasks are records of their own: pending tasks and allocations."""
+
+    name: str
+    terms: Terms = DEFAULT_TERMS
+    topology: Topology | None = None
+    manager: str = DEFAULT
+    enqueue_ms: int = 0
+    reason: Summary | None = None
+    preemption: Rejection | None = None
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+class PendingTask(Record, frozen=True):
+    task: Task
+    workload: str
+    not_before_ms: int = 0
+    declined_on: tuple[str, ...] = ()
+    """The nodes on which its latest placements were declined, oldest first."""
+
+    @property
+    def key(self) -> str:
+        return self.task.key
+
+
+class Queue(Record, frozen=True):
+    name: str
+    parent: str = ""
+    quota: Amounts = ()
+    limit: Amounts = ()
+    weight: int = 1
+    min_runtime_ms: int = 0
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+
+class Hold(Record, frozen=True):
+    """Nodes that are kept for a workload as they empty, so that small work cannot starve it."""
+
+    workload: str
+    nodes: tuple[str, ...]
+    priority: int = 0
+    backfill_until_ms: int = 0
+    """Work that promises to end by then may still use the nodes."""
+    lapse_ms: int = 0
+
+    @property
+    def key(self) -> str:
+        return self.workload

@@ -1,0 +1,84 @@
+"""What a plugin and a scorer are.
+
+A plugin compiles a task's shape once, into a check. The check then judges nodes any number of
+times, for any cluster, so it keeps nothing of a cluster and changes nothing.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from schedsvc.model.rejection import Rejection
+from schedsvc.model.task import Shape
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Floats, Mask
+
+Failures: TypeAlias = Iterable[tuple[Rejection, Mask]]
+
+
+class Check(ABC):
+    """One plugin's test of nodes for one shape."""
+
+    local = False
+    """The verdict on a node depends on that node's state alone, so it is cached until the node
+    changes. Namespace labels and device classes may be read too."""
+
+    @abstractmethod
+    def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
+        """Why the task cannot go on this node, or None if it can."""
+
+    def failures(self, cluster: Cluster) -> Failures:
+        """The same verdicts for all the table's rows: each reason with the rows that it rejects.
+
+        Masks may overlap; the first that has a row must give the reason that `reject` gives.
+        Override this to be fast.
+        """
+        table = cluster.table()
+        masks: defaultdict[Rejection, Mask] = defaultdict(lambda: np.zeros(len(table), np.bool_))
+        for row, node in enumerate(table.states):
+            if rejection := self.reject(cluster, node):
+                masks[rejection.general()][row] = True
+        return masks.items()
+
+    def precheck(self, cluster: Cluster) -> Rejection | None:
+        """A cause that rules out every node. `reject` must give it too."""
+        return None
+
+    def candidates(self, cluster: Cluster) -> frozenset[str] | None:
+        """The only nodes that could pass, or None if that is not known. It is a hint to callers:
+        `reject` must refuse the others too."""
+        return None
+
+
+class Score(ABC):
+    """One scorer's rating of nodes for one shape. Higher is better, and a node's ratings add up.
+
+    A node policy rates from 0 to 1. A preference that a task states is worth more than that.
+    """
+
+    local = False
+    """As for a check."""
+
+    @abstractmethod
+    def rate(self, cluster: Cluster, node: NodeState) -> float:
+        """Asked only about nodes that passed the local checks. It must be finite."""
+
+    def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
+        """The same ratings, to the last bit, for the table's rows. Rows that are not feasible may
+        hold any finite number. Override this to be fast."""
+        states = cluster.table().states
+        ratings = np.zeros(len(states))
+        for row in np.flatnonzero(feasible).tolist():
+            ratings[row] = self.rate(cluster, states[row])
+        return ratings
+
+
+Plugin: TypeAlias = Callable[[Shape, Horizon], Check | None]
+"""Returns None if it has nothing to check, and is then skipped."""
+
+Scorer: TypeAlias = Callable[[Shape, Horizon], Score | None]

@@ -1,0 +1,93 @@
+"""Spread across topology domains. WAITING allocations count, and STOPPING ones do not."""
+
+from schedsvc.model.rejection import Rejection, Remedy
+from schedsvc.model.selector import Selector
+from schedsvc.model.task import AffinityTerm, NodeTerm, Shape, Spread, Toleration
+from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugins.node_affinity import selected_nodes
+from schedsvc.placement.plugins.taints import blocked_nodes
+from schedsvc.placement.plugins.task_affinity import STAYING
+from schedsvc.placement.tally import Census, Matching, Scope, Tally
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Mask, NodeTable
+
+_PLUGIN = "topology_spread"
+
+
+def topology_spread(shape: Shape, horizon: Horizon) -> Check | None:
+    constraints = compile_spread(shape, preferred=False)
+    return _Spread(constraints, horizon) if constraints else None
+
+
+class _SpreadScope(Scope, frozen=True, cache_hash=True):
+    selection: tuple[Selector, tuple[NodeTerm, ...]] | None
+    tolerations: tuple[Toleration, ...] | None
+
+    def nodes(self, table: NodeTable) -> Mask:
+        mask = Scope.nodes(self, table)
+        if self.selection is not None:
+            mask &= selected_nodes(table, *self.selection)
+        if self.tolerations is not None:
+            mask &= ~blocked_nodes(table, self.tolerations)
+        return mask
+
+
+class CompiledSpread:
+    def __init__(self, shape: Shape, spread: Spread, keys: tuple[str, ...]) -> None:
+        key = spread.topology_key
+        selector = spread.selector if spread.selector and spread.selector.requirements else None
+        scope = _SpreadScope(
+            keys,
+            None if spread.ignore_node_affinity else (shape.node_selector, shape.node_affinity),
+            shape.tolerations if spread.honor_taints else None,
+        )
+        crowd = Matching(STAYING, (AffinityTerm(key, selector, (shape.namespace,)),))
+        counts_itself = selector is not None and selector.matches(dict(shape.labels))
+        self.census = Census(crowd, key, scope)
+        self._min_domains = max(spread.min_domains, 1)
+        self._slack = spread.max_skew - counts_itself
+        self.unlabelled = Rejection(_PLUGIN, "topology_label_missing", f"no label {key}", key)
+        self.skewed = Rejection(
+            _PLUGIN, "spread_exceeded", f"uneven spread over {key}", key, Remedy.EVICTION
+        )
+
+    def ceiling(self, tally: Tally) -> int:
+        """The most that a domain may hold before the task joins it."""
+        if len(tally.live_domains) < self._min_domains:
+            return self._slack
+        return int(tally.totals[tally.live_domains].min()) + self._slack
+
+
+def compile_spread(shape: Shape, preferred: bool) -> list[CompiledSpread]:
+    """A node that lacks the label of any of these constraints drops out of the counts of all."""
+    chosen = [spread for spread in shape.spread if spread.preferred == preferred]
+    keys = tuple(sorted({spread.topology_key for spread in chosen}))
+    return [CompiledSpread(shape, spread, keys) for spread in chosen]
+
+
+class _Spread(Check):
+    def __init__(self, constraints: list[CompiledSpread], horizon: Horizon) -> None:
+        self._constraints = constraints
+        self.local = horizon is Horizon.EMPTY
+        self._counted = [] if self.local else constraints
+
+    def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
+        for constraint in self._constraints:
+            if constraint.census.key not in node.labels:
+                return constraint.unlabelled
+        table = cluster.table()
+        for constraint in self._counted:
+            tally = constraint.census.of(table)
+            if tally.near(table.rows[node.name]) > constraint.ceiling(tally):
+                return constraint.skewed
+        return None
+
+    def failures(self, cluster: Cluster) -> Failures:
+        table = cluster.table()
+        tallies = [constraint.census.of(table) for constraint in self._constraints]
+        for constraint, tally in zip(self._constraints, tallies, strict=True):
+            yield constraint.unlabelled, tally.unlabelled
+        for constraint, tally in zip(self._counted, tallies, strict=False):
+            yield constraint.skewed, (tally.totals > constraint.ceiling(tally))[tally.domains]

@@ -1,0 +1,60 @@
+"""The plugins and scorers that are in force."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from schedsvc.model.task import Shape
+from schedsvc.placement.cycle import Cycle
+from schedsvc.placement.devices import devices
+from schedsvc.placement.plugin import Plugin, Scorer
+from schedsvc.placement.plugins.availability import Availability
+from schedsvc.placement.plugins.host_ports import host_ports
+from schedsvc.placement.plugins.node_affinity import node_affinity
+from schedsvc.placement.plugins.node_name import node_name
+from schedsvc.placement.plugins.resources import resources
+from schedsvc.placement.plugins.taints import Taints
+from schedsvc.placement.plugins.task_affinity import affinity, anti_affinity
+from schedsvc.placement.plugins.topology_spread import topology_spread
+from schedsvc.placement.scorers import fullness, preferences
+from schedsvc.state.load import Horizon
+
+DEFAULT_POLICY = "binpack"
+
+# A node is rejected for the first check that fails, so those that no eviction can mend come first.
+_FIXED_FACTS: tuple[Plugin, ...] = (Availability, node_name, node_affinity, Taints)
+_ROOM: tuple[Plugin, ...] = (devices, resources, host_ports)
+_NEIGHBOURS: tuple[Plugin, ...] = (affinity, topology_spread, anti_affinity)
+
+_POLICIES: Mapping[str, Scorer] = {"binpack": fullness.binpack, "spread": fullness.spread}
+_PREFERENCES: tuple[Scorer, ...] = (
+    preferences.preferred_nodes,
+    preferences.AvoidedTaints,
+    preferences.preferred_neighbours,
+    preferences.preferred_spread,
+)
+_MAX_COMPILED_SHAPES = 8192
+
+
+class Rules:
+    def __init__(
+        self,
+        plugins: Sequence[Plugin] = (),
+        policies: Mapping[str, Scorer] | None = None,
+        default_policy: str = DEFAULT_POLICY,
+    ) -> None:
+        """Users' plugins run after the built-in ones; their scorers are policies to choose from."""
+        self._plugins = (*_FIXED_FACTS, *_ROOM, *_NEIGHBOURS, *plugins)
+        self.policies = {**_POLICIES, **(policies or {})}
+        if default_policy not in self.policies:
+            known = ", ".join(sorted(self.policies))
+            raise ValueError(f"unknown node policy {default_policy!r}; there are {known}")
+        self._default = self.policies[default_policy]
+        self.cycle = lru_cache(_MAX_COMPILED_SHAPES)(self._compile)
+        """The cycle of a shape at a horizon."""
+
+    def _compile(self, shape: Shape, horizon: Horizon) -> Cycle:
+        # A stored task may name a policy that has since been uninstalled.
+        scorers = (self.policies.get(shape.node_policy, self._default), *_PREFERENCES)
+        checks = [check for plugin in self._plugins if (check := plugin(shape, horizon))]
+        scores = [score for scorer in scorers if (score := scorer(shape, horizon))]
+        return Cycle(shape, horizon, checks, scores)

@@ -1,0 +1,131 @@
+"""The preferred forms of node affinity, taints, task affinity and spread.
+
+Each can outweigh the node policy, which rates from 0 to 1.
+"""
+
+import numpy as np
+
+from schedsvc.model.node import Taint, TaintEffect
+from schedsvc.model.task import Shape
+from schedsvc.placement.plugin import Score
+from schedsvc.placement.plugins.node_affinity import term_mask
+from schedsvc.placement.plugins.taints import nodes_by_taints, untolerated
+from schedsvc.placement.plugins.task_affinity import STAYING
+from schedsvc.placement.plugins.topology_spread import CompiledSpread, compile_spread
+from schedsvc.placement.tally import Census, Matching
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Floats, Mask, NodeTable
+
+_TERMS_WORTH = 4.0
+"""Shared among a task's preferred terms of one kind, by weight."""
+_TAINT_COST = 6.0
+_SPREAD_COST = 2.0
+"""For each matching task in the node's domain."""
+
+
+def preferred_nodes(shape: Shape, _horizon: Horizon) -> Score | None:
+    return _PreferredNodes(shape) if shape.preferred_node_affinity else None
+
+
+def preferred_neighbours(shape: Shape, horizon: Horizon) -> Score | None:
+    wanted = shape.preferred_affinity and horizon != Horizon.EMPTY
+    return _PreferredNeighbours(shape) if wanted else None
+
+
+def preferred_spread(shape: Shape, horizon: Horizon) -> Score | None:
+    constraints = compile_spread(shape, preferred=True)
+    return _PreferredSpread(constraints) if constraints and horizon != Horizon.EMPTY else None
+
+
+class _PreferredNodes(Score):
+    local = True
+
+    def __init__(self, shape: Shape) -> None:
+        self._terms = shape.preferred_node_affinity
+        self._scale = _TERMS_WORTH / sum(weight for weight, _ in self._terms)
+
+    def rate(self, cluster: Cluster, node: NodeState) -> float:
+        met = sum(weight for weight, term in self._terms if term.matches(node.name, node.labels))
+        return met * self._scale
+
+    def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
+        ratings: Floats = cluster.table().derived(("preferred", self._terms), self._compute)
+        return ratings
+
+    def _compute(self, table: NodeTable) -> Floats:
+        met = np.zeros(len(table))
+        for weight, term in self._terms:
+            met += weight * term_mask(table, term)
+        return met * self._scale
+
+
+class AvoidedTaints(Score):
+    local = True
+
+    def __init__(self, shape: Shape, _horizon: Horizon) -> None:
+        self._tolerations = shape.tolerations
+
+    def _rate_taints(self, taints: tuple[Taint, ...]) -> float:
+        effects = [taint.effect for taint in untolerated(taints, self._tolerations)]
+        return -_TAINT_COST * effects.count(TaintEffect.PREFER_NO_SCHEDULE)
+
+    def rate(self, cluster: Cluster, node: NodeState) -> float:
+        return self._rate_taints(node.node.taints) if node.node.taints else 0.0
+
+    def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
+        ratings: Floats = cluster.table().derived(("avoided", self._tolerations), self._compute)
+        return ratings
+
+    def _compute(self, table: NodeTable) -> Floats:
+        nodes = nodes_by_taints(table)
+        return np.array([self._rate_taints(each) for each in nodes.distinct])[nodes.values]
+
+
+class _PreferredNeighbours(Score):
+    """A term's pull grows with the number of neighbours, and never passes its worth."""
+
+    def __init__(self, shape: Shape) -> None:
+        scale = _TERMS_WORTH / sum(abs(weight) for weight, _ in shape.preferred_affinity)
+        self._terms = [
+            (weight * scale, Census(Matching(STAYING, (term,)), term.topology_key))
+            for weight, term in shape.preferred_affinity
+        ]
+
+    def rate(self, cluster: Cluster, node: NodeState) -> float:
+        table, rating = cluster.table(), 0.0
+        for worth, census in self._terms:
+            near = census.of(table).near(table.rows[node.name])
+            rating += worth * (near / (near + 1))
+        return rating
+
+    def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
+        table = cluster.table()
+        ratings = np.zeros(len(table))
+        for worth, census in self._terms:
+            near = census.of(table).near_each()
+            ratings += worth * (near / (near + 1))
+        return ratings
+
+
+class _PreferredSpread(Score):
+    """A node without the label is rated below every node that has it."""
+
+    def __init__(self, constraints: list[CompiledSpread]) -> None:
+        self._censuses = [constraint.census for constraint in constraints]
+
+    def rate(self, cluster: Cluster, node: NodeState) -> float:
+        table, crowding = cluster.table(), 0
+        for census in self._censuses:
+            tally, row = census.of(table), table.rows[node.name]
+            crowding += tally.total + 1 if tally.unlabelled[row] else tally.near(row)
+        return -_SPREAD_COST * crowding
+
+    def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
+        table = cluster.table()
+        crowding = np.zeros(len(table))
+        for census in self._censuses:
+            tally = census.of(table)
+            crowding += np.where(tally.unlabelled, tally.total + 1, tally.near_each())
+        return -_SPREAD_COST * crowding

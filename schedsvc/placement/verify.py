@@ -1,0 +1,208 @@
+"""The applier's test of new work. Nothing is placed, by any planner, except through `place`."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.base import Steps
+from schedsvc.model.device import DeviceGrant, peak_use
+from schedsvc.model.plan import Group, Plan, Refusal, Stop
+from schedsvc.model.rejection import APPLIER, Rejection, Remedy
+from schedsvc.model.task import Shape, Task
+from schedsvc.placement import lifecycle
+from schedsvc.placement.plugins.holds import hold_checks
+from schedsvc.placement.quota import missing_queue, over_quota
+from schedsvc.placement.rules import Rules
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+from schedsvc.state.load import Horizon, claim_footprint
+from schedsvc.state.maps import EMPTY
+
+NODE_NOT_FOUND = Rejection(APPLIER, "node_not_found", "not registered")
+NODE_REPLACED = Rejection(APPLIER, "node_replaced", "node registered after the plan was made")
+NAME_TAKEN = Rejection(APPLIER, "name_taken", "the name is taken", remedy=Remedy.TIME)
+UNWANTED_DEVICES = Rejection(APPLIER, "devices_not_requested", "the task asks for no devices")
+NO_SUCH_ALLOCATION = Rejection(APPLIER, "allocation_not_found", "no such allocation")
+NOT_OWNER = Rejection(APPLIER, "not_owner", "the allocation belongs to another manager")
+NOT_PREEMPTIBLE = Rejection(APPLIER, "not_preemptible", "the allocation is not preemptible")
+PLAN_REJECTED = Rejection(APPLIER, "plan_rejected", "another group failed", remedy=Remedy.TIME)
+
+
+def name_taken(cluster: Cluster, task: Task) -> Rejection | None:
+    key = task.key
+    if key in cluster.names and (holders := cluster.holders(key, task.canary)):
+        return NAME_TAKEN.because(f"{key} is held by allocation {holders[0].id}")
+    return None
+
+
+def place(
+    draft: Draft,
+    rules: Rules,
+    assignment: Assignment,
+    manager: str,
+    state: State = State.ASSIGNED,
+    promise: str = "",
+    lapse_ms: int | None = None,
+) -> Allocation | Rejection:
+    """Check one assignment against the draft, and add it. A rejection leaves the draft as it was.
+
+    WAITING work needs a `promise`, the same for its whole group.
+    """
+    cluster, task, terms = draft.cluster, assignment.task, assignment.terms
+    grants = _admit(draft, rules, assignment, state)
+    if isinstance(grants, Rejection):
+        return grants
+    pending = lifecycle.take_pending(draft, task, manager) if cluster.pending else None
+    if task.shape.claims:
+        _allocate_claims(draft, task.shape, assignment.node, grants)
+    return draft.put(
+        Allocation(
+            _unused_id(draft),
+            task,
+            assignment.node,
+            state,
+            grants,
+            assignment.workload or (pending.workload if pending else ""),
+            terms,
+            manager,
+            draft.now_ms,
+            promise=promise,
+            lapse_ms=lapse_ms,
+            declined_on=pending.declined_on if pending else (),
+            revision=cluster.revision,
+        )
+    )
+
+
+def _unused_id(draft: Draft) -> str:
+    """A manager chooses the ids of the work that it reports, and may have chosen this one."""
+    identifier = draft.next_id()
+    while identifier in draft.cluster.allocations:
+        identifier += "x"
+    return identifier
+
+
+def _admit(
+    draft: Draft, rules: Rules, assignment: Assignment, state: State
+) -> tuple[DeviceGrant, ...] | Rejection:
+    cluster, shape, terms = draft.cluster, assignment.task.shape, assignment.terms
+    node = cluster.nodes.get(assignment.node)
+    if node is None:
+        return NODE_NOT_FOUND.because(assignment.node)
+    if rejection := name_taken(cluster, assignment.task) or missing_queue(cluster, terms):
+        return rejection
+    if assignment.devices and not (shape.devices or shape.claims):
+        return UNWANTED_DEVICES
+    cycle = rules.cycle(shape, Horizon.LATER if state is State.WAITING else Horizon.NOW)
+    holds = hold_checks(cluster, assignment.workload, terms, draft.now_ms)
+    grants = cycle.fit(cluster, node, assignment.devices, holds)
+    if isinstance(grants, Rejection) or not cluster.queues:
+        return grants
+    return over_quota(cluster, terms, quota_charge(cluster, shape, grants)) or grants
+
+
+def quota_charge(cluster: Cluster, shape: Shape, grants: Sequence[DeviceGrant]) -> dict[str, int]:
+    """What a task's queue would pay. A claim that is already paid for is free."""
+    paid = set()
+    for name, key in zip(shape.claims, shape.claim_keys, strict=True):
+        footprint = claim_footprint(cluster.claims.get(key), cluster.claim_users.get(key, EMPTY))
+        if footprint and footprint.queue is not None:
+            paid.add(name)
+    charge = Counter(dict(shape.resources))
+    for (driver, _), use in peak_use([each for each in grants if each.claim not in paid]).items():
+        charge[driver] += use.quota_milli
+    return charge
+
+
+def _allocate_claims(draft: Draft, shape: Shape, node: str, grants: Sequence[DeviceGrant]) -> None:
+    for key in shape.claim_keys:
+        claim = draft.cluster.claims[key]
+        if not claim.node:
+            held = tuple(grant for grant in grants if grant.claim == claim.name)
+            draft.put(claim, node=node, devices=held)
+
+
+def apply_group(
+    draft: Draft, rules: Rules, group: Group, manager: str
+) -> Steps[list[Allocation] | Refusal]:
+    """Apply a group whole and return its placements, or leave the draft as it was."""
+    stops = any(isinstance(operation, Stop) for operation in group.operations)
+    if group.reserve_ms is not None:
+        states = [State.RESERVED]
+    else:
+        states = [State.ASSIGNED, State.WAITING] if stops or group.may_wait else [State.ASSIGNED]
+    for state in states:
+        trial = draft.trial()
+        result = yield from _apply_operations(trial, rules, group, manager, state)
+        if not isinstance(result, Refusal):
+            draft.adopt(trial)
+            break
+    return result
+
+
+def _apply_operations(
+    trial: Draft, rules: Rules, group: Group, manager: str, state: State
+) -> Steps[list[Allocation] | Refusal]:
+    promise = trial.next_id() if state is State.WAITING else ""
+    lapse_ms = None if group.reserve_ms is None else trial.now_ms + group.reserve_ms
+    for index, operation in enumerate(group.operations):
+        if isinstance(operation, Stop):
+            if rejection := _stop(trial, operation, manager, promise):
+                return Refusal(index, rejection)
+            yield
+    placed = []
+    for index, operation in enumerate(group.operations):
+        if isinstance(operation, Assignment):
+            result = place(trial, rules, operation, manager, state, promise, lapse_ms)
+            if isinstance(result, Rejection):
+                return Refusal(index, result)
+            placed.append(result)
+            yield
+    return placed
+
+
+def _stop(draft: Draft, stop: Stop, manager: str, promise: str) -> Rejection | None:
+    allocation = draft.cluster.allocations.get(stop.allocation_id)
+    if allocation is None:
+        # One that has already left is what the plan wanted.
+        ended = draft.cluster.deleted_at(Allocation, stop.allocation_id) is not None
+        return None if ended else NO_SUCH_ALLOCATION.because(stop.allocation_id)
+    if stop.evict and allocation.terms.non_preemptible:
+        return NOT_PREEMPTIBLE.because(allocation.id)
+    if not stop.evict and allocation.manager != manager:
+        return NOT_OWNER.because(allocation.id)
+    lifecycle.stop(draft, allocation, stop.message, stop.evict, promise)
+    return None
+
+
+def apply_plan(
+    draft: Draft, rules: Rules, plan: Plan, manager: str
+) -> Steps[tuple[list[Allocation], dict[int, Refusal]]]:
+    """Returns the placements, and the refusals by the position of their group."""
+    trial = draft.trial()
+    placed: list[Allocation] = []
+    refused: dict[int, Refusal] = {}
+    for index, group in enumerate(plan.groups):
+        result = _replaced_node(trial.cluster, group, plan) or (
+            yield from apply_group(trial, rules, group, manager)
+        )
+        if isinstance(result, Refusal):
+            refused[index] = result
+        else:
+            placed += result
+        yield
+    if refused and plan.all_at_once:
+        innocent = Refusal(0, PLAN_REJECTED)
+        return [], {index: refused.get(index, innocent) for index in range(len(plan.groups))}
+    draft.adopt(trial)
+    return placed, refused
+
+
+def _replaced_node(cluster: Cluster, group: Group, plan: Plan) -> Refusal | None:
+    if plan.based_on is not None:
+        for index, operation in enumerate(group.operations):
+            if isinstance(operation, Assignment):
+                node = cluster.node_records.get(operation.node)
+                if node is not None and node.create_revision > plan.based_on.number:
+                    return Refusal(index, NODE_REPLACED.because(node.name))
+    return None

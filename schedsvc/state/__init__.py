@@ -1,0 +1,1 @@
+"""The ledger, what is derived from it, forks and the audit."""

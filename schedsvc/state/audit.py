@@ -1,0 +1,184 @@
+"""Recounts everything that is derived, by plain sums that share no state with `derive`."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from schedsvc.model.allocation import PRESENCE, Allocation, Presence, State
+from schedsvc.model.base import Steps
+from schedsvc.model.device import DeviceUse
+from schedsvc.model.task import AffinityTerm
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint
+from schedsvc.state.maps import EMPTY
+from schedsvc.state.node_state import NodeState
+
+MAX_FINDINGS = 1000
+
+
+class Findings(msgspec.Struct):
+    drift: list[str]
+    """Faults in the service."""
+    flags: list[str]
+    """Reported facts that break a rule."""
+
+
+def audit(cluster: Cluster) -> Steps[Findings]:
+    """The cluster must not change meanwhile."""
+    recount = _Recount(cluster)
+    drift: list[str] = []
+    flags: list[str] = []
+    for allocation in cluster.allocations.values():
+        recount.add_allocation(allocation)
+        yield
+    recount.add_the_rest()
+    for name in {*cluster.node_records, *cluster.nodes, *cluster.absent_nodes, *recount.footprints}:
+        drift += _node_drift(cluster, name, recount)
+        flags += _node_flags(cluster, name)
+        yield
+    for field, expected in recount.indexes.items():
+        index = getattr(cluster, field)
+        if len(index) != len(expected):
+            drift.append(f"{field}: {len(index)} entries, recounted {len(expected)}")
+        for key, entry in expected.items():
+            if _plain(index.get(key)) != entry:
+                drift.append(f"{field}: the entry for {key} differs from its recount")
+            yield
+    for key, namesakes in cluster.names.items():
+        if len(namesakes) > 1 and any(len(cluster.holders(key, c)) > 1 for c in (False, True)):
+            flags.append(f"the name {key} has more than one holder")
+        yield
+    drift += yield from _table_drift(cluster)
+    return Findings(sorted(drift)[:MAX_FINDINGS], sorted(flags)[:MAX_FINDINGS])
+
+
+def _plain(entry: object) -> object:
+    """An index's entry in the form that the recount gives it."""
+    if isinstance(entry, tuple):
+        return {each.id: each for each in entry}
+    if hasattr(entry, "non_preemptible") and hasattr(entry, "used"):
+        return {"used": entry.used, "non_preemptible": entry.non_preemptible}
+    return dict(entry.items()) if hasattr(entry, "items") else entry
+
+
+class _Recount:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self.on_node: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)
+        self.footprints: defaultdict[str, list[Footprint]] = defaultdict(list)
+        fields = (
+            "names members claim_users promises reserved stopping queue_use pending_by_workload "
+            "held_nodes residents shapes_by_tag repelling_terms"
+        )
+        self.indexes: dict[str, dict[Any, Any]] = {f: defaultdict(dict) for f in fields.split()}
+
+    def add_allocation(self, allocation: Allocation) -> None:
+        indexes, shape = self.indexes, allocation.task.shape
+        self.on_node[allocation.node][allocation.id] = allocation
+        self._add_footprint(allocation_footprint(allocation))
+        indexes["names"][allocation.task.key][allocation.id] = allocation
+        if allocation.workload:
+            indexes["members"][allocation.workload][allocation.id] = allocation
+        for key in shape.claim_keys:
+            indexes["claim_users"][key][allocation.id] = allocation
+        if allocation.state is State.WAITING:
+            indexes["promises"][allocation.promise][allocation.id] = allocation
+        elif allocation.state in (State.RESERVED, State.STOPPING):
+            indexes[allocation.state.name.lower()][allocation.id] = allocation
+        counts, place = indexes["residents"][shape], (allocation.node, PRESENCE[allocation.state])
+        counts[place] = counts.get(place, 0) + 1
+
+    def add_the_rest(self) -> None:
+        cluster, indexes = self._cluster, self.indexes
+        for key, claim in cluster.claims.items():
+            if footprint := claim_footprint(claim, indexes["claim_users"].get(key, EMPTY)):
+                self._add_footprint(footprint)
+        for key, pending in cluster.pending.items():
+            indexes["pending_by_workload"][pending.workload][key] = pending
+        for hold in cluster.holds.values():
+            for node in hold.nodes:
+                indexes["held_nodes"][node][hold.workload] = hold
+        for shape in indexes["residents"]:
+            for tag in (*shape.labels, *shape.anti_affinity):
+                indexes["shapes_by_tag"][tag][shape] = None
+        for tag in indexes["shapes_by_tag"]:
+            if isinstance(tag, AffinityTerm) and tag.selector:
+                for anchor in tag.selector.anchors() or (None,):
+                    indexes["repelling_terms"][anchor][tag] = None
+
+    def _add_footprint(self, footprint: Footprint) -> None:
+        self.footprints[footprint.node].append(footprint)
+        if footprint.queue is None or not footprint.presence & Presence.LATER:
+            return
+        totals = ("used", "non_preemptible") if footprint.non_preemptible else ("used",)
+        for queue in self._cluster.lineage(footprint.queue):
+            for name, amount in footprint.quota_amounts:
+                if amount:
+                    use = self.indexes["queue_use"].setdefault(
+                        queue, {"used": {}, "non_preemptible": {}}
+                    )
+                    for total in totals:
+                        use[total][name] = use[total].get(name, 0) + amount
+
+
+def _sum(footprints: list[Footprint], when: Presence) -> Load:
+    resources: Counter[str] = Counter()
+    ports: Counter[Any] = Counter()
+    uses = defaultdict(list)
+    for footprint in footprints:
+        if footprint.presence & when:
+            resources.update(dict(footprint.resources))
+            ports.update(footprint.ports)
+            for key, use in footprint.devices.items():
+                uses[key].append(use)
+    devices = {key: DeviceUse(*map(sum, zip(*each, strict=True))) for key, each in uses.items()}
+    return Load(dict(resources), devices, dict(ports))
+
+
+def _node_drift(cluster: Cluster, name: str, recount: _Recount) -> Iterator[str]:
+    state, record = cluster.node_state(name), cluster.node_records.get(name)
+    if state is None or (name in cluster.nodes) != (record is not None):
+        yield f"node {name}: its state does not match the ledger"
+        return
+    footprints = recount.footprints.get(name, [])
+    now, later = _sum(footprints, Presence.NOW), _sum(footprints, Presence.LATER)
+    fresh = NodeState.of(record or state.node)
+    checks: Mapping[str, tuple[object, object]] = {
+        "record": (
+            (state.node, state.labels, state.capacity),
+            (fresh.node, fresh.labels, fresh.capacity),
+        ),
+        "allocations": (dict(state.allocations), recount.on_node.get(name, {})),
+        "load now": (state.now, now),
+        "load later": (state.later, later),
+        "peak load": (state.loads[0], now.peak(later)),
+    }
+    for what, (kept, recounted) in checks.items():
+        if kept != recounted:
+            yield f"node {name}: {what} is {kept!s:.200}, recounted {recounted!s:.200}"
+
+
+def _node_flags(cluster: Cluster, name: str) -> Iterator[str]:
+    if name in cluster.absent_nodes:
+        yield f"node {name} has work and is not registered"
+    elif name in cluster.nodes and (short := cluster.nodes[name].overcommitted()):
+        yield f"node {name} is overcommitted in {', '.join(short)}"
+
+
+def _table_drift(cluster: Cluster) -> Steps[list[str]]:
+    table = cluster.table()
+    drift = []
+    if any(cluster.nodes.get(state.name) is not state for state in table.states):
+        drift.append("the node table holds a node that the ledger does not")
+    for key, view in list(table.views.items()):
+        table = cluster.table()
+        if table.views.get(key) is view:
+            fresh = copy.copy(table.view(key, lambda: view))  # noqa: B023
+            fresh.build(table)
+            if fresh.content() != view.content():
+                drift.append(f"the cached view {key!s:.200} differs from a fresh one")
+        yield
+    return drift

@@ -1,0 +1,162 @@
+"""The whole state: a ledger of records, and the totals and indexes derived from it."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from immutables import Map
+
+from schedsvc.model.allocation import Allocation, Presence, State
+from schedsvc.model.base import DEFAULT, Record
+from schedsvc.model.bookkeeping import Manager, Receipt, Tombstone, Watermark
+from schedsvc.model.change import Change, Edit, Removal
+from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.node import Namespace, Node
+from schedsvc.model.task import AffinityTerm, Shape
+from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
+from schedsvc.state import derive
+from schedsvc.state.derive import QueueUse
+from schedsvc.state.maps import EMPTY, Index
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import NodeTable, Trail
+
+R = TypeVar("R", bound=Record)
+
+
+class Cluster(msgspec.Struct, eq=False):
+    """Every field but `table_cache` is immutable, so a fork is a copy of the fields.
+
+    Only `apply` assigns to the maps.
+    """
+
+    epoch: str = ""
+    revision: int = 0
+
+    # The ledger.
+    node_records: "Map[str, Node]" = EMPTY
+    allocations: "Map[str, Allocation]" = EMPTY
+    claims: "Map[str, Claim]" = EMPTY
+    device_classes: "Map[str, DeviceClass]" = EMPTY
+    namespaces: "Map[str, Namespace]" = EMPTY
+    queues: "Map[str, Queue]" = EMPTY
+    workloads: "Map[str, Workload]" = EMPTY
+    pending: "Map[str, PendingTask]" = EMPTY
+    holds: "Map[str, Hold]" = EMPTY
+    managers: "Map[str, Manager]" = EMPTY
+    receipts: "Map[str, Receipt]" = EMPTY
+    tombstones: "Map[str, Tombstone]" = EMPTY
+    watermarks: "Map[str, Watermark]" = EMPTY
+
+    # Derived from it.
+    nodes: "Map[str, NodeState]" = EMPTY
+    absent_nodes: "Map[str, NodeState]" = EMPTY
+    """Names that are not registered, and on which work was reported all the same."""
+    names: "Map[str, tuple[Allocation, ...]]" = EMPTY
+    """By task key, sorted by id, stopping ones included."""
+    members: "Index[str, str, Allocation]" = EMPTY
+    """By workload."""
+    claim_users: "Index[str, str, Allocation]" = EMPTY
+    promises: "Index[str, str, Allocation]" = EMPTY
+    """WAITING allocations, by the group that they are promoted with."""
+    reserved: "Map[str, Allocation]" = EMPTY
+    stopping: "Map[str, Allocation]" = EMPTY
+    queue_use: "Map[str, QueueUse]" = EMPTY
+    """What each queue and those below it use later."""
+    pending_by_workload: "Index[str, str, PendingTask]" = EMPTY
+    held_nodes: "Index[str, str, Hold]" = EMPTY
+    residents: "Index[Shape, tuple[str, Presence], int]" = EMPTY
+    """How many allocations of a shape each node has."""
+    shapes_by_tag: "Index[tuple[str, str] | AffinityTerm, Shape, None]" = EMPTY
+    """The residents' shapes, by each of their labels and anti-affinity terms."""
+    repelling_terms: "Index[tuple[str, str] | None, AffinityTerm, None]" = EMPTY
+    """The residents' anti-affinity terms, by the anchors of their selectors."""
+
+    trail: Trail = ("", None, 0)
+    table_cache: NodeTable = msgspec.field(default_factory=NodeTable)
+
+    def fork(self) -> "Cluster":
+        """An independent state, in O(1). Neither side sees what the other then does."""
+        return copy.copy(self)
+
+    def table(self) -> NodeTable:
+        """This state's nodes as columns. Valid until any fork changes or asks for the table."""
+        table = self.table_cache
+        if table.trail is not self.trail or table.cluster is not self:
+            table.follow(self)
+        return table
+
+    def ledger(self, kind: type[R]) -> "Map[str, R]":
+        records: Map[str, R] = getattr(self, LEDGERS[kind][0])
+        return records
+
+    def records(self) -> Iterator[Record]:
+        for kind in LEDGERS:
+            yield from self.ledger(kind).values()
+
+    def apply(self, edit: Edit) -> Change:
+        """The one way in which state changes. Any order of edits leaves the same totals."""
+        new: Record | None
+        kind, new = (KINDS[edit.kind], None) if isinstance(edit, Removal) else (type(edit), edit)
+        field, update_derived = LEDGERS[kind]
+        key, records = edit.key, getattr(self, field)
+        old = records.get(key)
+        kept = None if isinstance(new, Allocation) and new.state is State.ENDED else new
+        if kept is not None:
+            setattr(self, field, records.set(key, kept))
+        elif old is not None:
+            setattr(self, field, records.delete(key))
+        if update_derived and (old is not None or kept is not None):
+            update_derived(self, old, kept)
+        return old, new
+
+    def lineage(self, queue: str) -> list[str]:
+        """A queue's name, then those of its ancestors."""
+        names = [queue]
+        while (record := self.queues.get(names[-1])) is not None and record.parent:
+            names.append(record.parent)
+        return names
+
+    def has_queue(self, name: str) -> bool:
+        return name == DEFAULT or name in self.queues
+
+    def holders(self, task_key: str, canary: bool) -> list[Allocation]:
+        """The allocations that hold a name. More than one can only have been reported."""
+        return [
+            each
+            for each in self.names.get(task_key, ())
+            if each.state is not State.STOPPING and each.task.canary == canary
+        ]
+
+    def node_state(self, name: str) -> NodeState | None:
+        """A node's state, whether or not it is registered."""
+        return self.nodes.get(name) or self.absent_nodes.get(name)
+
+    def namespace_labels(self, name: str) -> Mapping[str, str]:
+        record = self.namespaces.get(name)
+        return dict(record.labels) if record else {}
+
+    def deleted_at(self, kind: type[Record], key: str) -> int | None:
+        """The revision at which a record was deleted, while that is remembered."""
+        tombstone = self.tombstones.get(Tombstone.key_of(kind.__name__, key))
+        return tombstone.revision if tombstone else None
+
+
+LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | None]] = {
+    Node: ("node_records", derive.from_node),
+    Queue: ("queues", derive.from_queue),
+    Claim: ("claims", derive.from_claim),
+    Allocation: ("allocations", derive.from_allocation),
+    DeviceClass: ("device_classes", derive.from_definition),
+    Namespace: ("namespaces", derive.from_definition),
+    Workload: ("workloads", None),
+    PendingTask: ("pending", derive.from_pending_task),
+    Hold: ("holds", derive.from_hold),
+    Manager: ("managers", None),
+    Receipt: ("receipts", None),
+    Tombstone: ("tombstones", None),
+    Watermark: ("watermarks", None),
+}
+"""Each kind of record: the field that holds it, and what updates the state derived from it."""
+
+KINDS = {kind.__name__: kind for kind in LEDGERS}

@@ -1,0 +1,211 @@
+"""Keeps a cluster's totals and indexes in step with its ledger. Only `Cluster.apply` calls this."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from schedsvc.model.allocation import Allocation, Presence, State
+from schedsvc.model.base import Record
+from schedsvc.model.device import Claim
+from schedsvc.model.node import Node
+from schedsvc.model.task import AffinityTerm, Shape
+from schedsvc.model.workload import Hold, PendingTask, Queue
+from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint
+from schedsvc.state.maps import EMPTY, Index, added, link, unlink
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import extend_trail
+
+if TYPE_CHECKING:
+    from schedsvc.state.cluster import Cluster
+
+
+class QueueUse(msgspec.Struct, frozen=True, gc=False):
+    """Amounts by resource name or device driver."""
+
+    used: Mapping[str, int]
+    non_preemptible: Mapping[str, int]
+
+
+NO_USE = QueueUse({}, {})
+
+
+def from_node(cluster: "Cluster", old: Node | None, new: Node | None) -> None:
+    if new is not None:
+        name = new.name
+        cluster.nodes = cluster.nodes.set(name, NodeState.of(new, cluster.node_state(name)))
+        if name in cluster.absent_nodes:
+            cluster.absent_nodes = cluster.absent_nodes.delete(name)
+    else:
+        assert old is not None
+        name = old.name
+        left_behind = NodeState.of(Node(name), cluster.nodes[name])
+        cluster.nodes = cluster.nodes.delete(name)
+        if not left_behind.is_idle:
+            cluster.absent_nodes = cluster.absent_nodes.set(name, left_behind)
+    cluster.trail = extend_trail(cluster.trail, name)
+
+
+def from_definition(cluster: "Cluster", _old: Record | None, _new: Record | None) -> None:
+    """A namespace or device class changes no node, but the table has to look again."""
+    cluster.trail = extend_trail(cluster.trail, "")
+
+
+def from_allocation(cluster: "Cluster", old: Allocation | None, new: Allocation | None) -> None:
+    if old is not None:
+        _count_allocation(cluster, old, -1)
+    if new is not None:
+        _count_allocation(cluster, new, 1)
+
+
+def from_claim(cluster: "Cluster", old: Claim | None, new: Claim | None) -> None:
+    for claim, sign in ((old, -1), (new, 1)):
+        if claim is not None:
+            _charge_claim(cluster, claim, sign)
+
+
+def from_queue(cluster: "Cluster", old: Queue | None, new: Queue | None) -> None:
+    """A queue that moves takes its use from its old ancestors to its new ones."""
+    for queue, sign in ((old, -1), (new, 1)):
+        if queue is not None and queue.parent:
+            use = cluster.queue_use.get(queue.name, NO_USE)
+            _charge_queue(
+                cluster, queue.parent, use.used.items(), use.non_preemptible.items(), sign
+            )
+
+
+def from_pending_task(cluster: "Cluster", old: PendingTask | None, new: PendingTask | None) -> None:
+    if old is not None:
+        cluster.pending_by_workload = unlink(cluster.pending_by_workload, old.workload, old.key)
+    if new is not None:
+        cluster.pending_by_workload = link(cluster.pending_by_workload, new.workload, new.key, new)
+
+
+def from_hold(cluster: "Cluster", old: Hold | None, new: Hold | None) -> None:
+    if old is not None:
+        for node in old.nodes:
+            cluster.held_nodes = unlink(cluster.held_nodes, node, old.workload)
+    if new is not None:
+        for node in new.nodes:
+            cluster.held_nodes = link(cluster.held_nodes, node, new.workload, new)
+
+
+def _count_allocation(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
+    footprint = allocation_footprint(allocation)
+    shape = allocation.task.shape
+    _charge(cluster, footprint, sign, allocation)
+    _count_resident(cluster, shape, (allocation.node, footprint.presence), sign)
+    _index_name(cluster, allocation, sign)
+    if allocation.workload:
+        cluster.members = _index(cluster.members, allocation.workload, allocation, sign)
+    if allocation.state is not State.ASSIGNED and allocation.state is not State.RUNNING:
+        _index_state(cluster, allocation, sign)
+    if shape.claims:
+        for key in shape.claim_keys:
+            claim = cluster.claims.get(key)
+            _charge_claim(cluster, claim, -1)
+            cluster.claim_users = _index(cluster.claim_users, key, allocation, sign)
+            _charge_claim(cluster, claim, 1)
+
+
+def _index(
+    index: "Index[str, str, Allocation]", key: str, allocation: Allocation, sign: int
+) -> "Index[str, str, Allocation]":
+    if sign > 0:
+        return link(index, key, allocation.id, allocation)
+    return unlink(index, key, allocation.id)
+
+
+def _index_state(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
+    if allocation.state is State.WAITING:
+        cluster.promises = _index(cluster.promises, allocation.promise, allocation, sign)
+        return
+    field = "reserved" if allocation.state is State.RESERVED else "stopping"
+    index = getattr(cluster, field)
+    index = index.set(allocation.id, allocation) if sign > 0 else index.delete(allocation.id)
+    setattr(cluster, field, index)
+
+
+def _index_name(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
+    key = allocation.task.key
+    namesakes = cluster.names.get(key, ())
+    if sign < 0:
+        namesakes = tuple(each for each in namesakes if each.id != allocation.id)
+    elif namesakes:
+        namesakes = tuple(sorted((*namesakes, allocation), key=lambda each: each.id))
+    else:
+        namesakes = (allocation,)
+    cluster.names = cluster.names.set(key, namesakes) if namesakes else cluster.names.delete(key)
+
+
+def _charge_claim(cluster: "Cluster", claim: Claim | None, sign: int) -> None:
+    users = cluster.claim_users.get(claim.key, EMPTY) if claim else EMPTY
+    if footprint := claim_footprint(claim, users):
+        _charge(cluster, footprint, sign, None)
+
+
+def _charge(cluster: "Cluster", footprint: Footprint, sign: int, owner: Allocation | None) -> None:
+    name = footprint.node
+    registered = cluster.nodes.get(name)
+    state = registered or cluster.absent_nodes.get(name) or NodeState.of(Node(name))
+    allocations = state.allocations
+    if owner is not None:
+        allocations = allocations.set(owner.id, owner) if sign > 0 else allocations.delete(owner.id)
+    state = state.charged(footprint, sign, allocations)
+    if registered is not None:
+        cluster.nodes = cluster.nodes.set(name, state)
+        cluster.trail = extend_trail(cluster.trail, name)
+    else:
+        absent = cluster.absent_nodes.set(name, state)
+        cluster.absent_nodes = absent.delete(name) if state.is_idle else absent
+    if footprint.queue is not None and footprint.presence is not Presence.NOW:
+        amounts = footprint.quota_amounts
+        guaranteed = amounts if footprint.non_preemptible else ()
+        _charge_queue(cluster, footprint.queue, amounts, guaranteed, sign)
+
+
+def _charge_queue(
+    cluster: "Cluster",
+    queue: str,
+    amounts: Iterable[tuple[str, int]],
+    non_preemptible: Iterable[tuple[str, int]],
+    sign: int,
+) -> None:
+    for name in cluster.lineage(queue):
+        use = cluster.queue_use.get(name, NO_USE)
+        use = QueueUse(
+            added(use.used, amounts, sign),
+            added(use.non_preemptible, non_preemptible, sign)
+            if non_preemptible
+            else use.non_preemptible,
+        )
+        uses = cluster.queue_use.set(name, use)
+        cluster.queue_use = uses if use.used else uses.delete(name)
+
+
+def _count_resident(
+    cluster: "Cluster", shape: Shape, place: tuple[str, Presence], sign: int
+) -> None:
+    before = cluster.residents.get(shape, EMPTY)
+    count = before.get(place, 0) + sign
+    after = before.set(place, count) if count else before.delete(place)
+    residents = cluster.residents
+    cluster.residents = residents.set(shape, after) if after else residents.delete(shape)
+    if not (before and after):
+        _tag_shape(cluster, shape, sign)
+
+
+def _tag_shape(cluster: "Cluster", shape: Shape, sign: int) -> None:
+    """Index a shape that has gained its first allocation, or drop one that has lost its last."""
+    tags = cluster.shapes_by_tag
+    own: set[tuple[str, str] | AffinityTerm] = {*shape.labels, *shape.anti_affinity}
+    for tag in own:
+        was_known = tag in tags
+        tags = link(tags, tag, shape, None) if sign > 0 else unlink(tags, tag, shape)
+        if isinstance(tag, AffinityTerm) and tag.selector and was_known != (tag in tags):
+            for anchor in tag.selector.anchors() or (None,):
+                terms = cluster.repelling_terms
+                cluster.repelling_terms = (
+                    link(terms, anchor, tag, None) if sign > 0 else unlink(terms, anchor, tag)
+                )
+    cluster.shapes_by_tag = tags

@@ -1,0 +1,72 @@
+"""A fork that remembers its changes. To roll back is to drop it."""
+
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from schedsvc.model.base import Record
+from schedsvc.model.bookkeeping import Tombstone
+from schedsvc.model.change import Change, Removal
+from schedsvc.state.cluster import Cluster
+
+R = TypeVar("R", bound=Record)
+
+
+class Draft:
+    """The next revision of a cluster, in the making."""
+
+    __slots__ = ("_inherited", "changes", "cluster", "now_ms")
+
+    def __init__(self, base: Cluster, now_ms: int) -> None:
+        self.cluster = base.fork()
+        """`adopt` replaces this object, so read it afresh after a trial."""
+        self.cluster.revision += 1
+        self.now_ms = now_ms
+        self.changes: list[Change] = []
+        self._inherited = 0
+
+    @property
+    def revision(self) -> int:
+        return self.cluster.revision
+
+    def trial(self) -> "Draft":
+        """A draft of the same revision, which leaves no trace unless it is adopted."""
+        trial = Draft(self.cluster, self.now_ms)
+        trial.cluster.revision = self.cluster.revision
+        trial._inherited = self._inherited + len(self.changes)
+        return trial
+
+    def adopt(self, trial: "Draft") -> None:
+        if trial._inherited != self._inherited + len(self.changes):
+            raise ValueError("the draft has changed since the trial began")
+        self.cluster = trial.cluster.fork()
+        self.changes += trial.changes
+
+    def next_id(self) -> str:
+        """An id that no other commit, and no earlier change of this one, has used."""
+        cluster = self.cluster
+        return f"{cluster.epoch}-{cluster.revision}-{self._inherited + len(self.changes)}"
+
+    def put(self, record: R, **fields: Any) -> R:
+        """Store a record with these fields replaced, stamped with this revision."""
+        cluster = self.cluster
+        if fields or record.revision != cluster.revision:
+            record = replace(record, revision=cluster.revision, **fields)
+        self.changes.append(cluster.apply(record))
+        return record
+
+    def put_if_changed(self, record: Record) -> bool:
+        old = self.cluster.ledger(type(record)).get(record.key)
+        if old is not None and replace(record, revision=old.revision) == old:
+            return False
+        self.put(record)
+        return True
+
+    def remove(self, record: Record) -> None:
+        change = self.cluster.apply(Removal(type(record).__name__, record.key))
+        if change[0] is not None:
+            self.changes.append(change)
+
+    def bury(self, record: Record) -> None:
+        """Remember that a record is gone, so that an older report cannot bring it back."""
+        self.put(Tombstone(type(record).__name__, record.key, revision=self.cluster.revision))

@@ -1,0 +1,108 @@
+"""What is taken of a node, and by what."""
+
+import enum
+from collections.abc import Mapping
+
+import msgspec
+
+from schedsvc.model.allocation import PRESENCE, Allocation, Presence
+from schedsvc.model.base import DEFAULT, Amounts
+from schedsvc.model.device import UNUSED, Claim, DeviceKey, DeviceUse, peak_use
+from schedsvc.model.task import HostPort
+from schedsvc.state.maps import added
+
+_NO_DEVICES: Mapping[DeviceKey, DeviceUse] = {}
+
+
+class Horizon(enum.IntEnum):
+    """The room that a placement must fit."""
+
+    NOW = 0
+    """What is free both now and later: the task can be launched."""
+    LATER = 1
+    """What is free once stopping work has left: the task can wait."""
+    EMPTY = 2
+    """All that the node has."""
+
+
+class Footprint(msgspec.Struct, frozen=True, gc=False):
+    """What one allocation, or one allocated claim, is charged."""
+
+    node: str
+    presence: Presence
+    resources: Amounts
+    devices: Mapping[DeviceKey, DeviceUse]
+    ports: tuple[HostPort, ...]
+    queue: str | None
+    non_preemptible: bool
+
+    @property
+    def quota_amounts(self) -> Amounts:
+        """Resources by name and devices by driver. A name may come more than once."""
+        if not self.devices:
+            return self.resources
+        return (*self.resources, *[(key[0], use.quota_milli) for key, use in self.devices.items()])
+
+
+def allocation_footprint(allocation: Allocation) -> Footprint:
+    shape, terms, grants = allocation.task.shape, allocation.terms, allocation.devices
+    return Footprint(
+        allocation.node,
+        PRESENCE[allocation.state],
+        shape.resources,
+        peak_use([grant for grant in grants if not grant.claim]) if grants else _NO_DEVICES,
+        shape.host_ports,
+        terms.queue or DEFAULT,
+        terms.non_preemptible,
+    )
+
+
+def claim_footprint(claim: Claim | None, users: Mapping[str, Allocation]) -> Footprint | None:
+    """A claim is present whenever a user is. Its oldest user that is not stopping pays for it."""
+    if claim is None or not claim.node:
+        return None
+    staying = [user for user in users.values() if PRESENCE[user.state] & Presence.LATER]
+    now = claim.reported or any(PRESENCE[user.state] & Presence.NOW for user in users.values())
+    presence = Presence(now * Presence.NOW + bool(staying) * Presence.LATER) if users else None
+    payer = min(staying, key=lambda user: (user.start_ms, user.id), default=None)
+    return Footprint(
+        claim.node,
+        presence or Presence.ALWAYS,
+        (),
+        peak_use(claim.devices),
+        (),
+        payer.terms.queue if payer else None,
+        payer.terms.non_preemptible if payer else False,
+    )
+
+
+class Load(msgspec.Struct, frozen=True, gc=False):
+    """A sum of footprints. Nothing that is unused has an entry."""
+
+    resources: Mapping[str, int]
+    devices: Mapping[DeviceKey, DeviceUse]
+    ports: Mapping[HostPort, int]
+
+    def plus(self, footprint: Footprint, sign: int) -> "Load":
+        devices, ports = self.devices, self.ports
+        if footprint.devices:
+            devices = dict(devices)
+            for key, use in footprint.devices.items():
+                devices[key] = devices.get(key, UNUSED).plus(use, sign)
+                if not devices[key].grants:
+                    del devices[key]
+        if footprint.ports:
+            ports = added(ports, [(port, 1) for port in footprint.ports], sign)
+        return Load(added(self.resources, footprint.resources, sign), devices, ports)
+
+    def peak(self, other: "Load") -> "Load":
+        """The larger of the two, entry by entry."""
+        resources, devices = dict(self.resources), dict(self.devices)
+        for name, amount in other.resources.items():
+            resources[name] = max(amount, resources.get(name, 0))
+        for key, use in other.devices.items():
+            devices[key] = use.peak(devices.get(key, UNUSED))
+        return Load(resources, devices, {**self.ports, **other.ports})
+
+
+NO_LOAD = Load({}, {}, {})

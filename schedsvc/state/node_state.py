@@ -1,0 +1,90 @@
+"""One node with all that is placed on it."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+import msgspec
+from immutables import Map
+from msgspec.structs import replace
+
+from schedsvc.model.allocation import Allocation, Presence
+from schedsvc.model.device import Device, DeviceKey, DeviceUse
+from schedsvc.model.node import Node
+from schedsvc.state.load import NO_LOAD, Footprint, Load
+from schedsvc.state.maps import EMPTY
+
+
+class NodeState(msgspec.Struct, frozen=True, gc=False):
+    """Immutable: every change makes a new one, so identity tells whether a node has changed."""
+
+    node: Node
+    labels: Mapping[str, str]
+    capacity: Mapping[str, int]
+    allocations: "Map[str, Allocation]" = EMPTY
+    now: Load = NO_LOAD
+    loads: tuple[Load, Load, Load] = (NO_LOAD, NO_LOAD, NO_LOAD)
+    """What a newcomer must fit beside, indexed by `Horizon`."""
+
+    @staticmethod
+    def of(node: Node, previous: "NodeState | None" = None) -> "NodeState":
+        """The state of a node as newly reported, with the work that was on it."""
+        labels = MappingProxyType(dict(node.labels))
+        capacity = MappingProxyType(dict(node.resources))
+        if previous is None:
+            return NodeState(node, labels, capacity)
+        return replace(previous, node=node, labels=labels, capacity=capacity)
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def later(self) -> Load:
+        return self.loads[1]
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.allocations and self.loads[0] == NO_LOAD
+
+    def charged(
+        self, footprint: Footprint, sign: int, allocations: "Map[str, Allocation]"
+    ) -> "NodeState":
+        now, later = self.now, self.loads[1]
+        # On most nodes nothing is stopping or waiting, and one object serves as all three loads.
+        if now is later and footprint.presence is Presence.ALWAYS:
+            both = now = later = now.plus(footprint, sign)
+        else:
+            if footprint.presence & Presence.NOW:
+                now = now.plus(footprint, sign)
+            if footprint.presence & Presence.LATER:
+                later = later.plus(footprint, sign)
+            both, later = (now, now) if now == later else (now.peak(later), later)
+        loads = (both, later, NO_LOAD)
+        return NodeState(self.node, self.labels, self.capacity, allocations, now, loads)
+
+    def devices(self) -> dict[DeviceKey, Device]:
+        lists = self.node.device_lists
+        return {(each.driver, device.id): device for each in lists for device in each.devices}
+
+    def overcommitted(self, load: Load | None = None) -> list[str]:
+        """The resources and drivers of which more is taken than there is. Only facts do that."""
+        load = load or self.now
+        short = {name for name, used in load.resources.items() if used > self.capacity.get(name, 0)}
+        if load.devices:
+            devices = self.devices()
+            short |= {
+                key[0] for key, use in load.devices.items() if _exceeds(use, devices.get(key))
+            }
+        return sorted(short)
+
+
+def _exceeds(use: DeviceUse, device: Device | None) -> bool:
+    if device is None:
+        return True
+    if use.exclusive_grants:
+        return use.grants > 1
+    return (
+        use.memory_bytes > device.memory_bytes
+        or use.compute_milli > device.compute_milli
+        or (device.share_slots is not None and use.grants > device.share_slots)
+    )
