@@ -86,7 +86,7 @@ class AsyncClient(Methods, Awaits):
         return AsyncWatch(self, WatchPosition(cursor, initial_state, kinds, manager, timeout))
 
     async def _run(self, steps: Steps[T]) -> T:
-        reply = None
+        reply: Any = None
         while True:
             try:
                 call = steps.send(reply)

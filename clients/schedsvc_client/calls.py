@@ -60,7 +60,8 @@ Steps = Generator[Call, Any, T]
 def send(requests: Message | Sequence[Message], reply_type: type[M]) -> Steps[M]:
     """Makes a call with one request, or with a stream of them."""
     messages = [requests] if isinstance(requests, Message) else requests
-    reply: M = yield Call(find_rpc(type(messages[0]), reply_type), messages)
+    types: tuple[type, type] = (type(messages[0]), reply_type)
+    reply: M = yield Call(find_rpc(*types), messages)
     return reply
 
 
@@ -78,7 +79,7 @@ def pages(request: Any, reply_type: type[M], items: Callable[[M], Iterable[T]]) 
 
 def many(items: Item | Iterable[Item]) -> Iterable[Item]:
     """Lets one item stand for a batch. Above all, a name is not taken for its letters."""
-    return [items] if isinstance(items, Message | str) else items  # type: ignore[list-item]
+    return [items] if isinstance(items, Message | str) else items
 
 
 class Blocks:

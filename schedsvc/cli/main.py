@@ -15,6 +15,11 @@ from schedsvc.model.text import inert
 COMMANDS: dict[str, str] = {
     "serve": "schedsvc.cli.serve:serve",
     "health": "schedsvc.cli.health:health",
+    "get": "schedsvc.cli.get:app",
+    "audit": "schedsvc.cli.get:audit",
+    "demo": "schedsvc.cli.demo:demo",
+    "replay": "schedsvc.cli.replay:replay",
+    "loadtest": "schedsvc.cli.loadtest:loadtest",
     "backup": "schedsvc.cli.backup:backup",
     "restore": "schedsvc.cli.backup:restore",
 }

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -43,12 +43,32 @@ def print_json(value: object) -> None:
 
 
 def as_json(message: "Message") -> dict[str, Any]:
-    """A message in protobuf's JSON form, with the field names of the protos."""
-    from google.protobuf.json_format import MessageToDict
+    """A message with the field names of the protos. Unset optional fields are left out.
 
-    return MessageToDict(
-        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-    )
+    Protobuf's own JSON form would write every amount as a string.
+    """
+    return {
+        field.name: _field_as_json(field, getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
+    }
+
+
+def _field_as_json(field: Any, value: Any) -> object:
+    if isinstance(value, Mapping):
+        values = field.message_type.fields_by_name["value"]
+        return {key: _value_as_json(values, value[key]) for key in sorted(value)}
+    if field.is_repeated:
+        return [_value_as_json(field, item) for item in value]
+    return _value_as_json(field, value)
+
+
+def _value_as_json(field: Any, value: Any) -> object:
+    if field.message_type:
+        return as_json(value)
+    if field.enum_type and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return value
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,0 +1,1 @@
+"""`make bench`: schedsvc beside kube-scheduler, and each figure beside its target."""

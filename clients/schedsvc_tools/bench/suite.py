@@ -1,0 +1,72 @@
+"""What a benchmark is: a function from a `Run` to rows, with a line in `BENCHMARKS`."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# In the order that they run. Each is "module:function" in this package.
+BENCHMARKS = {
+    "plain": "throughput:plain",
+    "spread": "throughput:spread",
+    "anti-affinity": "throughput:anti_affinity",
+    "single": "throughput:single",
+    "decision": "throughput:decision",
+    "cycle": "calls:cycle",
+    "stream": "calls:stream",
+    "full": "size:full",
+    "huge": "size:huge",
+    "fractional": "throughput:fractional",
+    "shapes": "throughput:many_shapes",
+    "postgres": "throughput:postgres",
+    "tracing": "throughput:tracing",
+    "packing": "packing:packing",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the report."""
+
+    title: str
+    measured: str
+    target: str = ""
+    met: bool | None = None
+    """None where there is no target, or nothing to judge it by."""
+    note: str = ""
+    """What a reader needs to interpret the figure. Equal notes are printed once."""
+
+
+class CannotRunError(Exception):
+    """A program or a data set is missing. The benchmark is skipped, with this message."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """The settings of one run of the suite."""
+
+    scale: float = 1.0
+    with_peer: bool = True
+    openb: Path | None = None
+    _results: dict[Hashable, Any] = field(default_factory=dict)
+
+    def scaled(self, full_size: int, least: int = 1) -> int:
+        return max(least, round(full_size * self.scale))
+
+    @property
+    def nodes(self) -> int:
+        return self.scaled(5000, least=20)
+
+    @property
+    def pods(self) -> int:
+        return self.scaled(2000, least=20)
+
+    def once(self, measure: Callable[..., T], *arguments: Hashable) -> T:
+        """`measure(self, *arguments)`, measured only once however many rows need it."""
+        key = (measure, arguments)
+        if key not in self._results:
+            self._results[key] = measure(self, *arguments)
+        result: T = self._results[key]
+        return result
