@@ -10,18 +10,12 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from schedsvc.model.text import inert as inert
+
 if TYPE_CHECKING:
     from google.protobuf.message import Message
 
 _BAR_WIDTH = 10
-
-
-def inert(text: object) -> str:
-    """The text, with every control and formatting character spelled out."""
-    plain = str(text)
-    if plain.isprintable():
-        return plain
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain)
 
 
 def console(*, stderr: bool = False) -> Console:
