@@ -20,6 +20,9 @@ COMMANDS: dict[str, str] = {
     "demo": "schedsvc.cli.demo:demo",
     "replay": "schedsvc.cli.replay:replay",
     "loadtest": "schedsvc.cli.loadtest:loadtest",
+    "apply": "schedsvc.cli.manifests:apply",
+    "explain": "schedsvc.cli.manifests:explain",
+    "simulate": "schedsvc.cli.manifests:simulate",
     "backup": "schedsvc.cli.backup:backup",
     "restore": "schedsvc.cli.backup:restore",
 }

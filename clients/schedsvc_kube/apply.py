@@ -1,0 +1,67 @@
+"""`schedsvc apply`: adds the objects of files to a service, or updates them."""
+
+import dataclasses
+
+from schedsvc_client import Client
+from schedsvc_kube import objects, remembered
+from schedsvc_kube.admission import Admission, pods_of
+from schedsvc_kube.candidates import Candidate, candidate, workloads
+from schedsvc_kube.loading import Inventory, send_all
+from schedsvc_kube.manifests import Manifests
+
+_COUNTED_AS_GIVEN: tuple[type[objects.Object], ...] = (
+    objects.Namespace,
+    objects.DeviceClass,
+    objects.ResourceSlice,
+    *remembered.KINDS,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Applied:
+    counts: dict[str, int]
+    """By what was loaded, such as "node"."""
+    notes: list[str]
+
+
+def apply(client: Client, given: Manifests, *, enqueue: bool = False) -> Applied:
+    """Bound pods are recorded as running. With `enqueue`, the others wait for a place."""
+    earlier = remembered.recall(client)
+    manifests = earlier.manifests.overlaid(given)
+    admission = Admission(manifests)
+    pods = list(pods_of(manifests, all_replicas=True))
+    bound = [pod for pod in pods if pod.spec.node_name]
+    unbound = [pod for pod in pods if not (pod.spec.node_name or pod.finished or pod.terminating)]
+    notes = list(given.notes)
+    ready = []
+    if enqueue:
+        ready = _placeable([candidate(pod, manifests, admission) for pod in unbound], notes)
+    elif unbound:
+        notes.append(f"pods with no node were left out ({len(unbound)}); --enqueue queues them")
+
+    inventory = Inventory(manifests, admission, bound)
+    inventory.imply_namespaces(pods, earlier.namespaces)
+    inventory.remember(given)
+    inventory.send(client)
+    send_all(workloads(ready), client.enqueue)
+
+    counts = {
+        "node": len(inventory.nodes),
+        "running pod": sum(not pod.finished for pod in bound),
+        "finished pod": sum(pod.finished for pod in bound),
+        "enqueued pod": len(ready),
+        "claim": len(inventory.claims),
+    }
+    counts |= {kind.__name__: len(given.of(kind)) for kind in _COUNTED_AS_GIVEN}
+    return Applied({what: n for what, n in counts.items() if n}, notes + inventory.notes)
+
+
+def _placeable(candidates: list[Candidate], notes: list[str]) -> list[Candidate]:
+    ready = []
+    for each in candidates:
+        unjudged = each.unjudged and f"cannot judge {', '.join(each.unjudged)}"
+        if cause := each.fits_nowhere or each.held_back or unjudged:
+            notes.append(f"{each.origin}: not enqueued: {cause}")
+        else:
+            ready.append(each)
+    return ready

@@ -1,0 +1,141 @@
+"""Loads the objects of files into a service."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from google.protobuf.message import Message
+
+from schedsvc.v1.allocation_pb2 import AllocationReport
+from schedsvc.v1.node_pb2 import Node
+from schedsvc.v1.node_service_pb2 import DeviceUpdate
+from schedsvc_client import Client, InvalidArgumentError
+from schedsvc_kube import objects, remembered
+from schedsvc_kube.admission import Admission
+from schedsvc_kube.batches import batches
+from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.manifests import Manifests
+from schedsvc_kube.objects import Object, Pod
+from schedsvc_kube.translate import dra, nodes, pods
+from schedsvc_kube.translate.amounts import PODS
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T", bound=Object)
+
+
+class Sourced(NamedTuple, Generic[M]):
+    """A message, and the file and object that it came from."""
+
+    origin: str
+    message: M
+
+
+def translated(
+    manifests: Manifests, items: Iterable[T], translate: Callable[[T], M]
+) -> list[Sourced[M]]:
+    found = []
+    for item in items:
+        with manifests.about(item):
+            found.append(Sourced(manifests.origin(item), translate(item)))
+    return found
+
+
+def send_all(items: Sequence[Sourced[M]], send: Callable[[list[M]], object]) -> None:
+    for batch in batches(items, lambda item: item.message.ByteSize()):
+        try:
+            send([item.message for item in batch])
+        except InvalidArgumentError as error:
+            raise blame(error, batch) from None
+
+
+def blame(error: InvalidArgumentError, batch: Sequence[Sourced[M]]) -> Exception:
+    """The service's refusal of a batch, with the origin of the item that it names."""
+    index = re.match(r"\w+\[(\d+)\]\.?", error.field)
+    if index is None or int(index[1]) >= len(batch):
+        return error
+    return ManifestError(f"{batch[int(index[1])].origin}: {str(error).removeprefix(index[0])}")
+
+
+class Inventory:
+    """A cluster as messages. All is translated before any is sent, so a fault changes nothing."""
+
+    def __init__(self, manifests: Manifests, admission: Admission, bound: Iterable[Pod]) -> None:
+        self.notes: list[str] = []
+        self._manifests = manifests
+        self._admission = admission
+        self.reports = translated(manifests, bound, self._report)
+        self._published = dra.devices_by_node(
+            manifests.of(objects.ResourceSlice).values(), self.notes
+        )
+        self.nodes = translated(manifests, manifests.of(objects.Node).values(), self._node)
+        self.classes = translated(
+            manifests, manifests.of(objects.DeviceClass).values(), dra.device_class
+        )
+        self.claims = translated(
+            manifests, filter(dra.is_known_to_service, admission.claims.values()), dra.claim
+        )
+        self.namespaces = translated(
+            manifests,
+            manifests.of(objects.Namespace).values(),
+            lambda each: nodes.namespace(each.key, each.metadata.labels),
+        )
+
+    def imply_namespaces(self, used_by: Iterable[Pod], known: set[str]) -> None:
+        """Namespaces that are only used still have the label that carries their name."""
+        given = known | self._manifests.of(objects.Namespace).keys()
+        for name in sorted({pod.metadata.namespace for pod in used_by} - given):
+            self.namespaces.append(Sourced(f"Namespace {name}", nodes.namespace(name, {})))
+
+    def remember(self, manifests: Manifests) -> None:
+        self.namespaces += (
+            Sourced(manifests.origin(item), namespace)
+            for item, namespace in remembered.as_namespaces(manifests)
+        )
+
+    def send(self, client: Client) -> None:
+        send_all(self.classes, client.put_device_classes)
+        send_all(self.namespaces, client.put_namespaces)
+        send_all(self.nodes, client.register_nodes)
+        self._reach_other_nodes(client)
+        send_all(self.claims, client.put_claims)
+        send_all(self.reports, lambda reports: self._send_reports(client, reports))
+
+    def _node(self, given: objects.Node) -> Node:
+        node = nodes.node(given, self._published.get(given.key, {}), self.notes)
+        if PODS not in node.resources:
+            self.notes.append(f"{given.title} lists no status.allocatable.pods, so it takes no pod")
+        return node
+
+    def _report(self, given: Pod) -> AllocationReport:
+        pod = self._admission.admit(given)
+        allocation_id = f"{pod.key}/{pod.metadata.uid}".removesuffix("/")
+        if pod.finished:
+            return AllocationReport(id=allocation_id, event=AllocationReport.EVENT_EXITED)
+        if missing := self._admission.missing_priority_class(pod):
+            self.notes.append(f"{pod.title}: {missing}, so its priority is taken as 0")
+        if not pod.admitted:
+            pods.task(pod, self._admission.around)  # Raises the faults that a report passes over.
+        return pods.report(pod, self._admission.around, allocation_id)
+
+    def _reach_other_nodes(self, client: Client) -> None:
+        """Slices and pods may name nodes that were registered earlier, or that do not exist."""
+        named = {item.message.assignment.node for item in self.reports} - {""}
+        others = (named | self._published.keys()) - self._manifests.of(objects.Node).keys()
+        if not others:
+            return
+        known = {status.node.name for status in client.list_nodes()}
+        self.notes += (f"node {name} is named but not found" for name in sorted(others - known))
+        updates = [
+            Sourced(f"the ResourceSlices of {name}", DeviceUpdate(node=name, device_list=devices))
+            for name in sorted(others & known)
+            for devices in nodes.device_lists(self._published.get(name, {}))
+        ]
+        send_all(updates, client.update_devices)
+
+    def _send_reports(self, client: Client, reports: list[AllocationReport]) -> None:
+        live = {report.id for report in reports if report.HasField("assignment")}
+        self.notes += (
+            f"Pod {each.id} was not recorded: {each.rejection.message}"
+            for each in client.report_allocations(reports).ignored
+            if each.id in live
+        )

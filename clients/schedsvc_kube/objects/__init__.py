@@ -1,0 +1,38 @@
+"""The parts of Kubernetes 1.34's objects that bear on scheduling.
+
+Everything else is skipped when they are decoded, which is what makes a large cluster cheap to read.
+"""
+
+from schedsvc_kube.objects.base import Object
+from schedsvc_kube.objects.cluster import (
+    Controller,
+    LimitRange,
+    Namespace,
+    Node,
+    PodGroup,
+    PriorityClass,
+    RuntimeClass,
+)
+from schedsvc_kube.objects.pod import Pod
+from schedsvc_kube.objects.resource import (
+    DeviceClass,
+    ResourceClaim,
+    ResourceClaimTemplate,
+    ResourceSlice,
+)
+
+__all__ = [
+    "Controller",
+    "DeviceClass",
+    "LimitRange",
+    "Namespace",
+    "Node",
+    "Object",
+    "Pod",
+    "PodGroup",
+    "PriorityClass",
+    "ResourceClaim",
+    "ResourceClaimTemplate",
+    "ResourceSlice",
+    "RuntimeClass",
+]

@@ -1,0 +1,117 @@
+"""Nodes, and the objects that set the terms for pods."""
+
+from msgspec import field
+
+from schedsvc_kube.objects.base import Int32, Metadata, Object, Part
+from schedsvc_kube.objects.pod import PodSpec, Toleration
+
+
+class Taint(Part):
+    irrelevant = "timeAdded"
+    key: str
+    effect: str
+    value: str = ""
+
+
+class NodeSpec(Part):
+    irrelevant = "podCIDR podCIDRs providerID configSource externalID"
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeStatus(Part):
+    irrelevant = (
+        "phase conditions addresses daemonEndpoints nodeInfo images volumesInUse volumesAttached "
+        "config runtimeHandlers features"
+    )
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
+
+
+class Node(Object):
+    spec: NodeSpec = field(default_factory=NodeSpec)
+    status: NodeStatus = field(default_factory=NodeStatus)
+
+
+class Namespace(Object):
+    pass
+
+
+class PriorityClass(Object):
+    irrelevant = "apiVersion kind description"
+    value: Int32 = 0
+    global_default: bool = False
+    preemption_policy: str = ""
+
+
+class PodGroupSpec(Part):
+    irrelevant = "minResources scheduleTimeoutSeconds"
+    min_member: Int32 = 0
+
+
+class PodGroup(Object):
+    namespaced = True
+    spec: PodGroupSpec = field(default_factory=PodGroupSpec)
+
+
+class RuntimeOverhead(Part):
+    pod_fixed: dict[str, str] = {}
+
+
+class RuntimeScheduling(Part):
+    node_selector: dict[str, str] = {}
+    tolerations: tuple[Toleration, ...] = ()
+
+
+class RuntimeClass(Object):
+    irrelevant = "apiVersion kind handler"
+    overhead: RuntimeOverhead = field(default_factory=RuntimeOverhead)
+    scheduling: RuntimeScheduling = field(default_factory=RuntimeScheduling)
+
+
+class Limit(Part):
+    irrelevant = "maxLimitRequestRatio"
+    type: str = ""
+    min: dict[str, str] = {}
+    max: dict[str, str] = {}
+    default: dict[str, str] = {}
+    default_request: dict[str, str] = {}
+
+
+class LimitRangeSpec(Part):
+    limits: tuple[Limit, ...] = ()
+
+
+class LimitRange(Object):
+    namespaced = True
+    spec: LimitRangeSpec = field(default_factory=LimitRangeSpec)
+
+
+class PodTemplate(Part):
+    metadata: Metadata = field(default_factory=Metadata)
+    spec: PodSpec = field(default_factory=PodSpec)
+
+
+class ControllerSpec(Part):
+    irrelevant = None
+    replicas: Int32 | None = None
+    parallelism: Int32 = 1
+    completions: Int32 | None = None
+    template: PodTemplate = field(default_factory=PodTemplate)
+    volume_claim_templates: tuple[Object, ...] = ()
+
+
+class Controller(Object):
+    """A Deployment, ReplicaSet, StatefulSet or Job."""
+
+    namespaced = True
+    kind: str = ""
+    spec: ControllerSpec = field(default_factory=ControllerSpec)
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind} {self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def title(self) -> str:
+        return self.key

@@ -1,0 +1,149 @@
+"""Dynamic resource allocation: resource.k8s.io/v1."""
+
+from typing import Any
+
+from msgspec import field
+
+from schedsvc_kube.objects.base import Int32, Int64, NodeSelector, Object, Part
+from schedsvc_kube.objects.cluster import Taint
+
+
+class Cel(Part):
+    expression: str
+
+
+class DeviceSelector(Part):
+    cel: Cel
+
+
+class DeviceClassSpec(Part):
+    irrelevant = "extendedResourceName"
+    selectors: tuple[DeviceSelector, ...] = ()
+    config: tuple[dict[str, Any], ...] = ()
+
+
+class DeviceClass(Object):
+    spec: DeviceClassSpec = field(default_factory=DeviceClassSpec)
+
+
+class Attribute(Part):
+    string: str | None = None
+    integer: Int64 | None = field(default=None, name="int")
+    boolean: bool | None = field(default=None, name="bool")
+    version: str | None = None
+
+
+class Capacity(Part):
+    irrelevant = "requestPolicy"
+    value: str
+
+
+class Device(Part):
+    irrelevant = "nodeSelector allNodes bindsToNode bindingFailureConditions"
+    name: str
+    attributes: dict[str, Attribute] = {}
+    capacity: dict[str, Capacity] = {}
+    node_name: str = ""
+    taints: tuple[Taint, ...] = ()
+    consumes_counters: tuple[dict[str, Any], ...] = ()
+    binding_conditions: tuple[str, ...] = ()
+    allow_multiple_allocations: bool = False
+
+
+class Pool(Part):
+    name: str
+    generation: Int64 = 0
+    resource_slice_count: Int64 = 0
+
+
+class SliceSpec(Part):
+    irrelevant = "nodeSelector allNodes perDeviceNodeSelection sharedCounters"
+    driver: str
+    pool: Pool
+    node_name: str = ""
+    devices: tuple[Device, ...] = ()
+
+
+class ResourceSlice(Object, kw_only=True):
+    spec: SliceSpec
+
+
+class ExactRequest(Part):
+    """A request's `exactly`, or with a name one of its `firstAvailable`."""
+
+    device_class_name: str
+    name: str = ""
+    selectors: tuple[DeviceSelector, ...] = ()
+    allocation_mode: str = "ExactCount"
+    count: Int32 = 0
+    admin_access: bool = False
+    tolerations: tuple[dict[str, Any], ...] = ()
+    capacity: dict[str, Any] = {}
+
+
+class Request(Part):
+    name: str
+    exactly: ExactRequest | None = None
+    first_available: tuple[ExactRequest, ...] = ()
+
+    @property
+    def choices(self) -> tuple[ExactRequest, ...]:
+        return (self.exactly,) if self.exactly else self.first_available
+
+
+class Constraint(Part):
+    requests: tuple[str, ...] = ()
+    match_attribute: str = ""
+    distinct_attribute: str = ""
+
+
+class DeviceClaim(Part):
+    requests: tuple[Request, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    config: tuple[dict[str, Any], ...] = ()
+
+
+class ClaimSpec(Part):
+    devices: DeviceClaim = field(default_factory=DeviceClaim)
+
+
+class Result(Part):
+    irrelevant = None
+    driver: str
+    pool: str
+    device: str
+    request: str = ""
+    admin_access: bool = False
+
+
+class AllocatedDevices(Part):
+    irrelevant = "config"
+    results: tuple[Result, ...] = ()
+
+
+class ClaimAllocation(Part):
+    irrelevant = "allocationTimestamp"
+    devices: AllocatedDevices = field(default_factory=AllocatedDevices)
+    node_selector: NodeSelector | None = None
+
+
+class ClaimStatus(Part):
+    irrelevant = "devices"
+    allocation: ClaimAllocation | None = None
+    reserved_for: tuple[dict[str, str], ...] = ()
+
+
+class ResourceClaim(Object):
+    namespaced = True
+    spec: ClaimSpec = field(default_factory=ClaimSpec)
+    status: ClaimStatus = field(default_factory=ClaimStatus)
+
+
+class TemplateSpec(Part):
+    irrelevant = "metadata"
+    spec: ClaimSpec = field(default_factory=ClaimSpec)
+
+
+class ResourceClaimTemplate(Object):
+    namespaced = True
+    spec: TemplateSpec = field(default_factory=TemplateSpec)

@@ -1,0 +1,112 @@
+"""A node's NVIDIA GPUs, from HAMi's registration or from the plain device plugin's count."""
+
+import msgspec
+
+from schedsvc.v1.device_pb2 import Device
+from schedsvc_kube.errors import ManifestError, shown, within
+from schedsvc_kube.objects import Node
+from schedsvc_kube.objects.base import Int32
+
+GPU = "nvidia.com/gpu"
+MIB = 2**20
+REGISTRATION = "hami.io/node-nvidia-register"
+LINK_SCORES = "hami.io/node-nvidia-score"
+# The plain plugin gives only a count, so its GPUs get this model, no memory and one slot.
+UNSHARED_MODEL = "unshared"
+MAX_GPUS = 1024
+
+_LEGACY_FIELDS = ("id", "count", "devmem", "devcore", "type", "numa", "health", "index", "mode")
+
+
+class _Card(msgspec.Struct):
+    """HAMi omits zero values."""
+
+    id: str
+    count: Int32 = 0
+    devmem: Int32 = 0
+    devcore: Int32 = 0
+    type: str = ""
+    numa: Int32 = 0
+    health: bool = False
+    mode: str = ""
+
+
+class _Links(msgspec.Struct):
+    uuid: str = ""
+    score: dict[str, Int32] = {}
+
+
+def has_hami(node: Node) -> bool:
+    return bool(node.metadata.annotations.get(REGISTRATION, "").strip())
+
+
+def gpus_of(node: Node, advertised: int | None, notes: list[str]) -> list[Device]:
+    """`advertised` is the node's allocatable nvidia.com/gpu, if it lists that."""
+    if not has_hami(node):
+        return _unshared_gpus(advertised or 0)
+    annotations = node.metadata.annotations
+    with within(f"metadata.annotations.{REGISTRATION}"):
+        cards = _cards(annotations[REGISTRATION].strip())
+    with within(f"metadata.annotations.{LINK_SCORES}"):
+        links = {each.uuid: each.score for each in _links(annotations.get(LINK_SCORES, ""))}
+    if any(card.mode == "mig" for card in cards):
+        notes.append(f"{node.title}: GPUs in HAMi's MIG mode are not judged, and take no new pods")
+    known = {card.id for card in cards}
+    return [
+        Device(
+            id=card.id,
+            model=card.type,
+            memory_bytes=card.devmem * MIB,
+            compute_milli=card.devcore * 10,
+            share_slots=max(card.count, 1),
+            # The annotation outlives a device plugin that has died. The count does not.
+            unhealthy=not card.health or not card.count or card.mode == "mig" or advertised == 0,
+            numa_node=card.numa if card.numa >= 0 else None,
+            link_scores={
+                other: score
+                for other, score in links.get(card.id, {}).items()
+                if other in known and other != card.id
+            },
+        )
+        for card in cards
+    ]
+
+
+def _unshared_gpus(count: int) -> list[Device]:
+    if count > MAX_GPUS:
+        raise ManifestError(f"status.allocatable.{GPU}: {count} is above the limit of {MAX_GPUS}")
+    return [
+        Device(id=f"gpu-{index}", model=UNSHARED_MODEL, share_slots=1) for index in range(count)
+    ]
+
+
+def _cards(text: str) -> list[_Card]:
+    try:
+        if text.startswith(("[", "{", "null")):
+            cards = msgspec.json.decode(text, type=list[_Card] | None) or []
+        else:
+            entries = filter(None, map(str.strip, text.split(":")))
+            cards = [msgspec.convert(_legacy(entry), _Card, strict=False) for entry in entries]
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ManifestError(str(error)) from None
+    if len({card.id for card in cards} - {""}) < len(cards):
+        raise ManifestError("each device needs an id of its own")
+    if any(min(card.count, card.devmem, card.devcore) < 0 for card in cards):
+        raise ManifestError("count, devmem and devcore cannot be negative")
+    return cards
+
+
+def _legacy(entry: str) -> dict[str, str]:
+    values = [value.strip() for value in entry.split(",")]
+    if len(values) not in (7, 9):
+        raise ManifestError(
+            f"expected uuid,count,memMiB,cores,type,numa,health[,index,mode], not {shown(entry)}"
+        )
+    return dict(zip(_LEGACY_FIELDS, values, strict=False))
+
+
+def _links(text: str) -> list[_Links]:
+    try:
+        return msgspec.json.decode(text or "null", type=list[_Links] | None) or []
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ManifestError(str(error)) from None

@@ -1,0 +1,185 @@
+"""A pod's NVIDIA GPUs: HAMi's resource names, and its annotations both ways.
+
+Each container that asks for GPUs is one request, named for its position among all containers,
+init containers first. HAMi's annotations go by the same positions.
+"""
+
+import re
+from collections.abc import Iterable
+
+from schedsvc.v1.device_pb2 import DeviceGrant, DeviceRequest, DeviceShare
+from schedsvc.v1.task_pb2 import TaskSpec
+from schedsvc_client.quantity import INT64_MAX
+from schedsvc_kube.errors import ManifestError, shown
+from schedsvc_kube.objects import Pod
+from schedsvc_kube.objects.pod import Container
+from schedsvc_kube.translate.amounts import whole_amount
+from schedsvc_kube.translate.gpu_nodes import GPU, MAX_GPUS, MIB, UNSHARED_MODEL
+
+MEMORY = "nvidia.com/gpumem"
+MEMORY_PERCENT = "nvidia.com/gpumem-percentage"
+CORES = "nvidia.com/gpucores"
+# They become device requests, or mean something only inside the container.
+RESOURCE_NAMES = frozenset({GPU, MEMORY, MEMORY_PERCENT, CORES, "nvidia.com/priority"})
+ALLOCATED = "hami.io/vgpu-devices-allocated"
+
+_POLICIES = ("binpack", "spread")
+_TRUE = ("1", "t", "true")
+# A MIG instance adds "[template-slot]" to its card's id.
+_GRANT = re.compile(r"([^,\[]+)(?:\[[^,]*\])?,[^,]*,([0-9]{1,10}),([0-9]{1,6})(?:,.*)?")
+
+
+def add_gpu_requests(spec: TaskSpec, pod: Pod) -> None:
+    for position, container in enumerate(_containers(pod)):
+        if request := _request(container):
+            _limit_choice(request, pod.metadata.annotations)
+            spec.devices.append(_positioned(request, position, pod))
+    if spec.devices:
+        annotations = pod.metadata.annotations
+        spec.node_policy = _policy(annotations.get("hami.io/node-scheduler-policy", ""))
+        spec.device_policy = _policy(annotations.get("hami.io/gpu-scheduler-policy", ""))
+
+
+def adopt_recorded_gpus(spec: TaskSpec, pod: Pod) -> list[DeviceGrant]:
+    """The GPUs that a bound pod's annotation says it has. Its requests are made to agree."""
+    text = pod.metadata.annotations.get(ALLOCATED, "").strip()
+    if not text.strip(";"):
+        return []
+    entries = text.removesuffix(";").split(";")
+    skipped = _positions_skipped(entries, spec, pod)
+    requests = {request.name: request for request in spec.devices}
+    grants = []
+    for position, entry in enumerate(entries, skipped):
+        name = _request_name(position)
+        held = [_grant(each, name) for each in entry.split(":") if each.strip()]
+        if held:
+            if name not in requests:
+                spec.devices.append(_positioned(DeviceRequest(driver=GPU), position, pod))
+                requests[name] = spec.devices[-1]
+            _match_request(requests[name], held)
+            grants += held
+    return grants
+
+
+def placement_annotations(
+    pod: Pod, node: str, grants: Iterable[DeviceGrant], now: int
+) -> dict[str, str]:
+    """What HAMi's device plugin reads from a pod. `now` is in seconds since 1970."""
+    entries = {_request_name(position): "" for position in range(len(_containers(pod)))}
+    for grant in grants:
+        cores = min(grant.compute_milli // 10, 100)
+        entries[grant.request] += f"{grant.device_id},NVIDIA,{grant.memory_bytes // MIB},{cores}:"
+    devices = "".join(f"{entry};" for entry in entries.values())
+    return {
+        "hami.io/vgpu-node": node,
+        "hami.io/vgpu-time": str(now),
+        "hami.io/vgpu-devices-to-allocate": devices,
+        ALLOCATED: devices,
+        "hami.io/bind-phase": "allocating",
+        "hami.io/bind-time": str(now),
+    }
+
+
+def _containers(pod: Pod) -> tuple[Container, ...]:
+    return pod.spec.init_containers + pod.spec.containers
+
+
+def _request_name(position: int) -> str:
+    return f"container-{position}"
+
+
+def _positioned(request: DeviceRequest, position: int, pod: Pod) -> DeviceRequest:
+    request.name = _request_name(position)
+    if position < len(pod.spec.init_containers):
+        request.startup_step = position + 1
+        request.keeps_running = pod.spec.init_containers[position].is_sidecar
+    return request
+
+
+def _request(container: Container) -> DeviceRequest | None:
+    given = container.resources.requests | container.resources.limits
+    if RESOURCE_NAMES.isdisjoint(given):
+        return None
+    path = f"container {container.name}: resources"
+    amounts = {
+        name: whole_amount(given[name], f"{path}.{name}")
+        for name in (GPU, MEMORY, MEMORY_PERCENT, CORES)
+        if name in given
+    }
+    # HAMi's webhook gives one GPU to a container that asks only for memory or cores.
+    count = amounts.get(GPU, 1 if amounts else 0)
+    if count == 0:
+        return None
+    for name, most, unit in (
+        (GPU, MAX_GPUS, "devices"),
+        (MEMORY, INT64_MAX // MIB // count, "MiB"),
+        (MEMORY_PERCENT, 100, "percent"),
+    ):
+        if amounts.get(name, 0) > most:
+            raise ManifestError(f"{path}.{name}: {given[name]} is more than {most} {unit}")
+    return DeviceRequest(driver=GPU, count=count, share=_share(amounts))
+
+
+def _share(amounts: dict[str, int]) -> DeviceShare | None:
+    compute = min(amounts.get(CORES, 0), 100) * 10
+    if amounts.get(MEMORY):
+        return DeviceShare(memory_bytes=amounts[MEMORY] * MIB, compute_milli=compute)
+    if MEMORY_PERCENT in amounts or compute:
+        percent = amounts.get(MEMORY_PERCENT, 100)
+        return DeviceShare(memory_milli=percent * 10, compute_milli=compute)
+    return None
+
+
+def _limit_choice(request: DeviceRequest, annotations: dict[str, str]) -> None:
+    def listed(name: str) -> list[str]:
+        return [*filter(None, map(str.strip, annotations.get(f"nvidia.com/{name}", "").split(",")))]
+
+    request.models.extend(listed("use-gputype"))
+    request.excluded_models.extend(listed("nouse-gputype"))
+    request.match_model_substrings = bool(request.models or request.excluded_models)
+    request.device_ids.extend(listed("use-gpuuuid"))
+    request.excluded_device_ids.extend(listed("nouse-gpuuuid"))
+    request.same_numa_node = annotations.get("nvidia.com/numa-bind", "").lower() in _TRUE
+    if request.share.WhichOneof("memory") == "memory_milli":
+        # A percentage of no memory would fit, but the plain device plugin cannot share.
+        request.excluded_models.append(UNSHARED_MODEL)
+
+
+def _policy(text: str) -> str:
+    names = (name.strip().lower() for name in text.split(","))
+    return next((name for name in names if name in _POLICIES), "")
+
+
+def _positions_skipped(entries: list[str], spec: TaskSpec, pod: Pod) -> int:
+    """Older HAMi releases leave out the init containers."""
+    init_count = len(pod.spec.init_containers)
+    if len(entries) > len(pod.spec.containers):
+        return 0
+    # So few entries can also be a new list whose last, empty positions were cut off.
+    used = {_request_name(position) for position, entry in enumerate(entries) if entry}
+    return 0 if used == {request.name for request in spec.devices} else init_count
+
+
+def _grant(text: str, request: str) -> DeviceGrant:
+    match = _GRANT.fullmatch(text.strip())
+    if match is None:
+        raise ManifestError(
+            f"metadata.annotations.{ALLOCATED}: expected uuid,NVIDIA,memMiB,cores, "
+            f"not {shown(text)}"
+        )
+    return DeviceGrant(
+        driver=GPU,
+        device_id=match[1],
+        request=request,
+        memory_bytes=int(match[2]) * MIB,
+        compute_milli=min(int(match[3]), 100) * 10,
+    )
+
+
+def _match_request(request: DeviceRequest, held: list[DeviceGrant]) -> None:
+    """HAMi's own defaults may have given the pod something else than it seems to ask for."""
+    request.count = len(held)
+    if len({(grant.memory_bytes, grant.compute_milli) for grant in held}) == 1:
+        first = held[0]
+        share = DeviceShare(memory_bytes=first.memory_bytes, compute_milli=first.compute_milli)
+        request.share.CopyFrom(share)

@@ -1,0 +1,187 @@
+"""Pods as tasks, their terms, and bound pods as reports of what runs."""
+
+import contextlib
+import dataclasses
+import datetime
+from collections.abc import Iterator, Mapping, Sequence
+
+from schedsvc.v1.allocation_pb2 import AllocationReport, Assignment
+from schedsvc.v1.task_pb2 import Task, TaskSpec, Terms, Workload
+from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.objects import Pod, PodGroup, ResourceClaim
+from schedsvc_kube.translate import constraints, dra, gpu_pods
+from schedsvc_kube.translate.amounts import pod_resources
+
+GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
+QUEUE_LABEL = "schedsvc.io/queue"
+PREEMPTIBLE_LABEL = "schedsvc.io/preemptible"
+SYSTEM_PRIORITY = 2_000_000_000
+
+# Volumes that tie a pod to a zone, to a node's attachment limit or to other users of the disk.
+_BINDING_VOLUMES = frozenset(
+    {
+        "persistentVolumeClaim",
+        "ephemeral",
+        "awsElasticBlockStore",
+        "azureDisk",
+        "cinder",
+        "gcePersistentDisk",
+        "iscsi",
+        "portworxVolume",
+        "rbd",
+        "vsphereVolume",
+    }
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Surroundings:
+    """The objects that pods refer to, by "namespace/name"."""
+
+    claims: Mapping[str, ResourceClaim]
+    groups: Mapping[str, PodGroup]
+
+
+def claim_names(pod: Pod) -> list[str]:
+    """The names of its claims, as far as those from templates have been made."""
+    made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
+    names = (each.resource_claim_name or made.get(each.name) for each in pod.spec.resource_claims)
+    return list(dict.fromkeys(name for name in names if name))
+
+
+def claim_keys(pod: Pod) -> list[str]:
+    return [f"{pod.metadata.namespace}/{name}" for name in claim_names(pod)]
+
+
+def group_key(pod: Pod) -> str:
+    name = pod.metadata.labels.get(GROUP_LABEL)
+    return f"{pod.metadata.namespace}/{name}" if name else ""
+
+
+def workload_name(pod: Pod) -> str:
+    group = group_key(pod)
+    return f"podgroup/{group}" if group else pod.key
+
+
+def task(pod: Pod, around: Surroundings) -> Task:
+    """The pod as work to be placed."""
+    spec = _footprint(pod, around)
+    constraints.add_node_constraints(spec, pod)
+    spec.node_name = pod.spec.node_name
+    return Task(name=pod.metadata.name, spec=spec, reference=pod.metadata.uid)
+
+
+def terms(pod: Pod, around: Surroundings) -> Terms:
+    group = around.groups.get(group_key(pod))
+    return Terms(
+        queue=pod.metadata.labels.get(QUEUE_LABEL, ""),
+        priority=pod.spec.priority or 0,
+        min_tasks=max(group.spec.min_member, 1) if group else 1,
+        non_preemptible=_is_protected(pod),
+        never_preempts=pod.spec.preemption_policy == "Never",
+    )
+
+
+def workload(name: str, members: Sequence[tuple[Task, Terms]]) -> Workload:
+    """A gang has one set of terms: those of its member with the highest priority."""
+    _, best = min(members, key=lambda member: (-member[1].priority, member[0].name))
+    return Workload(name=name, tasks=[task for task, _ in members], terms=best)
+
+
+def report(pod: Pod, around: Surroundings, allocation_id: str) -> AllocationReport:
+    """A bound pod as a fact."""
+    spec = _footprint(pod, around)
+    # These matter only if it is moved. A rule of a later Kubernetes must not hide what it uses.
+    with contextlib.suppress(ManifestError):
+        constraints.add_node_constraints(spec, pod)
+    grants = gpu_pods.adopt_recorded_gpus(spec, pod)
+    return AllocationReport(
+        id=allocation_id,
+        event=running_event(pod),
+        assignment=Assignment(
+            task=Task(name=pod.metadata.name, spec=spec, reference=pod.metadata.uid),
+            node=pod.spec.node_name,
+            devices=grants,
+            workload=workload_name(pod),
+            terms=terms(pod, around),
+        ),
+        start_time_unix_ms=_start_time(pod),
+    )
+
+
+def running_event(pod: Pod) -> AllocationReport.Event.ValueType:
+    return AllocationReport.EVENT_STOPPING if pod.terminating else AllocationReport.EVENT_RUNNING
+
+
+def unjudged(pod: Pod, around: Surroundings) -> Iterator[str]:
+    """The constraints that `task` leaves out."""
+    for volume in pod.spec.volumes:
+        for source in sorted(_BINDING_VOLUMES.intersection(volume)):
+            yield f"volume {volume.get('name')} ({source})"
+    for key in claim_keys(pod):
+        if claim := around.claims.get(key):
+            yield from (f"claim {key} ({feature})" for feature in dra.unjudged_features(claim))
+    if "mig" in pod.metadata.annotations.get("nvidia.com/vgpu-mode", ""):
+        yield "annotation nvidia.com/vgpu-mode (MIG)"
+
+
+def claim_obstacle(pod: Pod, around: Surroundings) -> str:
+    """Why its claims keep the pod off every node, if they do."""
+    made = {each.name for each in pod.status.resource_claim_statuses}
+    for each in pod.spec.resource_claims:
+        if each.resource_claim_template_name and each.name not in made:
+            return f"no claim has been made from the template {each.resource_claim_template_name}"
+    for key in claim_keys(pod):
+        claim = around.claims.get(key)
+        if claim and claim.metadata.deletion_timestamp:
+            return f"claim {key} is being deleted"
+    return ""
+
+
+def admission_obstacle(pod: Pod, around: Surroundings) -> str:
+    """Why the pod is not to be placed yet, wherever it might fit."""
+    if pod.spec.scheduling_gates:
+        gates = ", ".join(gate.name for gate in pod.spec.scheduling_gates)
+        return f"it waits for its scheduling gates: {gates}"
+    group = group_key(pod)
+    if group and group not in around.groups:
+        return f"its PodGroup {group} was not found"
+    return ""
+
+
+def _footprint(pod: Pod, around: Surroundings) -> TaskSpec:
+    """What the pod takes from a node, and asks of its neighbours."""
+    resources = pod_resources(pod)
+    spec = TaskSpec(
+        namespace=pod.metadata.namespace,
+        labels=pod.metadata.labels,
+        resources={
+            name: amount
+            for name, amount in resources.items()
+            if name not in gpu_pods.RESOURCE_NAMES
+        },
+    )
+    for name in claim_names(pod):
+        claim = around.claims.get(f"{pod.metadata.namespace}/{name}")
+        if claim is None or dra.is_known_to_service(claim):
+            spec.claims.append(name)
+    gpu_pods.add_gpu_requests(spec, pod)
+    constraints.add_neighbour_constraints(spec, pod)
+    return spec
+
+
+def _is_protected(pod: Pod) -> bool:
+    """Reclaim takes no notice of priority, and evicting a node's own pods frees nothing."""
+    return (
+        pod.metadata.labels.get(PREEMPTIBLE_LABEL) == "false"
+        or (pod.spec.priority or 0) >= SYSTEM_PRIORITY
+        or any(owner.kind in ("Node", "DaemonSet") for owner in pod.metadata.owner_references)
+    )
+
+
+def _start_time(pod: Pod) -> int | None:
+    try:
+        start = datetime.datetime.fromisoformat(pod.status.start_time)
+    except ValueError:
+        return None
+    return max(int(start.replace(tzinfo=start.tzinfo or datetime.UTC).timestamp()), 0) * 1000
