@@ -23,6 +23,7 @@ COMMANDS: dict[str, str] = {
     "apply": "schedsvc.cli.manifests:apply",
     "explain": "schedsvc.cli.manifests:explain",
     "simulate": "schedsvc.cli.manifests:simulate",
+    "kube-bridge": "schedsvc.cli.kube_bridge:kube_bridge",
     "backup": "schedsvc.cli.backup:backup",
     "restore": "schedsvc.cli.backup:restore",
 }

@@ -1,0 +1,58 @@
+"""Bound pods as facts for the service."""
+
+import secrets
+
+import structlog
+from msgspec.structs import replace
+
+from schedsvc.v1.allocation_pb2 import AllocationReport
+from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.objects import Pod
+from schedsvc_kube.translate import pods
+
+_log = structlog.get_logger()
+
+
+def new_allocation_id(pod: Pod) -> str:
+    """An id names one attempt, and a pod is reported anew if its node is lost and comes back."""
+    return f"{pod.metadata.uid}.{secrets.token_hex(4)}"
+
+
+def fact(pod: Pod, around: pods.Surroundings, allocation_id: str) -> AllocationReport | None:
+    """A fault in the pod's annotations or affinity must not hide the room that it takes."""
+    try:
+        return pods.report(pod, around, allocation_id)
+    except ManifestError as error:
+        _log.warning("only a pod's resources are counted", pod=pod.key, error=str(error))
+        return bare_fact(pod, around, allocation_id)
+
+
+def bare_fact(pod: Pod, around: pods.Surroundings, allocation_id: str) -> AllocationReport | None:
+    metadata = replace(pod.metadata, labels={}, annotations={})
+    spec = replace(
+        pod.spec, affinity=None, node_selector={}, tolerations=(), topology_spread_constraints=()
+    )
+    try:
+        return pods.report(replace(pod, metadata=metadata, spec=spec), around, allocation_id)
+    except ManifestError as error:
+        _log.error("a pod is not counted", pod=pod.key, error=str(error))
+        return None
+
+
+def same_footprint(one: Pod, other: Pod) -> bool:
+    """Whether two versions of a pod take the same room and match the same selectors."""
+    return one is other or _changeable_parts(one) == _changeable_parts(other)
+
+
+def _changeable_parts(pod: Pod) -> tuple[object, ...]:
+    statuses = pod.status.init_container_statuses + pod.status.container_statuses
+    resize = pod.condition("PodResizePending")
+    return (
+        pod.metadata.labels,
+        pod.spec.containers,
+        pod.spec.init_containers,
+        pod.spec.resources,
+        pod.status.resource_claim_statuses,
+        [each for each in statuses if each.resources],
+        resize and resize.reason,
+    )

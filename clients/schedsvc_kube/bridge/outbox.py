@@ -1,0 +1,43 @@
+"""The writes that one pass over the pods has decided on."""
+
+import dataclasses
+
+from schedsvc.v1.allocation_pb2 import AllocationReport
+from schedsvc.v1.task_pb2 import Task, Terms
+from schedsvc_client import AsyncClient
+from schedsvc_kube.batches import batches
+from schedsvc_kube.bridge.inventory import namespaced_name
+from schedsvc_kube.bridge.sending import send_each
+from schedsvc_kube.translate import pods
+
+
+@dataclasses.dataclass
+class Receipt:
+    cancelled_at: int = 0
+    refused_reports: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Why, by allocation id."""
+    refused_workloads: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class Outbox:
+    cancels: list[str] = dataclasses.field(default_factory=list)
+    reports: dict[str, AllocationReport] = dataclasses.field(default_factory=dict)
+    workloads: dict[str, list[tuple[Task, Terms]]] = dataclasses.field(default_factory=dict)
+
+    async def send(self, client: AsyncClient) -> Receipt:
+        """Cancels go by name, so they come first: the name may be about to get a new holder."""
+        receipt = Receipt()
+        for keys in batches(self.cancels, len):
+            reply = await client.cancel(tasks=map(namespaced_name, keys), never_launched=True)
+            receipt.cancelled_at = reply.revision.number
+        # Room that is taken goes before room that is freed, lest it be given away in between.
+        reports = dict(sorted(self.reports.items(), key=lambda item: _frees_room(item[1])))
+        receipt.refused_reports = await send_each(reports, client.report_allocations)
+        workloads = {name: pods.workload(name, tasks) for name, tasks in self.workloads.items()}
+        receipt.refused_workloads = await send_each(workloads, client.enqueue)
+        return receipt
+
+
+def _frees_room(report: AllocationReport) -> bool:
+    return report.event in (AllocationReport.EVENT_EXITED, AllocationReport.EVENT_DECLINED)

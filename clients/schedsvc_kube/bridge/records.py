@@ -1,0 +1,62 @@
+"""What the service holds under each pod's name, as far as the bridge has heard."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, AllocationState
+from schedsvc.v1.device_pb2 import DeviceGrant
+from schedsvc.v1.task_pb2 import Task, Terms
+from schedsvc_kube.objects import Pod
+
+
+@dataclasses.dataclass(slots=True)
+class Placed:
+    """An allocation."""
+
+    id: str
+    uid: str
+    node: str
+    state: AllocationState.ValueType
+    devices: Sequence[DeviceGrant] = ()
+    revision: int = 0
+    eviction: str | None = None
+    """Why it is evicted, until that has been tried."""
+    launched: bool = False
+    """Its pod is bound, though the cluster's watch may not show that yet."""
+    doubtful: bool = False
+    """It was chosen while the bridge was away, on a node that has changed since."""
+    described_by: Pod | None = None
+    """The version of the pod that the service's task was made from."""
+    reported: AllocationReport.Event.ValueType = AllocationReport.EVENT_UNSPECIFIED
+
+    def update(self, allocation: Allocation) -> None:
+        self.node, self.state = allocation.node, allocation.state
+        self.revision = allocation.update_revision
+        # Copies, since a part of a message keeps the whole message alive.
+        self.devices = [DeviceGrant.FromString(g.SerializeToString()) for g in allocation.devices]
+        self.eviction = allocation.message if allocation.evicted else None
+
+
+@dataclasses.dataclass(slots=True)
+class Queued:
+    """A task that was enqueued, and has not been reported as running."""
+
+    workload: str
+    uid: str
+    pod: Pod | None = None
+    message: tuple[Task, Terms] | None = None
+    """None if the service may have dropped it, or may hold another version."""
+
+
+@dataclasses.dataclass(slots=True)
+class Entry:
+    placed: dict[str, Placed] = dataclasses.field(default_factory=dict)
+    queued: Queued | None = None
+    busy: bool = False
+    """A request to the API server is under way. Nothing is decided until it ends."""
+    cancelled_at: int = 0
+    """Allocations from before this revision have ended, whatever a late event says."""
+
+    @property
+    def idle(self) -> bool:
+        return not (self.placed or self.queued or self.busy)

@@ -1,0 +1,364 @@
+"""Brings each pod and the service's records of it into agreement.
+
+Events from either side only mark a pod's name as stale. `_reconcile` then looks at the pod and the
+records as they are, so no order of events, and no lost one, can lead it astray.
+"""
+
+import asyncio
+import collections
+import functools
+from collections.abc import Awaitable, Callable, Iterable
+
+import structlog
+
+from schedsvc.v1.allocation_pb2 import (
+    ALLOCATION_STATE_ASSIGNED,
+    ALLOCATION_STATE_RUNNING,
+    ALLOCATION_STATE_WAITING,
+    Allocation,
+    AllocationReport,
+)
+from schedsvc.v1.cluster_service_pb2 import Event
+from schedsvc.v1.device_pb2 import Claim
+from schedsvc.v1.queue_pb2 import WorkloadStatus
+from schedsvc.v1.task_pb2 import Task, Terms
+from schedsvc_client import AsyncClient
+from schedsvc_kube.bridge import facts
+from schedsvc_kube.bridge.actions import Actions, NotBound
+from schedsvc_kube.bridge.cluster import Cluster
+from schedsvc_kube.bridge.inventory import Feed
+from schedsvc_kube.bridge.outbox import Outbox, Receipt
+from schedsvc_kube.bridge.records import Entry, Placed, Queued
+from schedsvc_kube.bridge.reporter import Reporter
+from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.objects import Object, Pod
+from schedsvc_kube.translate import pods
+
+_log = structlog.get_logger()
+
+
+class Tracker:
+    def __init__(
+        self,
+        cluster: Cluster,
+        claims: Feed[Claim],
+        actions: Actions,
+        reporter: Reporter,
+        tasks: asyncio.TaskGroup,
+        scheduler_name: str,
+        wake: Callable[[], None],
+    ) -> None:
+        self._pods, self._around = cluster.pods.objects, cluster.around
+        self._claims, self._actions, self._reporter = claims, actions, reporter
+        self._tasks, self._scheduler_name, self._wake = tasks, scheduler_name, wake
+        self._entries: dict[str, Entry] = collections.defaultdict(Entry)
+        self._stale: dict[str, None] = {}
+        self._outbox = Outbox()
+        self._released: set[str] = set()
+        self._reasons: dict[str, str] = {}
+        self._refusals: dict[str, str] = {}
+        # Unbound pods of ours, by the claims and workloads that they depend on.
+        self._dependents: dict[str, set[str]] = {}
+        cluster.pods.listeners.append(self._pod_changed)
+        cluster.claims.listeners.append(functools.partial(self._object_changed, "claim/"))
+        cluster.groups.listeners.append(functools.partial(self._object_changed, "podgroup/"))
+
+    # What the service says.
+
+    def inherit(
+        self,
+        allocations: Iterable[Allocation],
+        workloads: Iterable[WorkloadStatus],
+        synced: dict[str, Pod],
+        changed_nodes: set[str],
+    ) -> None:
+        """Takes over after a sync. `synced` has the pods that it reported, by allocation id."""
+        for allocation in allocations:
+            key, placed = _key(allocation), self._record(allocation)
+            if pod := synced.get(allocation.id):
+                placed.described_by, placed.reported = pod, pods.running_event(pod)
+            else:
+                placed.doubtful = allocation.node in changed_nodes
+                self._entries[key].queued = Queued(allocation.workload, placed.uid)
+        for workload in workloads:
+            self._note_reason(workload)
+            for task in workload.pending_tasks:
+                key = f"{task.namespace}/{task.name}"
+                self._entries[key].queued = Queued(workload.name, task.reference)
+        self._touch(self._entries)
+
+    def hear(self, event: Event) -> None:
+        if event.HasField("allocation"):
+            self._hear_of_allocation(event.allocation, event.removed)
+        elif event.removed:
+            self._reasons.pop(event.workload.name, None)
+            self._enqueue_again(self._dependents.get(event.workload.name, ()))
+        else:
+            self._note_reason(event.workload)
+
+    def _hear_of_allocation(self, allocation: Allocation, ended: bool) -> None:
+        key = _key(allocation)
+        if ended:
+            self._released.discard(allocation.id)
+            if key in self._entries:
+                self._entries[key].placed.pop(allocation.id, None)
+            self._enqueue_again([key])
+            # The service has freed their devices, but Kubernetes may not have.
+            claims = (f"{allocation.task.spec.namespace}/{c}" for c in allocation.task.spec.claims)
+            self._claims.touch(claims, even_if_unchanged=True)
+        elif allocation.id not in self._released:
+            if allocation.update_revision > self._entries[key].cancelled_at:
+                self._record(allocation)
+            self._touch([key], urgent=allocation.state != ALLOCATION_STATE_RUNNING)
+
+    def _record(self, allocation: Allocation) -> Placed:
+        placed = self._entries[_key(allocation)].placed.setdefault(
+            allocation.id,
+            Placed(allocation.id, allocation.task.reference, allocation.node, allocation.state),
+        )
+        placed.update(allocation)
+        return placed
+
+    def _note_reason(self, workload: WorkloadStatus) -> None:
+        reason, found = workload.reason.message, workload.preemption.message
+        reason += f"; preemption: {found}" if reason and found else ""
+        if self._reasons.get(workload.name, "") != reason:
+            self._reasons[workload.name] = reason
+            self._touch(self._dependents.get(workload.name, ()), urgent=False)
+
+    # What the cluster says.
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        for name in self._dependencies(old):
+            assert old is not None
+            self._dependents[name].discard(old.key)
+            if not self._dependents[name]:
+                del self._dependents[name]
+        for name in self._dependencies(new):
+            assert new is not None
+            self._dependents.setdefault(name, set()).add(new.key)
+        if pod := new or old:
+            entry = self._entries.get(pod.key)
+            # The news that a bind of ours has landed can wait for a larger batch.
+            expected = (
+                new
+                and entry
+                and any(
+                    (each.uid, each.node) == (pod.metadata.uid, pod.spec.node_name)
+                    for each in entry.placed.values()
+                )
+            )
+            self._touch([pod.key], urgent=not expected)
+
+    def _dependencies(self, pod: Pod | None) -> list[str]:
+        if pod is None or not self._is_ours_to_place(pod):
+            return []
+        # A lone pod's workload is named "namespace/name", with one slash; these have two.
+        return [pods.workload_name(pod), *(f"claim/{key}" for key in pods.claim_keys(pod))]
+
+    def _object_changed(self, prefix: str, old: Object | None, new: Object | None) -> None:
+        if changed := new or old:
+            self._touch(self._dependents.get(prefix + changed.key, ()))
+
+    # Deciding.
+
+    async def flush(self, client: AsyncClient) -> None:
+        stale, self._stale = self._stale, {}
+        for key in stale:
+            self._reconcile(key)
+        outbox, self._outbox = self._outbox, Outbox()
+        self._take_receipt(outbox, await outbox.send(client))
+
+    def retry_refused(self) -> None:
+        """A workload may have been refused for want of a queue that has been made since."""
+        refusals, self._refusals = self._refusals, {}
+        for workload in refusals:
+            self._enqueue_again(self._dependents.get(workload, ()))
+
+    def _take_receipt(self, outbox: Outbox, receipt: Receipt) -> None:
+        for key in outbox.cancels:
+            if entry := self._entries.get(key):
+                entry.cancelled_at = receipt.cancelled_at
+                for placed in list(entry.placed.values()):
+                    if placed.revision <= receipt.cancelled_at and not placed.reported:
+                        del entry.placed[placed.id]
+        for workload in outbox.workloads:
+            self._refusals.pop(workload, None)
+        for workload, why in receipt.refused_workloads.items():
+            self._refusals[workload] = f"schedsvc refuses it: {why}"
+            self._touch(self._dependents.get(workload, ()))
+        for allocation_id, why in receipt.refused_reports.items():
+            self._report_bare(outbox.reports[allocation_id], why)
+
+    def _report_bare(self, refused: AllocationReport, why: str) -> None:
+        task = refused.assignment.task
+        key = f"{task.spec.namespace}/{task.name}"
+        _log.error("the service refuses a report", pod=key, error=why)
+        pod = self._pods.get(key)
+        if pod and pod.metadata.uid == task.reference:
+            bare = facts.bare_fact(pod, self._around, refused.id)
+            if bare and bare != refused:
+                self._outbox.reports.setdefault(refused.id, bare)
+
+    def _reconcile(self, key: str) -> None:
+        entry, pod = self._entries[key], self._pods.get(key)
+        if entry.busy:
+            return
+        placed = None
+        for each in list(entry.placed.values()):
+            if placed is None and pod and _belongs_to(each, pod):
+                placed = each
+            else:
+                self._release(entry, each, AllocationReport.EVENT_EXITED)
+        if entry.queued and not (placed or self._may_stay_queued(entry.queued, pod)):
+            self._cancel(key, entry)
+        if pod and pod.spec.node_name:
+            self._reconcile_bound(entry, pod, placed)
+        elif pod and placed:
+            self._reconcile_placed(entry, pod, placed)
+        elif pod and self._is_ours_to_place(pod):
+            self._reconcile_waiting(entry, pod)
+        if entry.idle:
+            del self._entries[key]
+
+    def _reconcile_waiting(self, entry: Entry, pod: Pod) -> None:
+        workload = pods.workload_name(pod)
+        message = self._message(pod)
+        if isinstance(message, str):
+            if entry.queued:
+                self._cancel(pod.key, entry)
+            self._reporter.pending(pod, message)
+            return
+        if entry.queued is None or entry.queued.message != message:
+            self._outbox.workloads.setdefault(workload, []).append(message)
+        entry.queued = Queued(workload, pod.metadata.uid, pod, message)
+        if reason := self._refusals.get(workload) or self._reasons.get(workload):
+            self._reporter.pending(pod, reason)
+
+    def _message(self, pod: Pod) -> tuple[Task, Terms] | str:
+        """The pod as the service takes it, or why it cannot be enqueued."""
+        around = self._around
+        if obstacle := pods.admission_obstacle(pod, around) or pods.claim_obstacle(pod, around):
+            return obstacle
+        if unjudged := ", ".join(pods.unjudged(pod, around)):
+            return f"schedsvc cannot judge {unjudged}"
+        for key in pods.claim_keys(pod):
+            if key in self._claims.refused:
+                return f"claim {key}: {self._claims.refused[key]}"
+        try:
+            return pods.task(pod, around), pods.terms(pod, around)
+        except ManifestError as error:
+            return f"schedsvc cannot judge it: {error}"
+
+    def _reconcile_placed(self, entry: Entry, pod: Pod, placed: Placed) -> None:
+        if placed.launched:
+            return
+        if placed.state == ALLOCATION_STATE_WAITING:
+            self._reporter.pending(pod, f"it waits for pods to leave {placed.node}", placed.node)
+            return
+
+        def wanted() -> bool:
+            current = self._pods.get(pod.key)
+            assigned = placed.id in entry.placed and placed.state == ALLOCATION_STATE_ASSIGNED
+            return assigned and current is not None and _belongs_to(placed, current)
+
+        self._reporter.no_longer_pending(pod.key)
+        placed.described_by = entry.queued.pod if entry.queued else None
+        if wanted() and not placed.doubtful:
+            work = self._actions.launch(pod, placed.node, placed.devices, wanted)
+        else:
+            work = self._actions.withdraw(pod, placed.node, placed.devices)
+        self._start(pod.key, entry, self._finish_launch(entry, placed, work))
+
+    async def _finish_launch(
+        self, entry: Entry, placed: Placed, work: Awaitable[NotBound | None]
+    ) -> None:
+        outcome = await work
+        if outcome is None:
+            placed.launched = True
+        elif outcome.node_to_blame:
+            self._release(entry, placed, AllocationReport.EVENT_DECLINED, outcome.why)
+        else:
+            self._release(entry, placed, AllocationReport.EVENT_EXITED, outcome.why)
+
+    def _reconcile_bound(self, entry: Entry, pod: Pod, placed: Placed | None) -> None:
+        entry.queued = None
+        if placed is None:
+            allocation_id = facts.new_allocation_id(pod)
+            placed = entry.placed[allocation_id] = Placed(
+                allocation_id, pod.metadata.uid, pod.spec.node_name, ALLOCATION_STATE_RUNNING
+            )
+        event = pods.running_event(pod)
+        if not (placed.described_by and facts.same_footprint(placed.described_by, pod)):
+            if report := facts.fact(pod, self._around, placed.id):
+                self._outbox.reports[placed.id] = report
+        elif placed.reported != event:
+            self._outbox.reports.setdefault(placed.id, AllocationReport(id=placed.id, event=event))
+        placed.described_by, placed.reported = pod, event
+        if placed.eviction is not None and not pod.terminating:
+            why, placed.eviction = placed.eviction, None
+            self._start(pod.key, entry, self._evict(pod, placed, why))
+
+    async def _evict(self, pod: Pod, placed: Placed, why: str) -> None:
+        if refusal := await self._actions.evict(pod, why):
+            self._outbox.reports[placed.id] = AllocationReport(
+                id=placed.id, event=AllocationReport.EVENT_EVICTION_REFUSED, message=refusal[:1000]
+            )
+            self._wake()
+
+    def _start(self, key: str, entry: Entry, work: Awaitable[None]) -> None:
+        async def run() -> None:
+            await work
+            entry.busy = False
+            self._touch([key], urgent=False)
+
+        entry.busy = True
+        self._tasks.create_task(run())
+
+    def _release(
+        self, entry: Entry, placed: Placed, event: AllocationReport.Event.ValueType, why: str = ""
+    ) -> None:
+        if entry.placed.pop(placed.id, None):
+            self._released.add(placed.id)
+            report = AllocationReport(id=placed.id, event=event, message=why[:1000])
+            self._outbox.reports[placed.id] = report
+            self._wake()
+
+    def _cancel(self, key: str, entry: Entry) -> None:
+        entry.queued = None
+        self._outbox.cancels.append(key)
+
+    def _is_ours_to_place(self, pod: Pod) -> bool:
+        spec = pod.spec
+        return spec.scheduler_name == self._scheduler_name and not (
+            spec.node_name or spec.scheduling_gates or pod.terminating
+        )
+
+    def _may_stay_queued(self, queued: Queued, pod: Pod | None) -> bool:
+        return (
+            pod is not None
+            and self._is_ours_to_place(pod)
+            and (queued.uid, queued.workload) == (pod.metadata.uid, pods.workload_name(pod))
+        )
+
+    def _enqueue_again(self, keys: Iterable[str]) -> None:
+        """Harmless if the service still has them."""
+        for key in keys:
+            if (entry := self._entries.get(key)) and entry.queued:
+                entry.queued.message = None
+            self._touch([key])
+
+    def _touch(self, keys: Iterable[str], *, urgent: bool = True) -> None:
+        self._stale.update(dict.fromkeys(keys))
+        if urgent:
+            self._wake()
+
+
+def _key(allocation: Allocation) -> str:
+    return f"{allocation.task.spec.namespace}/{allocation.task.name}"
+
+
+def _belongs_to(placed: Placed, pod: Pod) -> bool:
+    if placed.uid != pod.metadata.uid:
+        return False
+    return placed.node == pod.spec.node_name if pod.spec.node_name else not pod.terminating
