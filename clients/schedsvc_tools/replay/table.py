@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 from schedsvc_tools.errors import ToolError
@@ -29,6 +30,7 @@ _GROUPED = re.compile(
     r"[1-9]\d{0,2}(?:(?:[ _'\u2019\xa0\u202f]\d{3}){1,5}|(?:,\d{3}){2,5}|(?:\.\d{3}){2,5})",
     re.ASCII,
 )
+_EXPONENT = re.compile(r"\d{1,18}(?:\.\d{1,18})?[eE][+-]?\d{1,2}", re.ASCII)
 _AMBIGUOUS = re.compile(r"\d{1,3}[.,]\d{3}", re.ASCII)
 
 
@@ -52,6 +54,8 @@ class Row:
             value = int(plain[1])
         elif _GROUPED.fullmatch(cell):
             value = int(re.sub(r"\D", "", cell))
+        elif _EXPONENT.fullmatch(cell) and Fraction(cell).denominator == 1:
+            value = int(Fraction(cell))
         elif _AMBIGUOUS.fullmatch(cell):
             raise self.error(f"{column} is {cell!r}, which can be read two ways: write digits only")
         else:
@@ -72,17 +76,23 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
         raise ToolError(f"{path}, line {header_line}: there are two columns {twice[0]}")
     positions = {name: header.index(key) for name, key in columns.items()}
     fewest = max(positions.values()) + 1
-    first = required[0]
+    widths: dict[int, int] = {}
     for count, (line, cells) in enumerate(_records(path, lines, separator, header_line)):
         if count == MAX_ROWS:
             raise ToolError(f"{path} has more than {MAX_ROWS:,} rows")
-        if len(cells) < fewest or any(cells[len(header) :]):
-            raise ToolError(
-                f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}"
-            )
-        if _key(cells[positions[first]]) == columns[first] and list(map(_key, cells)) == header:
+        if _key(cells[0]) == header[0] and list(map(_key, cells)) == header:
             continue  # the header again, where files were joined
+        # A separator may end every row. If it ends only some, their cells may have shifted.
+        widths.setdefault(max(len(cells), len(header)), line)
+        if len(cells) < fewest or any(cells[len(header) :]):
+            raise _ragged(path, line, len(header), len(cells))
+        if len(widths) > 1:
+            raise _ragged(path, widths[max(widths)], len(header), max(widths))
         yield Row(path, line, {name: cells[at] for name, at in positions.items()})
+
+
+def _ragged(path: Path, line: int, expected: int, found: int) -> ToolError:
+    return ToolError(f"{path}, line {line}: the header has {expected} cells, this row {found}")
 
 
 def _key(heading: str) -> str:
@@ -94,6 +104,8 @@ def _read_text(path: Path) -> str:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise ToolError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    if not content.strip():
+        raise ToolError(f"{path} is empty")
     for magic, kind in _ARCHIVES.items():
         if content.startswith(magic):
             raise ToolError(f"{path} is {kind}: give it as plain CSV")
@@ -104,7 +116,7 @@ def _read_text(path: Path) -> str:
             continue
         if "\0" not in text:
             return text.replace("\ufeff", "").removesuffix("\x1a")
-    raise ToolError(f"{path} is not text in a known encoding: save it as UTF-8")
+    raise ToolError(f"{path} has NUL bytes or an unknown encoding: save it as UTF-8 text")
 
 
 def _encodings(content: bytes) -> list[str]:

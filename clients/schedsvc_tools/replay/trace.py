@@ -112,8 +112,12 @@ def _named(path: Path, rows: Iterable[Row], column: str) -> Iterator[tuple[str, 
     lines: dict[str, int] = {}
     for row in rows:
         name = row.cells[column]
-        if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
-            raise row.error(f"{column} must be 1 to {_MAX_NAME_LENGTH} printable characters")
+        if not 0 < len(name) <= _MAX_NAME_LENGTH:
+            raise row.error(
+                f"{column} must have 1 to {_MAX_NAME_LENGTH} characters, not {len(name)}"
+            )
+        if re.search(r"[\x00-\x1f\x7f-\x9f]", name):
+            raise row.error(f"{column} has a control character: {name!r}")
         if name.lower().rstrip(":") in _TOTALS:
             raise row.error(f"{name!r} looks like a row of totals: remove it, or rename it")
         if lines.setdefault(name, row.line) != row.line:
