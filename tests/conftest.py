@@ -41,6 +41,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "server(**options): options of the `server` fixture")
+    config.addinivalue_line("markers", "install: installs packages, so it needs their index")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -21,12 +21,17 @@ from schedsvc.server.tracing import installed_tracer
 log = structlog.get_logger()
 
 RELOAD_SECONDS = 2.0
+MAX_CALLS_IN_LINE = 50_000
 # How long the last replies get to leave. Only a peer that has stopped reading uses it all.
 _LINGER_SECONDS = 1.0
 _OPTIONS = (
     # Otherwise two servers share a port, and each gets some of the calls.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Past these gRPC cancels waiting calls, which no client retries. `Backlog` acts long before.
+    ("grpc.server.max_pending_requests", MAX_CALLS_IN_LINE),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS_IN_LINE),
+    ("grpc.server_max_unrequested_time_in_server", 3600),
     # Pings find peers that vanished, whose watches would hold their slots for ever.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -69,6 +74,7 @@ class Transport:
         """Takes the addresses, or raises StartupError."""
         settings = self._settings
         self.address = self._bind(settings.listen, self._tls.credentials if self._tls else None)
+        self.admission.backlog.bind(self._servers[0])
         if settings.health_listen:
             self.health_address = self._bind(settings.health_listen, None)
         if not self.address.is_local and not (settings.authenticates and self._tls):
@@ -86,6 +92,7 @@ class Transport:
             self._add(server, self.health)
             await server.start()
         self._started = True
+        await self.admission.backlog.connect()
         if self._authenticator or self._tls:
             self._reloader = asyncio.create_task(self._follow_credentials())
 
@@ -98,6 +105,7 @@ class Transport:
             for server in self._servers:
                 await server.start()  # gRPC never closes the port of a server that has not run.
         self.health.set_ready(False)
+        await self.admission.backlog.close()
         await asyncio.sleep(0)  # Those who watch health hear of it before their streams end.
         self.calls.close("the server is shutting down")
         stopping = asyncio.gather(*(s.stop(grace + _LINGER_SECONDS) for s in self._servers))

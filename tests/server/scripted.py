@@ -1,6 +1,7 @@
 """The real transport in front of servicers that do what a test says, such as hang or crash."""
 
 import asyncio
+import time
 
 import grpc
 
@@ -17,12 +18,14 @@ class Script:
     def __init__(self):
         self.requests = []
         self.error = None
+        self.busy_seconds = 0
         self.gate = asyncio.Event()
         self.gate.set()
         self.open_watches = 0
 
     async def answer(self, request):
         self.requests.append(request)
+        time.sleep(self.busy_seconds)
         if self.error:
             raise self.error
         return b""

@@ -14,6 +14,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_status import rpc_status
 
 from schedsvc.model import errors
+from schedsvc.server import backlog
 from schedsvc.server.logs import configure_logs
 from schedsvc.v1.allocation_service_pb2 import ReportAllocationsRequest
 from schedsvc.v1.allocation_service_pb2_grpc import AllocationServiceStub
@@ -257,3 +258,31 @@ def test_a_stop_gives_up_on_a_call_after_the_grace_period(scripted):
     wait_until(lambda: server.script.requests)
     server.stop()
     assert failure(write.result).code() == StatusCode.UNAVAILABLE
+
+
+def test_a_long_slow_line_of_calls_is_shed_while_urgent_calls_pass_it(scripted):
+    server = scripted()
+    nodes = NodeServiceStub(server.channel)
+    nodes.GetNode(GetNodeRequest())
+    server.script.busy_seconds = 0.005
+
+    def queue_up():
+        flood = [nodes.GetNode.future(GetNodeRequest()) for _ in range(1500)]
+        return flood, nodes.Heartbeat.future(HeartbeatRequest())
+
+    # Each call is over before the next begins, so no count of calls in progress sees the line.
+    flood, heartbeat = server.call(queue_up)
+    refused = [error for call in flood if (error := call.exception())]
+    heartbeat.result()
+    assert isinstance(server.script.requests[-1], GetNodeRequest)
+    assert 0 < len(refused) < len(flood)
+    assert {error.code() for error in refused} == {StatusCode.RESOURCE_EXHAUSTED}
+    assert detail(refused[0], details.RetryInfo).retry_delay.ToMilliseconds() > 0
+    nodes.GetNode(GetNodeRequest())
+
+
+def test_a_short_line_is_never_shed_however_slow(scripted, monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_WAIT_MS", 0)
+    nodes = NodeServiceStub(scripted().channel)
+    with ThreadPoolExecutor(32) as pool:
+        assert len(list(pool.map(nodes.GetNode, [GetNodeRequest()] * 600))) == 600
