@@ -79,6 +79,16 @@ class DeviceGrant(Value, frozen=True):
     startup_step: int = 0
     keeps_running: bool = False
 
+    @property
+    def key(self) -> DeviceKey:
+        return self.driver, self.device_id
+
+    @property
+    def use(self) -> "DeviceUse":
+        return DeviceUse(
+            self.memory_bytes, self.compute_milli, 1, +self.exclusive, self.quota_milli
+        )
+
     def in_use_during(self, step: int) -> bool:
         """Step 0 is the task proper, which follows every start-up step."""
         lasts = self.keeps_running and self.startup_step > 0
@@ -95,7 +105,13 @@ class DeviceUse(NamedTuple):
     quota_milli: int = 0
 
     def plus(self, other: "DeviceUse", sign: int = 1) -> "DeviceUse":
-        return DeviceUse(*[a + sign * b for a, b in zip(self, other, strict=True)])
+        return DeviceUse(
+            self[0] + sign * other[0],
+            self[1] + sign * other[1],
+            self[2] + sign * other[2],
+            self[3] + sign * other[3],
+            self[4] + sign * other[4],
+        )
 
     def peak(self, other: "DeviceUse") -> "DeviceUse":
         return DeviceUse(*map(max, self, other))
@@ -106,18 +122,21 @@ UNUSED = DeviceUse()
 
 def peak_use(grants: Sequence[DeviceGrant]) -> dict[DeviceKey, DeviceUse]:
     """The most that these grants take of each device at any one time."""
+    alone = {(grant.driver, grant.device_id): grant.use for grant in grants}
+    if len(alone) == len(grants):
+        return alone
     peak: dict[DeviceKey, DeviceUse] = {}
-    for step in {grant.startup_step for grant in grants} | {0}:
+    for step in sorted({grant.startup_step for grant in grants} | {0}):
         during: dict[DeviceKey, DeviceUse] = {}
         for grant in grants:
             if grant.in_use_during(step):
-                key = (grant.driver, grant.device_id)
-                use = DeviceUse(
-                    grant.memory_bytes, grant.compute_milli, 1, +grant.exclusive, grant.quota_milli
-                )
-                during[key] = during[key].plus(use) if key in during else use
+                during[grant.key] = during.get(grant.key, UNUSED).plus(grant.use)
         for key, use in during.items():
-            peak[key] = peak[key].peak(use) if key in peak else use
+            before = peak.get(key, UNUSED)
+            if bool(before.exclusive_grants) == bool(use.exclusive_grants):
+                peak[key] = before.peak(use)
+            elif use.exclusive_grants:
+                peak[key] = use  # The whole device covers the shares of other steps.
     return peak
 
 

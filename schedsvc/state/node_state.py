@@ -73,12 +73,12 @@ class NodeState(msgspec.Struct, frozen=True, gc=False):
         if load.devices:
             devices = self.devices()
             short |= {
-                key[0] for key, use in load.devices.items() if _exceeds(use, devices.get(key))
+                key[0] for key, use in load.devices.items() if exceeds(use, devices.get(key))
             }
         return sorted(short)
 
 
-def _exceeds(use: DeviceUse, device: Device | None) -> bool:
+def exceeds(use: DeviceUse, device: Device | None) -> bool:
     if device is None:
         return True
     if use.exclusive_grants:

@@ -1,46 +1,21 @@
-"""Whole devices, shares and claims: one mechanism with one allocator."""
+"""Whole devices, shares and claims: one mechanism with one allocator.
 
-from collections.abc import Sequence
+A request compiles to an `Ask`, and what it would take of one device is a `Seat`. All that a task
+still needs, its unallocated claims included, is a `Demand`, which `Search` meets by backtracking.
+A lone request for a number of devices needs no search, only counting: see `counting`.
+"""
 
-from schedsvc.model.device import Claim, DeviceGrant
-from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
-from schedsvc.placement.plugin import Check, Score
-from schedsvc.state.cluster import Cluster
+from schedsvc.placement.devices.check import DeviceCheck
+from schedsvc.placement.devices.counting import CountingCheck, is_countable
+from schedsvc.placement.devices.reported import reported_claim_grants, reported_grants
+from schedsvc.placement.devices.selectors import selector_problem
 from schedsvc.state.load import Horizon
-from schedsvc.state.node_state import NodeState
 
-
-class DeviceCheck(Check):
-    def choose(
-        self,
-        cluster: Cluster,
-        node: NodeState,
-        named: tuple[DeviceGrant, ...],
-        scores: Sequence[Score],
-    ) -> tuple[DeviceGrant, ...] | Rejection:
-        """The grants for the task and all its claims; exactly the `named` devices, if any."""
-        raise NotImplementedError
+__all__ = ["DeviceCheck", "devices", "reported_claim_grants", "reported_grants", "selector_problem"]
 
 
 def devices(shape: Shape, horizon: Horizon) -> DeviceCheck | None:
-    if shape.devices or shape.claims:
-        raise NotImplementedError
-    return None
-
-
-def reported_grants(
-    cluster: Cluster, node: str, shape: Shape, named: tuple[DeviceGrant, ...]
-) -> tuple[DeviceGrant, ...]:
-    """The grants to record for work that is reported as running. It never refuses."""
-    raise NotImplementedError
-
-
-def reported_claim_grants(cluster: Cluster, claim: Claim) -> tuple[DeviceGrant, ...]:
-    """The grants to record for a claim that is reported as allocated. It never refuses."""
-    raise NotImplementedError
-
-
-def selector_problem(expression: str) -> str | None:
-    """Why a CEL selector does not compile, if it does not."""
-    raise NotImplementedError
+    if not (shape.devices or shape.claims):
+        return None
+    return CountingCheck(shape, horizon) if is_countable(shape) else DeviceCheck(shape, horizon)

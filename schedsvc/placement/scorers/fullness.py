@@ -4,6 +4,12 @@ import numpy as np
 
 from schedsvc.model.device import WHOLE
 from schedsvc.model.task import Shape
+from schedsvc.placement.devices.choice import (
+    DeviceOrder,
+    DeviceScore,
+    emptiest_first,
+    fullest_first,
+)
 from schedsvc.placement.plugin import Score
 from schedsvc.placement.plugins.resources import free_column
 from schedsvc.state.cluster import Cluster
@@ -32,7 +38,7 @@ def _per_unit(table: NodeTable, name: str) -> Floats:
     )
 
 
-class _Fullness(Score):
+class _Fullness(DeviceScore):
     """Adds up the free part of each resource. Both forms do the same sums in the same order."""
 
     local = True
@@ -41,12 +47,16 @@ class _Fullness(Score):
         self._amounts, self._horizon, self._base = shape.resources, horizon, base
         self._device_weight = sign * _DEVICE_WEIGHT if shape.devices or shape.claims else 0.0
         self._weight = (sign - self._device_weight) / max(len(shape.resources), 1)
+        self._device_order = fullest_first if sign < 0 else emptiest_first
         first = [(each.first_available or (each,))[0] for each in shape.devices]
         self._device_milli = sum(
             (each.count or 1)
             * (max(each.share.compute_milli, each.share.memory_milli) if each.share else WHOLE)
             for each in first
         )
+
+    def device_order(self, cluster: Cluster, node: NodeState) -> DeviceOrder:
+        return self._device_order
 
     def rate(self, cluster: Cluster, node: NodeState) -> float:
         capacity, used = node.capacity, node.loads[self._horizon].resources

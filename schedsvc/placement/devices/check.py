@@ -1,0 +1,127 @@
+"""The devices plugin."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from schedsvc.model.device import DeviceGrant
+from schedsvc.model.rejection import Rejection
+from schedsvc.model.task import Shape
+from schedsvc.placement.devices.asks import DeviceLists, inventory
+from schedsvc.placement.devices.choice import device_order
+from schedsvc.placement.devices.claims import (
+    Needs,
+    allocated_elsewhere,
+    needs_of,
+    uses_beside,
+    with_claims,
+)
+from schedsvc.placement.devices.demand import Demand
+from schedsvc.placement.devices.named import Named
+from schedsvc.placement.devices.reasons import NAMED_MISMATCH, NAMED_NOT_FOUND
+from schedsvc.placement.devices.verdict import Attempt
+from schedsvc.placement.plugin import Check, Failures, Score
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+
+
+class DeviceCheck(Check):
+    """The horizon decides which allocations count. An empty node's devices count as healthy."""
+
+    def __init__(self, shape: Shape, horizon: Horizon) -> None:
+        self._shape, self._horizon = shape, horizon
+        self.local = not shape.claims
+
+    def precheck(self, cluster: Cluster) -> Rejection | None:
+        needs = needs_of(cluster, self._shape)
+        return needs if isinstance(needs, Rejection) else None
+
+    def candidates(self, cluster: Cluster) -> frozenset[str] | None:
+        claims = map(cluster.claims.get, self._shape.claim_keys)
+        pins = frozenset(claim.node for claim in claims if claim and claim.node)
+        return frozenset() if len(pins) > 1 else pins or None
+
+    def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
+        needs = needs_of(cluster, self._shape)
+        if isinstance(needs, Rejection):
+            return needs
+        attempt = self._attempt(cluster, node, needs)
+        return attempt if isinstance(attempt, Rejection) else attempt.rejection()
+
+    def choose(
+        self,
+        cluster: Cluster,
+        node: NodeState,
+        named: tuple[DeviceGrant, ...],
+        scores: Sequence[Score],
+    ) -> tuple[DeviceGrant, ...] | Rejection:
+        """The grants for the task and all its claims; exactly the `named` devices, if any.
+
+        The devices that an allocated claim holds need not be named.
+        """
+        needs = needs_of(cluster, self._shape)
+        if isinstance(needs, Rejection):
+            return needs
+        attempt = self._attempt(cluster, node, needs)
+        if isinstance(attempt, Rejection):
+            return attempt
+        naming = Named(named, needs.demand, needs.claim_names, needs.held_grants) if named else None
+        if naming and (rejection := _misnamed(naming, needs.demand, node.node.device_lists)):
+            return rejection
+        order = device_order(self._shape.device_policy, scores, cluster, node)
+        picks = attempt.picks(naming, order)
+        return picks if isinstance(picks, Rejection) else needs.grants(picks)
+
+    def failures(self, cluster: Cluster) -> Failures:
+        table, needs = cluster.table(), needs_of(cluster, self._shape)
+        if isinstance(needs, Rejection):
+            yield needs, np.ones(len(table), np.bool_)
+        elif needs.held:
+            home = table.named([needs.held[0].node])
+            yield allocated_elsewhere(needs.held[0]), ~home
+            if home.any() and (rejection := self.reject(cluster, table.states[home.argmax()])):
+                yield rejection.general(), home
+        else:
+            demand, horizon = needs.demand, self._horizon
+            verdicts = table.classes(
+                ("device verdicts", demand, horizon),
+                partial(_general_verdict, demand, horizon),
+                static=horizon is Horizon.EMPTY,
+            )
+            for code, rejection in enumerate(verdicts.distinct):
+                if rejection:
+                    yield rejection, verdicts.values == code
+
+    def _attempt(self, cluster: Cluster, node: NodeState, needs: Needs) -> Attempt | Rejection:
+        if not needs.held:
+            return _unshared_attempt(needs.demand, self._horizon, node)
+        for claim in needs.held:
+            if claim.node != node.name:
+                return allocated_elsewhere(claim)
+        uses = uses_beside(cluster, node, needs.held, self._horizon)
+        if isinstance(uses, Rejection):
+            return uses
+        fixed, empty = with_claims({}, needs.held), self._horizon is Horizon.EMPTY
+        return Attempt(needs.demand, node.node.device_lists, uses, fixed, empty)
+
+
+def _unshared_attempt(demand: Demand, horizon: Horizon, node: NodeState) -> Attempt:
+    uses = node.loads[horizon].devices
+    return Attempt(demand, node.node.device_lists, uses, {}, horizon is Horizon.EMPTY)
+
+
+def _general_verdict(demand: Demand, horizon: Horizon, node: NodeState) -> Rejection | None:
+    rejection = _unshared_attempt(demand, horizon, node).rejection()
+    return rejection and rejection.general()
+
+
+def _misnamed(named: Named, demand: Demand, lists: DeviceLists) -> Rejection | None:
+    """A named device that the node lacks, or that no request could take."""
+    for key, namings in named.owed.items():
+        if namings and key not in inventory(lists):
+            return NAMED_NOT_FOUND.because(f"{key[1]} of {key[0]}")
+        if namings and not named.has_taker(demand, key, lists):
+            return NAMED_MISMATCH.because(f"{key[1]} meets no request")
+    return None

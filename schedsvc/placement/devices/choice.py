@@ -1,0 +1,103 @@
+"""Which of the devices that fit a request gets."""
+
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import TypeAlias
+
+from schedsvc.model.device import DeviceUse
+from schedsvc.placement.devices.asks import Seat
+from schedsvc.placement.plugin import Score
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.node_state import NodeState
+
+DeviceOrder: TypeAlias = Callable[[Seat, DeviceUse], float]
+"""The cost of a seat beside what is taken of its device. The cheapest is tried first."""
+
+_MAX_LINKED_SETS = 1000
+_MAX_LINKED_DEVICES = 64
+
+
+class DeviceScore(Score):
+    """A node policy that also has a view on which of a node's devices to take."""
+
+    @abstractmethod
+    def device_order(self, cluster: Cluster, node: NodeState) -> DeviceOrder: ...
+
+
+def fullest_first(seat: Seat, use: DeviceUse) -> float:
+    return -use.quota_milli - use.grants / 1024
+
+
+def emptiest_first(seat: Seat, use: DeviceUse) -> float:
+    return use.quota_milli + use.grants / 1024
+
+
+DEVICE_POLICIES: dict[str, DeviceOrder] = {"binpack": fullest_first, "spread": emptiest_first}
+
+
+def device_order(
+    policy: str, scores: Sequence[Score], cluster: Cluster, node: NodeState
+) -> DeviceOrder:
+    if policy in DEVICE_POLICIES:
+        return DEVICE_POLICIES[policy]
+    for score in scores:
+        if isinstance(score, DeviceScore):
+            return score.device_order(cluster, node)
+    return fullest_first
+
+
+def best_linked(seats: Sequence[Seat], count: int) -> tuple[int, Sequence[Seat]]:
+    """The set whose links add up highest, with that sum. Of equals, the one that comes first.
+
+    A lone whole device is the one whose links would be missed least.
+    """
+    if not any(seat.device.link_scores for seat in seats):
+        return 0, seats[:count]
+    if count == 1 and not seats[0].grant.exclusive:
+        return 0, seats[:1]
+    seats = seats[: max(count, _MAX_LINKED_DEVICES)]
+    if count >= _MAX_LINKED_DEVICES:
+        return 0, seats
+    scores = [dict(seat.device.link_scores) for seat in seats]
+    links = tuple(
+        tuple(
+            own.get(other.key[1], 0) if other.key[0] == seat.key[0] and other is not seat else 0
+            for other in seats
+        )
+        for seat, own in zip(seats, scores, strict=True)
+    )
+    total, chosen = _best_set(links, count)
+    return total, [seats[index] for index in chosen]
+
+
+@lru_cache(maxsize=1024)
+def _best_set(links: tuple[tuple[int, ...], ...], count: int) -> tuple[int, Sequence[int]]:
+    everyone = range(len(links))
+    # A link may be reported from one end or from both.
+    pair = [[max(links[a][b], links[b][a], key=abs) for b in everyone] for a in everyone]
+    if count == 1:
+        return 0, [min(everyone, key=lambda index: sum(pair[index]))]
+
+    def total(chosen: Sequence[int]) -> int:
+        return sum(pair[a][b] for a, b in itertools.combinations(chosen, 2))
+
+    sets: Iterable[Sequence[int]] = itertools.combinations(everyone, count)
+    if math.comb(len(links), count) > _MAX_LINKED_SETS:
+        sets = (_grow(pair, seed, count) for seed in everyone)
+    best = max(sets, key=total)
+    return total(best), best
+
+
+def _grow(pair: list[list[int]], seed: int, count: int) -> list[int]:
+    """A set made by adding, again and again, the device best linked to those in it."""
+    chosen = [seed]
+    pull = {index: score for index, score in enumerate(pair[seed]) if index != seed}
+    while len(chosen) < count:
+        chosen.append(added := max(pull, key=pull.__getitem__))
+        pull = {
+            index: score + pair[added][index] for index, score in pull.items() if index != added
+        }
+    return sorted(chosen)

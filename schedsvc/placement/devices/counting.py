@@ -1,0 +1,182 @@
+"""The common case, one request for a number of devices, answered without a search."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from schedsvc.model.device import UNUSED, DeviceGrant
+from schedsvc.model.rejection import Rejection, Unit
+from schedsvc.model.task import Shape
+from schedsvc.placement.devices.asks import Ask, Seat, Uses, ask_of, closed_drivers, offer_of
+from schedsvc.placement.devices.check import DeviceCheck
+from schedsvc.placement.devices.choice import best_linked, device_order
+from schedsvc.placement.devices.columns import device_layout, device_room
+from schedsvc.placement.devices.verdict import never_fits
+from schedsvc.placement.plugin import Failures, Score
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Mask, NodeTable, View
+
+
+def is_countable(shape: Shape) -> bool:
+    """Whether any devices of the right driver, model and room will do."""
+    if shape.claims or len(shape.devices) != 1:
+        return False
+    request = shape.devices[0]
+    return bool(request.count) and not (
+        request.first_available
+        or request.device_class
+        or request.selectors
+        or request.device_ids
+        or request.excluded_device_ids
+        or (request.same_numa_node and request.count != 1)
+    )
+
+
+class CountingCheck(DeviceCheck):
+    """It gives the verdicts that the search would."""
+
+    def __init__(self, shape: Shape, horizon: Horizon) -> None:
+        super().__init__(shape, horizon)
+        request = shape.devices[0]
+        self._ask, self._count = ask_of(request, request.name), request.count or 1
+        self._share, self._any_health = request.share, horizon is Horizon.EMPTY
+
+    def precheck(self, cluster: Cluster) -> Rejection | None:
+        return None
+
+    def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
+        seats = self._free_seats(node)
+        return seats if isinstance(seats, Rejection) else None
+
+    def _free_seats(self, node: NodeState) -> list[Seat] | Rejection:
+        lists, uses = node.node.device_lists, node.loads[self._horizon].devices
+        offer, count, reasons = offer_of(self._ask, lists), self._count, self._ask.reasons
+        if (present := len(offer.seats)) < count:
+            return never_fits(self._ask, offer, count, present).short(count, present)
+        if self._share is None:
+            roomy = [seat for key, seat in offer.seats.items() if key not in uses]
+        else:
+            roomy = [seat for key, seat in offer.seats.items() if seat.admits(uses.get(key))]
+        free = healthy = roomy
+        if offer.healthy < present and not self._any_health:
+            if offer.healthy < count:
+                return reasons.too_few_healthy.short(count, offer.healthy)
+            free = healthy = [seat for seat in roomy if not seat.device.unhealthy]
+        if free and (closed := closed_drivers(lists, uses)):
+            free = [seat for seat in healthy if seat.key[0] not in closed]
+        if len(free) >= count:
+            return free
+        if len(roomy) >= count:
+            reason = reasons.closed if len(healthy) >= count else reasons.idle_unhealthy
+        elif self._share is None:
+            reason = reasons.in_use
+        else:
+            reason = reasons.in_use.because(_nearest_miss(list(offer.seats.values()), uses))
+        return reason.short(count, len(free))
+
+    def choose(
+        self,
+        cluster: Cluster,
+        node: NodeState,
+        named: tuple[DeviceGrant, ...],
+        scores: Sequence[Score],
+    ) -> tuple[DeviceGrant, ...] | Rejection:
+        seats, count = self._free_seats(node), self._count
+        if isinstance(seats, Rejection):
+            return seats
+        if named:
+            labels = ("", self._ask.label)
+            keys = {each.key for each in named if not each.claim and each.request in labels}
+            seats = [seat for seat in seats if seat.key in keys]
+            if not len(named) == len(seats) == count:
+                return super().choose(cluster, node, named, scores)
+        elif len(seats) > count:
+            if self._share is not None:
+                order = device_order(self._shape.device_policy, scores, cluster, node)
+                uses = node.loads[self._horizon].devices
+                seats.sort(key=lambda seat: order(seat, uses.get(seat.key, UNUSED)))
+            seats = sorted(best_linked(seats, count)[1], key=lambda seat: seat.key)
+        return tuple([seat.grant for seat in seats])
+
+    def failures(self, cluster: Cluster) -> Failures:
+        table, count, reasons = cluster.table(), self._count, self._ask.reasons
+        supply = supply_of(table, self._ask)
+        yield from supply.never
+        if self._any_health:
+            return
+        layout, room = device_layout(table), device_room(table, self._horizon)
+        roomy = supply.values & room.admitting(self._share)
+        short = layout.per_node(roomy) < count
+        healthy = roomy
+        if supply.healthy is not None:
+            yield reasons.too_few_healthy, supply.too_few_healthy
+            healthy = roomy & supply.healthy
+            yield reasons.idle_unhealthy, (layout.per_node(healthy) < count) & ~short
+        yield reasons.in_use, short
+        if not room.values[room.OPEN].all():
+            yield reasons.closed, layout.per_node(healthy & (room.values[room.OPEN] != 0)) < count
+
+
+def _nearest_miss(seats: Sequence[Seat], uses: Uses) -> str:
+    """What the emptiest of the devices that are too full lacks."""
+    full = [seat for seat in seats if not seat.admits(uses.get(seat.key))]
+    seat = min(full, key=lambda seat: uses[seat.key].quota_milli)
+    device, grant, use = seat.device, seat.grant, uses[seat.key]
+    memory, compute = (
+        device.memory_bytes - use.memory_bytes,
+        device.compute_milli - use.compute_milli,
+    )
+    if use.exclusive_grants:
+        return f"{device.id} is taken whole"
+    if memory < grant.memory_bytes:
+        show = Unit.BYTES.format
+        return (
+            f"{device.id} has {show(max(memory, 0))} of memory free for {show(grant.memory_bytes)}"
+        )
+    if device.share_slots is not None and use.grants >= device.share_slots:
+        return f"{device.id} has no free share slot"
+    if compute >= grant.compute_milli > 0:
+        return f"{device.id} is in use, and all its compute is asked for"
+    return f"{device.id} has {max(compute, 0)}m of compute free for {grant.compute_milli}m"
+
+
+class Supply(View):
+    """What idle nodes could give to a countable ask. `values` marks the devices that would do."""
+
+    static = True
+    healthy: Mask | None
+    """None if all of those are."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+
+    def build(self, table: NodeTable) -> None:
+        ask, layout, count = self._ask, device_layout(table), self._ask.request.count or 1
+        facts = [
+            (
+                ask.accepts_driver(driver),
+                ask.matches(driver, device) is True,
+                ask.seat(driver, device).fits_alone,
+                not device.unhealthy,
+            )
+            for driver, device in layout.kinds
+        ]
+        columns = np.array(facts, np.bool_).reshape(-1, 4).T
+        of_driver, matching, large, healthy = (column[layout.values] for column in columns)
+        self.values = matching & large
+        mismatch = (layout.per_node(matching) < count) & (layout.per_node(of_driver) >= count)
+        too_few = layout.per_node(self.values) < count
+        never = ((ask.reasons.mismatch, mismatch), (ask.reasons.too_few, too_few))
+        self.never: list[tuple[Rejection, Mask]] = [pair for pair in never if pair[1].any()]
+        self.healthy = healthy if (self.values & ~healthy).any() else None
+        self.too_few_healthy: Mask = layout.per_node(self.values & healthy) < count
+
+    def content(self) -> list[Any]:
+        return [self.values.tolist(), self.too_few_healthy.tolist()]
+
+
+def supply_of(table: NodeTable, ask: Ask) -> Supply:
+    return table.view(("device supply", ask), lambda: Supply(ask))

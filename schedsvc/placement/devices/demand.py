@@ -1,0 +1,106 @@
+"""All the devices that a task still needs: its own requests, and its unallocated claims'."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from schedsvc.model.device import Device, DeviceClass, DeviceGrant, DeviceRequest, MatchConstraint
+from schedsvc.model.rejection import Rejection
+from schedsvc.placement.devices.asks import Ask, ask_of
+from schedsvc.placement.devices.reasons import class_not_found
+
+OWN = -1
+"""In place of a claim's position: the task's own requests."""
+
+ClaimRules: TypeAlias = tuple[tuple[DeviceRequest, ...], tuple[MatchConstraint, ...]]
+Binding: TypeAlias = tuple[int, int, str]
+"""A match constraint: its claim's position, its own, and its attribute."""
+
+
+class Option(NamedTuple):
+    """One way to meet a request."""
+
+    ask: Ask
+    claim: int
+    request_name: str
+    bindings: tuple[Binding, ...]
+    steps: frozenset[int]
+    """The start-up steps during which it is in use. 0 is the task proper."""
+
+
+class Demand:
+    """It holds no claim's name, so tasks whose claims read alike share one, and its verdicts."""
+
+    def __init__(
+        self,
+        own: tuple[DeviceRequest, ...],
+        claims: tuple[ClaimRules, ...],
+        classes: Mapping[str, tuple[str, ...]],
+    ) -> None:
+        self._classes = classes
+        self.steps = sorted({0, *(each.startup_step for each in _alternatives(own))})
+        self.requests = [
+            tuple(self._options(request, position, constraints))
+            for position, (requests, constraints) in (*enumerate(claims), (OWN, (own, ())))
+            for request in requests
+        ]
+        """For each request, its options in order of preference."""
+        self.options = [option for options in self.requests for option in options]
+        self.attributes = sorted({each[2] for option in self.options for each in option.bindings})
+
+    def _options(
+        self, request: DeviceRequest, claim: int, constraints: tuple[MatchConstraint, ...]
+    ) -> Iterator[Option]:
+        for each in request.first_available or (request,):
+            label = request.name if each is request else f"{request.name}/{each.name}"
+            bindings = tuple(
+                (claim, position, rule.attribute)
+                for position, rule in enumerate(constraints)
+                if not rule.requests or request.name in rule.requests or label in rule.requests
+            )
+            timing = DeviceGrant(
+                "", "", startup_step=each.startup_step, keeps_running=each.keeps_running
+            )
+            steps = frozenset(s for s in self.steps if claim != OWN or timing.in_use_during(s))
+            ask = ask_of(each, label, self._classes.get(each.device_class, ()))
+            yield Option(ask, claim, request.name, bindings, steps)
+
+
+def _alternatives(requests: tuple[DeviceRequest, ...]) -> list[DeviceRequest]:
+    return [each for request in requests for each in request.first_available or (request,)]
+
+
+def demand_of(
+    own: tuple[DeviceRequest, ...],
+    claims: tuple[ClaimRules, ...],
+    classes: Mapping[str, DeviceClass],
+) -> Demand | Rejection:
+    selectors = []
+    for name in class_names(own, claims):
+        if name not in classes:
+            return class_not_found(name)
+        selectors.append((name, classes[name].selectors))
+    return _compile(own, claims, tuple(selectors))
+
+
+@lru_cache(maxsize=2048)
+def class_names(own: tuple[DeviceRequest, ...], claims: tuple[ClaimRules, ...]) -> list[str]:
+    requests = own + tuple(request for requests, _ in claims for request in requests)
+    return sorted({each.device_class for each in _alternatives(requests)} - {""})
+
+
+@lru_cache(maxsize=2048)
+def _compile(
+    own: tuple[DeviceRequest, ...],
+    claims: tuple[ClaimRules, ...],
+    classes: tuple[tuple[str, tuple[str, ...]], ...],
+) -> Demand:
+    return Demand(own, claims, dict(classes))
+
+
+def attribute_value(driver: str, device: Device, name: str) -> Hashable | None:
+    """A value that equals only those of its own type: 1 is not true, and a version is not text."""
+    for attribute in device.attributes:
+        if name in (attribute.name, f"{driver}/{attribute.name}"):
+            return type(attribute.value).__name__, attribute.is_version, attribute.value
+    return None
