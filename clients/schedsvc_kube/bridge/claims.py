@@ -67,9 +67,10 @@ class Claims:
         """Applies patches, each conditional on the version that it was made for, until none."""
         namespace, _, name = key.partition("/")
         path = f"{RESOURCE_API}/namespaces/{namespace}/resourceclaims/{name}"
-        claim = None
+        claim: ResourceClaim | None = None
         for attempt in range(_ATTEMPTS):
-            claim = claim or await insist(lambda: self._api.read(path, ResourceClaim))
+            if claim is None:
+                claim = await insist(lambda: self._api.read(path, ResourceClaim))
             patch = next_patch(claim)
             if claim is None or patch is None:
                 return

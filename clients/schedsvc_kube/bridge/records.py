@@ -54,8 +54,6 @@ class Entry:
     queued: Queued | None = None
     busy: bool = False
     """A request to the API server is under way. Nothing is decided until it ends."""
-    cancelled_at: int = 0
-    """Allocations from before this revision have ended, whatever a late event says."""
 
     @property
     def idle(self) -> bool:

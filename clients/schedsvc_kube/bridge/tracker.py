@@ -54,7 +54,9 @@ class Tracker:
         self._entries: dict[str, Entry] = collections.defaultdict(Entry)
         self._stale: dict[str, None] = {}
         self._outbox = Outbox()
+        # What the bridge has ended, by id or by name and revision, though late events may show it.
         self._released: set[str] = set()
+        self._cancelled: collections.OrderedDict[str, int] = collections.OrderedDict()
         self._reasons: dict[str, str] = {}
         self._refusals: dict[str, str] = {}
         # Unbound pods of ours, by the claims and workloads that they depend on.
@@ -97,7 +99,9 @@ class Tracker:
             self._note_reason(event.workload)
 
     def _hear_of_allocation(self, allocation: Allocation, ended: bool) -> None:
-        key = _key(allocation)
+        key, cancelled = _key(allocation), self._cancelled
+        while cancelled and next(iter(cancelled.values())) < allocation.update_revision:
+            cancelled.popitem(last=False)
         if ended:
             self._released.discard(allocation.id)
             if key in self._entries:
@@ -107,7 +111,7 @@ class Tracker:
             claims = (f"{allocation.task.spec.namespace}/{c}" for c in allocation.task.spec.claims)
             self._claims.touch(claims, even_if_unchanged=True)
         elif allocation.id not in self._released:
-            if allocation.update_revision > self._entries[key].cancelled_at:
+            if allocation.update_revision > cancelled.get(key, 0):
                 self._record(allocation)
             self._touch([key], urgent=allocation.state != ALLOCATION_STATE_RUNNING)
 
@@ -177,8 +181,9 @@ class Tracker:
 
     def _take_receipt(self, outbox: Outbox, receipt: Receipt) -> None:
         for key in outbox.cancels:
+            self._cancelled[key] = receipt.cancelled_at
+            self._cancelled.move_to_end(key)
             if entry := self._entries.get(key):
-                entry.cancelled_at = receipt.cancelled_at
                 for placed in list(entry.placed.values()):
                     if placed.revision <= receipt.cancelled_at and not placed.reported:
                         del entry.placed[placed.id]
