@@ -41,6 +41,8 @@ class Tombstone(Record, frozen=True):
 
     kind: str
     name: str
+    reported: bool = False
+    """Its manager said that it had ended; the service did not merely infer it."""
 
     @property
     def key(self) -> str:

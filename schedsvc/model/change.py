@@ -24,10 +24,3 @@ def edit_of(change: Change) -> Edit:
         return new
     assert old is not None
     return Removal(type(old).__name__, old.key)
-
-
-class Commit(Value, frozen=True):
-    """What one write changed."""
-
-    revision: int
-    changes: tuple[Change, ...]

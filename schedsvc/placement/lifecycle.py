@@ -13,6 +13,7 @@ from schedsvc.model.workload import PendingTask
 from schedsvc.state.draft import Draft
 
 NOT_LAUNCHED = (State.WAITING, State.RESERVED)
+_REPORTED = (EndReason.EXITED, EndReason.FAILED, EndReason.DECLINED)
 FIRST_BACKOFF_MS = 1000
 MAX_BACKOFF_MS = 60_000
 _MAX_DECLINES_REMEMBERED = 16
@@ -50,7 +51,7 @@ def end(draft: Draft, allocation: Allocation, reason: EndReason, message: str = 
     ended = draft.put(
         allocation, state=State.ENDED, end_reason=reason, message=message or allocation.message
     )
-    draft.bury(allocation)
+    draft.bury(allocation, reported=reason in _REPORTED)
     for key in allocation.task.shape.claim_keys:
         _release_claim(draft, key, allocation)
     never_started = reason in (EndReason.DECLINED, EndReason.WITHDRAWN) or (

@@ -72,9 +72,7 @@ class NodeState(msgspec.Struct, frozen=True, gc=False):
         short = {name for name, used in load.resources.items() if used > self.capacity.get(name, 0)}
         if load.devices:
             devices = self.devices()
-            short |= {
-                key[0] for key, use in load.devices.items() if exceeds(use, devices.get(key))
-            }
+            short |= {key[0] for key, use in load.devices.items() if exceeds(use, devices.get(key))}
         return sorted(short)
 
 

@@ -1,0 +1,1 @@
+"""Between bytes and model values: protobuf for the wire, MessagePack for the store."""

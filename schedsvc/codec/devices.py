@@ -1,0 +1,296 @@
+"""Devices, requests, grants, classes and claims."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+from msgspec.structs import replace
+
+from schedsvc.codec import fields
+from schedsvc.model import limits
+from schedsvc.model.device import (
+    WHOLE,
+    Attribute,
+    Claim,
+    Device,
+    DeviceClass,
+    DeviceGrant,
+    DeviceList,
+    DeviceRequest,
+    MatchConstraint,
+    Share,
+)
+from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.placement.devices import selector_problem
+from schedsvc.v1 import device_pb2 as pb
+
+_VERSION = re.compile(r"\d+\.\d+\.\d+(-[0-9A-Za-z.-]+)?(\+[0-9A-Za-z.-]+)?", re.ASCII)
+_MILLI = "thousandths of a device"
+_MAX_COMPUTE_MILLI = 1000 * WHOLE
+
+
+def _read_attribute(name: str, message: pb.Attribute) -> Attribute:
+    kind = message.WhichOneof("value")
+    if kind is None:
+        raise InvalidArgumentError("", "needs a value")
+    value = getattr(message, kind)
+    if isinstance(value, str):
+        fields.text(value, kind)
+    if kind == "version_value" and not _VERSION.fullmatch(message.version_value):
+        raise InvalidArgumentError(kind, 'must be a semantic version, such as "1.2.3"')
+    return Attribute(name, value, kind == "version_value")
+
+
+def _read_link(peer: str, score: int) -> tuple[str, int]:
+    return peer, fields.number(score, "", 0, fields.INT32_MAX)
+
+
+def _read_device(message: pb.Device) -> Device:
+    has = message.HasField
+    compute = message.compute_milli if has("compute_milli") else WHOLE
+    return Device(
+        fields.name(message.id, "id"),
+        fields.optional_name(message.model, "model"),
+        fields.byte_count(message.memory_bytes, "memory_bytes"),
+        fields.number(compute, "compute_milli", 0, _MAX_COMPUTE_MILLI, _MILLI),
+        fields.number(message.share_slots, "share_slots", 0, fields.INT32_MAX)
+        if has("share_slots")
+        else None,
+        message.unhealthy,
+        message.numa_node if has("numa_node") else None,
+        tuple(fields.entries(message.link_scores, "link_scores", _read_link, limits.MAX_DEVICES)),
+        tuple(
+            fields.entries(message.attributes, "attributes", _read_attribute, limits.MAX_ATTRIBUTES)
+        ),
+        fields.amounts(message.capacities, "capacities"),
+    )
+
+
+def read_device_list(message: pb.DeviceList) -> DeviceList:
+    return _parse_device_list(message.SerializeToString())
+
+
+@lru_cache(maxsize=64)
+def _parse_device_list(data: bytes) -> DeviceList:
+    """Cached, so that a fleet of like machines shares one list."""
+    message = pb.DeviceList.FromString(data)
+    driver = fields.name(message.driver, "driver")
+    devices = fields.each(message.devices, "devices", _read_device, limits.MAX_DEVICES)
+    fields.unique([device.id for device in devices], "devices", "id")
+    return DeviceList(driver, tuple(sorted(devices, key=lambda device: device.id)))
+
+
+def _attribute_message(attribute: Attribute) -> pb.Attribute:
+    match attribute.value:
+        case bool(value):
+            return pb.Attribute(bool_value=value)
+        case int(value):
+            return pb.Attribute(int_value=value)
+        case value if attribute.is_version:
+            return pb.Attribute(version_value=value)
+        case value:
+            return pb.Attribute(string_value=value)
+
+
+def write_device_list(out: pb.DeviceList, devices: DeviceList) -> None:
+    out.driver = devices.driver
+    for device in devices.devices:
+        out.devices.add(
+            id=device.id,
+            model=device.model,
+            memory_bytes=device.memory_bytes,
+            compute_milli=device.compute_milli,
+            share_slots=device.share_slots,
+            unhealthy=device.unhealthy,
+            numa_node=device.numa_node,
+            link_scores=dict(device.link_scores),
+            attributes={each.name: _attribute_message(each) for each in device.attributes},
+            capacities=dict(device.capacities),
+        )
+
+
+def _read_share(message: pb.DeviceShare) -> Share:
+    return Share(
+        fields.byte_count(message.memory_bytes, "memory_bytes"),
+        fields.number(message.memory_milli, "memory_milli", 0, WHOLE, _MILLI),
+        fields.number(message.compute_milli, "compute_milli", 0, WHOLE, _MILLI),
+    )
+
+
+def _read_cel(expression: str) -> str:
+    fields.text(expression, "", limits.MAX_SELECTOR_LENGTH)
+    if problem := selector_problem(expression):
+        raise InvalidArgumentError("", f"does not compile: {problem}")
+    return expression
+
+
+def _read_selectors(expressions: Sequence[str]) -> tuple[str, ...]:
+    return fields.each(expressions, "selectors", _read_cel, limits.MAX_RULES)
+
+
+def _read_count(message: pb.DeviceRequest) -> int | None:
+    if message.HasField("count"):
+        return fields.number(message.count, "count", 1, limits.MAX_DEVICES, "devices")
+    return None if message.all else 1
+
+
+def _read_request(message: pb.DeviceRequest) -> DeviceRequest:
+    if "/" in message.name:
+        raise InvalidArgumentError("name", 'must not contain "/"')
+    if message.first_available:
+        for field, _ in message.ListFields():
+            if field.name not in ("name", "first_available"):
+                raise InvalidArgumentError(field.name, "cannot be set beside first_available")
+    has_share = message.HasField("share")
+    return DeviceRequest(
+        name=fields.optional_name(message.name, "name"),
+        driver=fields.optional_name(message.driver, "driver"),
+        count=_read_count(message),
+        share=fields.inside("share", _read_share, message.share) if has_share else None,
+        models=fields.names(message.models, "models"),
+        excluded_models=fields.names(message.excluded_models, "excluded_models"),
+        match_model_substrings=message.match_model_substrings,
+        device_ids=fields.names(message.device_ids, "device_ids"),
+        excluded_device_ids=fields.names(message.excluded_device_ids, "excluded_device_ids"),
+        same_numa_node=message.same_numa_node,
+        device_class=fields.optional_name(message.device_class, "device_class"),
+        selectors=_read_selectors(message.selectors),
+        first_available=_named(message.first_available, "first_available", _read_alternative),
+        startup_step=fields.number(message.startup_step, "startup_step", 0, limits.MAX_RULES),
+        keeps_running=message.keeps_running,
+    )
+
+
+def _read_alternative(message: pb.DeviceRequest) -> DeviceRequest:
+    if message.first_available:
+        raise InvalidArgumentError("first_available", "alternatives do not nest")
+    return _read_claim_request(message)
+
+
+def _read_claim_request(message: pb.DeviceRequest) -> DeviceRequest:
+    if message.startup_step or message.keeps_running:
+        field = "startup_step" if message.startup_step else "keeps_running"
+        raise InvalidArgumentError(field, "is only for a task's own plain requests")
+    return _read_request(message)
+
+
+def _named(
+    messages: Sequence[pb.DeviceRequest],
+    field: str,
+    read: Callable[[pb.DeviceRequest], DeviceRequest],
+) -> tuple[DeviceRequest, ...]:
+    requests = fields.each(messages, field, read, limits.MAX_DEVICE_REQUESTS)
+    named = tuple(replace(each, name=each.name or str(i)) for i, each in enumerate(requests))
+    fields.unique([each.name for each in named], field)
+    return named
+
+
+def read_requests(messages: Sequence[pb.DeviceRequest]) -> tuple[DeviceRequest, ...]:
+    return _named(messages, "devices", _read_request)
+
+
+def request_message(request: DeviceRequest) -> pb.DeviceRequest:
+    if request.first_available:
+        alternatives = map(request_message, request.first_available)
+        return pb.DeviceRequest(name=request.name, first_available=alternatives)
+    message = pb.DeviceRequest(
+        name=request.name,
+        driver=request.driver,
+        models=request.models,
+        excluded_models=request.excluded_models,
+        match_model_substrings=request.match_model_substrings,
+        device_ids=request.device_ids,
+        excluded_device_ids=request.excluded_device_ids,
+        same_numa_node=request.same_numa_node,
+        device_class=request.device_class,
+        selectors=request.selectors,
+        startup_step=request.startup_step,
+        keeps_running=request.keeps_running,
+    )
+    if request.count is None:
+        message.all = True
+    else:
+        message.count = request.count
+    if share := request.share:
+        message.share.SetInParent()
+        message.share.compute_milli = share.compute_milli
+        if share.memory_bytes:
+            message.share.memory_bytes = share.memory_bytes
+        elif share.memory_milli:
+            message.share.memory_milli = share.memory_milli
+    return message
+
+
+def _read_grant(message: pb.DeviceGrant) -> DeviceGrant:
+    return DeviceGrant(
+        fields.name(message.driver, "driver"),
+        fields.name(message.device_id, "device_id"),
+        fields.text(message.request, "request"),
+        fields.optional_name(message.claim, "claim"),
+        message.exclusive,
+        fields.byte_count(message.memory_bytes, "memory_bytes"),
+        fields.number(message.compute_milli, "compute_milli", 0, _MAX_COMPUTE_MILLI, _MILLI),
+    )
+
+
+def read_grants(messages: Sequence[pb.DeviceGrant]) -> tuple[DeviceGrant, ...]:
+    return fields.each(messages, "devices", _read_grant, limits.MAX_DEVICES)
+
+
+def write_grants(
+    out: "RepeatedCompositeFieldContainer[pb.DeviceGrant]", grants: Sequence[DeviceGrant]
+) -> None:
+    for grant in grants:
+        out.add(
+            driver=grant.driver,
+            device_id=grant.device_id,
+            request=grant.request,
+            claim=grant.claim,
+            exclusive=grant.exclusive,
+            memory_bytes=grant.memory_bytes,
+            compute_milli=grant.compute_milli,
+        )
+
+
+def read_device_class(message: pb.DeviceClass) -> DeviceClass:
+    return DeviceClass(fields.name(message.name, "name"), _read_selectors(message.selectors))
+
+
+def write_device_class(out: pb.DeviceClass, device_class: DeviceClass) -> None:
+    out.name = device_class.name
+    out.selectors.extend(device_class.selectors)
+
+
+def read_claim(message: pb.Claim) -> Claim:
+    namespace, name = fields.namespace(message.namespace), fields.name(message.name, "name")
+    requests = _named(message.requests, "requests", _read_claim_request)
+    known = {each.name for each in requests}
+    known |= {f"{each.name}/{other.name}" for each in requests for other in each.first_available}
+
+    def read_constraint(constraint: pb.MatchConstraint) -> MatchConstraint:
+        bound = fields.names(constraint.requests, "requests")
+        if unknown := [each for each in bound if each not in known]:
+            raise InvalidArgumentError("requests", f"the claim has no request {unknown[0]!r}")
+        return MatchConstraint(fields.name(constraint.attribute, "attribute"), bound)
+
+    if message.devices and not message.node:
+        raise InvalidArgumentError("node", "is required with devices")
+    return Claim(
+        namespace,
+        name,
+        requests,
+        fields.each(message.constraints, "constraints", read_constraint, limits.MAX_RULES),
+        fields.optional_name(message.node, "node"),
+        tuple(replace(grant, claim=name) for grant in read_grants(message.devices)),
+    )
+
+
+def write_claim(out: pb.Claim, claim: Claim) -> None:
+    out.namespace = claim.namespace
+    out.name = claim.name
+    out.node = claim.node
+    out.requests.extend(map(request_message, claim.requests))
+    for constraint in claim.constraints:
+        out.constraints.add(attribute=constraint.attribute, requests=constraint.requests)
+    write_grants(out.devices, claim.devices)

@@ -1,0 +1,216 @@
+"""Tasks, and the messages that hold them: workloads, assignments, plans and reports."""
+
+from collections.abc import Collection
+from functools import lru_cache
+
+from schedsvc.codec import common, fields
+from schedsvc.codec.devices import read_grants, write_grants
+from schedsvc.codec.shapes import read_shape, shape_bytes
+from schedsvc.model import limits
+from schedsvc.model.allocation import Assignment, Event, Report
+from schedsvc.model.base import DEFAULT, Steps
+from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.model.plan import Group, Plan, Stop
+from schedsvc.model.task import DEFAULT_TERMS, Shape, Task, Terms
+from schedsvc.model.workload import Topology, WorkloadSpec
+from schedsvc.v1 import allocation_pb2, scheduler_service_pb2
+from schedsvc.v1 import task_pb2 as pb
+
+_MAX_CACHED_SPECS = 8192
+_MAX_CACHED_SPEC_BYTES = 8192
+
+
+class TaskReader:
+    """Knows the server's policies, and reads each distinct spec only once."""
+
+    def __init__(self, node_policies: Collection[str]) -> None:
+        self._policies = node_policies
+        self._cached_shape = lru_cache(_MAX_CACHED_SPECS)(self._parse_shape)
+
+    def _parse_shape(self, data: bytes) -> Shape:
+        shape = read_shape(pb.TaskSpec.FromString(data))
+        if shape.node_policy and shape.node_policy not in self._policies:
+            known = ", ".join(sorted(self._policies))
+            raise InvalidArgumentError("node_policy", f"must be one of {known}")
+        return shape
+
+    def shape(self, spec: pb.TaskSpec) -> Shape:
+        data = spec.SerializeToString()
+        small = len(data) <= _MAX_CACHED_SPEC_BYTES
+        return self._cached_shape(data) if small else self._parse_shape(data)
+
+    def task(self, message: pb.Task) -> Task:
+        return Task(
+            fields.name(message.name, "name"),
+            fields.inside("spec", self.shape, message.spec),
+            message.canary,
+            fields.text(message.reference, "reference"),
+        )
+
+    def workload(self, message: pb.Workload) -> WorkloadSpec:
+        tasks = fields.each(message.tasks, "tasks", self.task, limits.MAX_BATCH)
+        if not tasks:
+            raise InvalidArgumentError("tasks", "needs at least one")
+        name = message.name
+        if len(tasks) > 1:
+            fields.unique([task.key for task in tasks], "tasks")
+            name = name or tasks[0].key
+        topology = None
+        if message.HasField("topology"):
+            topology = fields.inside("topology", _read_topology, message.topology)
+        return WorkloadSpec(name and workload_name(name, "name"), tasks, _terms(message), topology)
+
+    def assignment(self, message: allocation_pb2.Assignment) -> Assignment:
+        return Assignment(
+            fields.inside("task", self.task, message.task),
+            fields.optional_name(fields.name(message.node, "node"), "node"),
+            read_grants(message.devices),
+            message.workload and workload_name(message.workload, "workload"),
+            _terms(message),
+        )
+
+    def report(self, message: allocation_pb2.AllocationReport) -> Report:
+        identifier = fields.name(message.id, "id")
+        event = fields.member(Event, message.event, "event")
+        assignment = start_ms = None
+        if message.HasField("assignment"):
+            if event not in (Event.RUNNING, Event.STOPPING):
+                raise InvalidArgumentError("assignment", "goes only with RUNNING or STOPPING")
+            assignment = fields.inside("assignment", self.assignment, message.assignment)
+        if message.HasField("start_time_unix_ms"):
+            start_ms = fields.number(
+                message.start_time_unix_ms, "start_time_unix_ms", 0, limits.MAX_TIME_UNIX_MS
+            )
+        healthy = message.healthy if message.HasField("healthy") else None
+        text = fields.text(message.message, "message")
+        return Report(identifier, event, assignment, healthy, text, start_ms)
+
+    def fact(self, message: allocation_pb2.AllocationReport) -> Report:
+        """A report that says in full what runs where."""
+        if not message.HasField("assignment"):
+            raise InvalidArgumentError("assignment", "is required")
+        return self.report(message)
+
+    def _operation(self, message: scheduler_service_pb2.Operation) -> Assignment | Stop:
+        action = message.WhichOneof("action")
+        if action is None:
+            raise InvalidArgumentError("", "needs place, stop or evict")
+        if action == "place":
+            return fields.inside("place", self.assignment, message.place)
+        stop = message.evict if action == "evict" else message.stop
+        return Stop(
+            fields.name(stop.allocation_id, f"{action}.allocation_id"),
+            action == "evict",
+            fields.text(stop.message, f"{action}.message"),
+        )
+
+    def _group(self, message: scheduler_service_pb2.Group) -> Group:
+        if not message.operations:
+            raise InvalidArgumentError("operations", "needs at least one")
+        reserve_ms = None
+        if message.HasField("reserve_ms"):
+            if message.may_wait:
+                raise InvalidArgumentError("may_wait", "cannot be set beside reserve_ms")
+            reserve_ms = fields.duration(message.reserve_ms, "reserve_ms")
+        steps = fields.each(message.operations, "operations", self._operation, limits.MAX_BATCH)
+        return Group(steps, message.may_wait, reserve_ms)
+
+    def plan(self, message: scheduler_service_pb2.Plan) -> Steps[Plan]:
+        groups = yield from fields.batch(message.groups, "plan.groups", self._group)
+        based_on = None
+        if message.HasField("based_on"):
+            based_on = fields.inside("plan.based_on", common.read_revision, message.based_on)
+        return Plan(tuple(groups), message.all_at_once, message.priority, based_on)
+
+
+def workload_name(value: str, field: str) -> str:
+    """It may be a task's "namespace/name", and so longer than other names."""
+    return fields.name(value, field, 2 * limits.MAX_NAME_LENGTH + 1)
+
+
+def _terms(holder: pb.Workload | allocation_pb2.Assignment) -> Terms:
+    if not holder.HasField("terms"):
+        return DEFAULT_TERMS
+    return fields.inside("terms", read_terms, holder.terms)
+
+
+def read_terms(message: pb.Terms) -> Terms:
+    return _parse_terms(message.SerializeToString())
+
+
+@lru_cache(maxsize=1024)
+def _parse_terms(data: bytes) -> Terms:
+    message = pb.Terms.FromString(data)
+    has = message.HasField
+    return Terms(
+        fields.optional_name(message.queue, "queue", DEFAULT),
+        message.priority,
+        fields.number(message.min_tasks, "min_tasks", 1, limits.MAX_BATCH)
+        if has("min_tasks")
+        else None,
+        message.non_preemptible,
+        message.never_preempts,
+        fields.duration(message.max_runtime_ms, "max_runtime_ms")
+        if has("max_runtime_ms")
+        else None,
+    )
+
+
+@lru_cache(maxsize=1024)
+def terms_bytes(terms: Terms) -> bytes:
+    return pb.Terms(
+        queue=terms.queue,
+        priority=terms.priority,
+        min_tasks=terms.min_tasks,
+        non_preemptible=terms.non_preemptible,
+        never_preempts=terms.never_preempts,
+        max_runtime_ms=terms.max_runtime_ms,
+    ).SerializeToString()
+
+
+def _read_topology(message: pb.Topology) -> Topology | None:
+    required = fields.optional_name(message.required_level, "required_level")
+    preferred = fields.optional_name(message.preferred_level, "preferred_level")
+    named = tuple(dict.fromkeys(filter(None, (required, preferred))))
+    most = limits.MAX_TOPOLOGY_LEVELS
+    levels = fields.each(message.levels, "levels", lambda level: fields.name(level, ""), most)
+    if not named:
+        if levels:
+            raise InvalidArgumentError("", "needs required_level or preferred_level")
+        return None
+    if len(set(levels)) != len(levels):
+        raise InvalidArgumentError("levels", "names a level twice")
+    if levels and tuple(level for level in levels if level in named) != named:
+        problem = "must hold required_level and then preferred_level, where those are set"
+        raise InvalidArgumentError("levels", problem)
+    return Topology(levels or named, required, preferred)
+
+
+def write_task(out: pb.Task, task: Task) -> None:
+    out.name = task.name
+    out.canary = task.canary
+    out.reference = task.reference
+    out.spec.MergeFromString(shape_bytes(task.shape))
+
+
+def write_plan(out: scheduler_service_pb2.Plan, plan: Plan) -> None:
+    out.all_at_once = plan.all_at_once
+    out.priority = plan.priority
+    if plan.based_on:
+        out.based_on.epoch, out.based_on.number = plan.based_on.epoch, plan.based_on.number
+    for group in plan.groups:
+        operations = out.groups.add(may_wait=group.may_wait, reserve_ms=group.reserve_ms).operations
+        for operation in group.operations:
+            _write_operation(operations.add(), operation)
+
+
+def _write_operation(out: scheduler_service_pb2.Operation, operation: Assignment | Stop) -> None:
+    if isinstance(operation, Stop):
+        stop = out.evict if operation.evict else out.stop
+        stop.allocation_id, stop.message = operation.allocation_id, operation.message
+        return
+    write_task(out.place.task, operation.task)
+    write_grants(out.place.devices, operation.devices)
+    out.place.node = operation.node
+    out.place.workload = operation.workload
+    out.place.terms.MergeFromString(terms_bytes(operation.terms))

@@ -1,0 +1,1 @@
+"""The one writer: it applies changes, makes them durable and tells watchers."""

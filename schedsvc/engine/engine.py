@@ -1,0 +1,97 @@
+"""Puts the engine together."""
+
+import asyncio
+from collections.abc import Callable
+
+from schedsvc.engine.controller import Controller
+from schedsvc.engine.extensions import installed_rules
+from schedsvc.engine.heartbeats import Heartbeats
+from schedsvc.engine.journal import Journal
+from schedsvc.engine.leadership import Leadership
+from schedsvc.engine.options import EngineOptions
+from schedsvc.engine.retention import Retention
+from schedsvc.engine.upkeep import Promises, Reservations
+from schedsvc.engine.write import Write
+from schedsvc.engine.writer import Writer
+from schedsvc.model.errors import UnavailableError
+from schedsvc.state.cluster import Cluster
+from schedsvc.store import Store
+
+
+class Engine:
+    def __init__(self, store: Store, options: EngineOptions) -> None:
+        self.options = options
+        self.rules = installed_rules(options.default_node_policy)
+        self.journal = Journal(store, options)
+        self.heartbeats = Heartbeats()
+        self.on_serving_change: list[Callable[[bool], None]] = []
+        self.writer: Writer | None = None
+        self._leadership = Leadership(store, self.journal, options.advertise)
+        self._task: asyncio.Task[None] | None = None
+
+    def _controllers(self) -> list[Controller]:
+        return [
+            Promises(self.rules),
+            Reservations(),
+            self.heartbeats,
+            Retention(self.options),
+        ]
+
+    async def start(self) -> None:
+        """Returns once it serves, or stands by for another server."""
+        self._task = asyncio.create_task(self._leadership.run(self._serve))
+        settled = asyncio.create_task(self._leadership.settled.wait())
+        try:
+            await asyncio.wait([self._task, settled], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            settled.cancel()
+        if self._task.done():
+            self._task.result()
+
+    async def wait_failed(self) -> None:
+        """Raises what ended the engine for good."""
+        assert self._task is not None
+        await asyncio.shield(self._task)
+
+    async def stop(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+
+    async def _serve(self) -> None:
+        writer = Writer(self.journal, self._controllers(), self.options)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.journal.run())
+                tasks.create_task(writer.run())
+                self._set_writer(writer)
+        finally:
+            self._set_writer(None)
+
+    def _set_writer(self, writer: Writer | None) -> None:
+        self.writer = writer
+        self.journal.feed.wake()
+        for listener in self.on_serving_change:
+            listener(writer is not None)
+
+    @property
+    def serving(self) -> bool:
+        return self.writer is not None
+
+    def _serving_writer(self) -> Writer:
+        if self.writer is None:
+            raise UnavailableError("this server is not serving", self._leadership.leader)
+        return self.writer
+
+    @property
+    def durable(self) -> Cluster:
+        """The last durable state, whether or not this server is serving."""
+        return self.journal.durable
+
+    def read(self) -> Cluster:
+        """The state that a read is answered from. It never changes."""
+        self._serving_writer()
+        return self.journal.durable
+
+    async def write(self, write: Write) -> bytes:
+        return await self._serving_writer().submit(write)

@@ -1,0 +1,25 @@
+"""Runs long work without holding up the event loop."""
+
+import asyncio
+from time import perf_counter
+from typing import TypeVar
+
+from schedsvc.model.base import Steps
+
+T = TypeVar("T")
+
+SLICE_SECONDS = 0.004
+"""A call needs several turns of the loop, and waits this long at each while long work runs."""
+
+
+async def drive(steps: Steps[T]) -> T:
+    pause_at = perf_counter() + SLICE_SECONDS
+    try:
+        while True:
+            next(steps)
+            if perf_counter() > pause_at:
+                await asyncio.sleep(0)
+                pause_at = perf_counter() + SLICE_SECONDS
+    except StopIteration as end:
+        result: T = end.value
+        return result

@@ -1,0 +1,153 @@
+"""SchedulerService."""
+
+from collections.abc import AsyncIterator
+
+from schedsvc.codec import fields
+from schedsvc.codec.allocations import write_outcome, write_placements
+from schedsvc.codec.common import write_rejection, write_revision, write_summary
+from schedsvc.codec.devices import write_grants
+from schedsvc.codec.tasks import read_terms, workload_name
+from schedsvc.engine import spans
+from schedsvc.engine.pacing import drive
+from schedsvc.engine.write import check_epoch
+from schedsvc.model import limits
+from schedsvc.model.allocation import Allocation
+from schedsvc.model.base import Steps
+from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.model.plan import Refusal
+from schedsvc.model.rejection import Remedy
+from schedsvc.placement import filtering
+from schedsvc.placement.plugins.holds import hold_checks
+from schedsvc.placement.verify import apply_plan
+from schedsvc.planning.schedule import schedule
+from schedsvc.server.servicers.base import BaseServicer, Shared, read_names, stamped
+from schedsvc.server.servicers.cycles import Cycles, OpenCycle
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+from schedsvc.state.load import Horizon
+from schedsvc.v1 import scheduler_service_pb2 as pb
+
+_HORIZONS = {
+    pb.PHASE_UNSPECIFIED: Horizon.NOW,
+    pb.PHASE_ALLOCATE: Horizon.NOW,
+    pb.PHASE_RESERVE: Horizon.EMPTY,
+}
+_Applied = tuple[list[Allocation], dict[int, Refusal]]
+
+
+class SchedulerServicer(BaseServicer):
+    service = pb.DESCRIPTOR.services_by_name["SchedulerService"]
+
+    def __init__(self, shared: Shared, cycles: Cycles) -> None:
+        super().__init__(shared)
+        self.cycles = cycles
+
+    async def pre_filter(self, request: pb.PreFilterRequest) -> pb.PreFilterResponse:
+        if not request.HasField("task"):
+            raise InvalidArgumentError("task", "is required")
+        if request.phase not in _HORIZONS:
+            raise InvalidArgumentError("phase", f"has the unknown value {request.phase}")
+        shape = fields.inside("task.spec", self.tasks.shape, request.task.spec)
+        workload = request.workload and workload_name(request.workload, "workload")
+        terms = fields.inside("terms", read_terms, request.terms)
+        cluster, rules = self.engine.read(), self.engine.rules
+        reply = stamped(pb.PreFilterResponse, cluster)
+        with spans.phase("prefilter"):
+            cycle = rules.cycle(shape, _HORIZONS[request.phase])
+            rejection = filtering.never_fits(cluster, rules, shape)
+            candidates = frozenset() if rejection else cycle.candidates(cluster)
+        if rejection:
+            write_summary(reply.rejection, rejection)
+        if candidates is None:
+            reply.all_nodes.SetInParent()
+        else:
+            reply.node_set.SetInParent()
+            reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
+        reply.cycle_id = self.cycles.open(OpenCycle(cycle, workload, terms))
+        reply.ttl_ms = self.cycles.ttl_ms
+        return reply
+
+    async def filter(self, request: pb.FilterRequest) -> pb.FilterResponse:
+        reply = pb.FilterResponse()
+        with spans.phase("filter"):
+            await drive(self._filter(request, reply))
+        return reply
+
+    async def stream_filter(
+        self, requests: AsyncIterator[pb.StreamFilterRequest]
+    ) -> AsyncIterator[pb.StreamFilterResponse]:
+        # One span for the stream: a span for each node would cost more than judging it.
+        with spans.phase("filter"):
+            async for request in requests:
+                reply = pb.StreamFilterResponse()
+                try:
+                    await drive(self._filter(request.request, reply.response))
+                except InvalidArgumentError as error:
+                    raise error.within("request") from None
+                yield reply
+
+    def _filter(self, request: pb.FilterRequest, reply: pb.FilterResponse) -> Steps[None]:
+        max_fits = fields.number(request.max_fits, "max_fits", 0, fields.INT32_MAX)
+        max_misses = fields.number(request.max_rejections, "max_rejections", 0, fields.INT32_MAX)
+        names = None
+        if request.HasField("nodes"):
+            fields.bounded(request.nodes.names, "nodes.names", limits.MAX_BATCH)
+            names = sorted(set(request.nodes.names))
+        cluster = self.engine.read()
+        opened = self.cycles.use(fields.name(request.cycle_id, "cycle_id"))
+        cycle, now_ms = opened.cycle, self.engine.options.clock()
+        reserving = cycle.horizon is Horizon.EMPTY
+        holds = () if reserving else hold_checks(cluster, opened.workload, opened.terms, now_ms)
+        verdicts = filtering.judge(cluster, cycle, holds, names, max_fits, max_misses)
+        write_revision(reply.revision, cluster)
+        reply.feasible.extend(verdicts.feasible)
+        if verdicts.summary:
+            write_summary(reply.summary, verdicts.summary)
+        for name, score in verdicts.best:
+            fit = reply.fits.add(node=name, score=score)
+            write_grants(fit.devices, filtering.devices_on(cluster, cycle, name))
+            yield
+        if max_misses:
+            misses = filtering.nearest_misses(cluster, cycle, holds, verdicts.rejected, max_misses)
+            for name, rejection in (yield from misses):
+                write_rejection(reply.rejections.add(node=name).rejection, rejection)
+                yield
+
+    async def end_cycle(self, request: pb.EndCycleRequest) -> pb.EndCycleResponse:
+        for identifier in await read_names(request.cycle_ids, "cycle_ids"):
+            self.cycles.close(identifier)
+        return stamped(pb.EndCycleResponse, self.engine.read())
+
+    async def submit_plan(self, request: pb.SubmitPlanRequest) -> bytes:
+        if not request.HasField("plan"):
+            raise InvalidArgumentError("plan", "is required")
+        plan = await drive(self.tasks.plan(request.plan))
+
+        def act(draft: Draft, manager: str) -> Steps[_Applied]:
+            check_epoch(draft.cluster, plan.based_on.epoch if plan.based_on else "")
+            return apply_plan(draft, self.engine.rules, plan, manager)
+
+        reply_type = pb.SubmitPlanResponse
+        return await self.write(request, plan, act, reply_type, _write_applied, plan.priority)
+
+    async def schedule(self, request: pb.ScheduleRequest) -> bytes:
+        workloads = await drive(fields.batch(request.workloads, "workloads", self.tasks.workload))
+        return await self.write(
+            request,
+            (workloads, request.preempt),
+            lambda draft, manager: schedule(draft, self.engine.rules, workloads, manager),
+            pb.ScheduleResponse,
+            lambda reply, outcome, _: write_outcome(reply, outcome),
+        )
+
+
+def _write_applied(reply: pb.SubmitPlanResponse, applied: _Applied, _: Cluster) -> None:
+    placed, refused = applied
+    write_placements(reply.placements, placed)
+    for index, refusal in refused.items():
+        rejected = reply.rejected.add(
+            group_index=index,
+            operation_index=refusal.operation_index,
+            retry_could_help=refusal.rejection.remedy is not Remedy.NONE,
+        )
+        write_rejection(rejected.rejection, refusal.rejection)

@@ -1,0 +1,106 @@
+"""Gathers a Sync stream, and has it applied once it is complete."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from schedsvc.codec import fields, stored
+from schedsvc.codec.allocations import write_live_allocation
+from schedsvc.codec.common import read_revision
+from schedsvc.codec.devices import read_claim, read_device_class
+from schedsvc.codec.events import WATCHED, Cursor, cursor_text
+from schedsvc.codec.nodes import read_namespace, read_node
+from schedsvc.engine.pacing import drive
+from schedsvc.engine.sync import SyncResult, Truth, sync
+from schedsvc.engine.write import check_caller
+from schedsvc.model import limits
+from schedsvc.model.allocation import Report
+from schedsvc.model.base import Steps
+from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.model.plan import Revision
+from schedsvc.server.servicers.base import BaseServicer, caller_of, stamped
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+from schedsvc.v1 import cluster_service_pb2 as pb
+
+
+class _Gathered:
+    def __init__(self, servicer: BaseServicer) -> None:
+        self.truth = Truth()
+        self.fingerprint = 0
+        """The same for the same records, in any order and however they were split up."""
+        self._count = 0
+        self._readers: dict[str, Callable[[Any], Any]] = {
+            "nodes": read_node,
+            "allocations": servicer.tasks.fact,
+            "claims": read_claim,
+            "device_classes": read_device_class,
+            "namespaces": read_namespace,
+        }
+
+    def add(self, message: pb.SyncRequest) -> Steps[None]:
+        for field, read in self._readers.items():
+            known = getattr(self.truth, field)
+            values = yield from fields.batch(getattr(message, field), field, read)
+            self._count += len(values)
+            if self._count > limits.MAX_SYNC_RECORDS:
+                problem = f"a sync holds at most {limits.MAX_SYNC_RECORDS} records"
+                raise InvalidArgumentError(field, problem)
+            for index, value in enumerate(values):
+                key = value.id if isinstance(value, Report) else value.key
+                if key in known:
+                    raise InvalidArgumentError(f"{field}[{index}]", f"repeats {key!r}")
+                known[key] = value
+                self.fingerprint ^= int.from_bytes(stored.digest(value))
+                yield
+
+
+async def _gather(
+    servicer: BaseServicer, requests: AsyncIterator[pb.SyncRequest]
+) -> tuple[pb.SyncHeader, _Gathered]:
+    gathered, header = _Gathered(servicer), None
+    async for message in requests:
+        if message.HasField("header") != (header is None):
+            raise InvalidArgumentError("header", "must be in the first message, and in no other")
+        header = message.header if header is None else header
+        await drive(gathered.add(message))
+        if message.complete:
+            if await anext(requests, None) is not None:
+                raise InvalidArgumentError("complete", "must be in the last message")
+            return header, gathered
+    raise InvalidArgumentError("complete", "the stream ended without it, and changed nothing")
+
+
+async def receive_sync(servicer: BaseServicer, requests: AsyncIterator[pb.SyncRequest]) -> bytes:
+    opened_at = Revision(servicer.engine.read().epoch, servicer.engine.read().revision)
+    header, gathered = await _gather(servicer, requests)
+    caller = fields.inside("header", caller_of, header)
+    given = None
+    if header.HasField("as_of"):
+        given = fields.inside("header.as_of", read_revision, header.as_of)
+
+    def act(draft: Draft, manager: str) -> Steps[SyncResult]:
+        return sync(draft, gathered.truth, given or opened_at, manager)
+
+    if not header.dry_run:
+        body = (given, gathered.fingerprint.to_bytes(16))
+        return await servicer.write(header, body, act, pb.SyncResponse, _write_result)
+    cluster = servicer.engine.read()
+    check_caller(cluster, caller)
+    result = await drive(act(Draft(cluster, servicer.engine.options.clock()), caller.manager))
+    reply = stamped(pb.SyncResponse, cluster)
+    _write_result(reply, result, cluster)
+    return reply.SerializeToString()
+
+
+def _write_result(reply: pb.SyncResponse, result: SyncResult, cluster: Cluster) -> None:
+    reply.cursor = cursor_text(Cursor(cluster.epoch, cluster.revision))
+    for kind, watched in WATCHED.items():
+        if difference := result.differences.get(kind):
+            lists = {name: sorted(keys) for name, keys in vars(difference).items()}
+            reply.differences.add(kind=watched.kind, **lists)
+    # The same commit may have promoted or withdrawn some of these.
+    for known in result.unacknowledged:
+        if allocation := cluster.allocations.get(known.id):
+            write_live_allocation(reply.unacknowledged.add(), allocation, cluster)
+    for allocation in result.stopping:
+        write_live_allocation(reply.stopping.add(), allocation, cluster)
