@@ -4,7 +4,7 @@ from schedsvc.model.errors import ServiceError
 
 
 class StartupError(ServiceError):
-    """The server cannot start with these settings. The text says why, and holds no secret."""
+    """The server cannot start, or cannot go on. The text says why, and holds no secret."""
 
 
 class UnauthenticatedError(ServiceError):

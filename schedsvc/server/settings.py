@@ -49,7 +49,7 @@ def _setting(default: Any, group: str, value: str, description: str, **bounds: A
 
 
 def _limit(default: int, description: str) -> Any:
-    return _setting(default, "Limits", "N", description, ge=1, le=1_000_000_000)
+    return _setting(default, "Limits", "N", description, ge=1, le=2**40)
 
 
 class Settings(BaseSettings):
@@ -65,6 +65,9 @@ class Settings(BaseSettings):
     store: SecretStr = _setting(
         "sqlite:///schedsvc.db", "Basics", "URL", "sqlite:///FILE or postgresql://USER@HOST/DB."
     )
+    default_node_policy: str | None = _setting(
+        None, "Basics", "NAME", "The scorer for tasks that name none, such as binpack or spread."
+    )
     shutdown_grace_seconds: float = _setting(
         10, "Basics", "SECONDS", "How long calls may take to finish after SIGTERM.", ge=0, le=3600
     )
@@ -72,7 +75,7 @@ class Settings(BaseSettings):
     cell: str = _setting(
         "default", "Replicas", "NAME", "The cell to serve, among those in a PostgreSQL database."
     )
-    advertise: str | None = _setting(
+    advertise: Annotated[_Address | None, NoDecode] = _setting(
         None, "Replicas", "ADDR", "Where standbys send clients while this server leads."
     )
     lease_seconds: float = _setting(
@@ -103,6 +106,15 @@ class Settings(BaseSettings):
     max_reports: int = _limit(4096, "Heartbeat and ReportAllocations calls in progress.")
     max_streams: int = _limit(1024, "Open Sync and StreamFilter streams.")
     max_watchers: int = _limit(1024, "Open Watch streams.")
+    max_queued_writes: int = _limit(1024, "Plans and other writes that wait for their turn.")
+    max_cycles: int = _limit(10_000, "Open cycles. The least recently used makes way.")
+    cycle_ttl_ms: int = _limit(60_000, "How long a cycle lasts without use.")
+    max_watch_events: int = _limit(200_000, "Recent events, kept for watches to resume from.")
+    max_receipts: int = _limit(100_000, "Request ids that are remembered.")
+    max_receipt_bytes: int = _limit(64 << 20, "The size of the replies remembered with them.")
+    receipt_retention_ms: int = _limit(3_600_000, "How long a request id is remembered.")
+    max_tombstones: int = _limit(100_000, "Deletions that are remembered for Sync.")
+    snapshot_min_log_bytes: int = _limit(16 << 20, "The log size below which it is not compacted.")
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = _setting(
         "info", "Observability", "LEVEL", "debug (a line for every call), info, warning or error."

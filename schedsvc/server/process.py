@@ -1,0 +1,72 @@
+"""Runs a server as the whole of a process, until it is told to stop."""
+
+import asyncio
+import signal
+import sys
+import threading
+
+import structlog
+import uvloop
+
+from schedsvc.server.errors import StartupError
+from schedsvc.server.logs import configure_logs
+from schedsvc.server.server import Server
+from schedsvc.server.settings import Settings
+from schedsvc.server.tracing import configure_tracing
+from schedsvc.store import StoreError
+
+log = structlog.get_logger()
+
+# The store's thread and gRPC's wait this long for the interpreter while the loop is busy.
+_SWITCH_INTERVAL_SECONDS = 0.0005
+_FLUSH_SECONDS = 3.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def run(settings: Settings) -> None:
+    """Serves until SIGTERM or SIGINT. Raises StartupError if it cannot."""
+    configure_logs(settings.log_level, settings.log_format)
+    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+    tracing = configure_tracing()
+    try:
+        uvloop.run(_serve(settings))
+    finally:
+        if tracing:
+            # A collector that is down must not hold up the exit.
+            flush = threading.Thread(target=tracing.shutdown, daemon=True)
+            flush.start()
+            flush.join(_FLUSH_SECONDS)
+
+
+async def _serve(settings: Settings) -> None:
+    server = Server(settings)
+    running = asyncio.create_task(_start_and_run(server))
+    loop = asyncio.get_running_loop()
+
+    def stop(received: signal.Signals) -> None:
+        log.info("stopping", signal=received.name)
+        for number in _STOP_SIGNALS:  # A second signal ends the process at once, which is safe.
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+        running.cancel()
+
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, stop, number)
+    try:
+        await asyncio.wait([running])
+    finally:
+        await server.stop()
+    if not running.cancelled():
+        running.result()
+    log.info("stopped")
+
+
+async def _start_and_run(server: Server) -> None:
+    await server.start()
+    try:
+        await server.engine.wait_failed()
+    except StoreError as error:
+        raise StartupError(str(error)) from None
+    except Exception:
+        log.exception("the engine failed")
+        raise StartupError("the engine failed; a restart recovers from the store") from None
