@@ -9,7 +9,7 @@ STUBS_OUT ?= .
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help run test lint format stubs docs fresh clean
+.PHONY: help run test bench lint format stubs docs fresh clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -20,6 +20,9 @@ run: $(VENV)/.runtime ## Serve on 127.0.0.1:50051, with the state in schedsvc.db
 
 test: $(VENV)/.dev ## Run the tests
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+bench: $(VENV)/.dev ## Measure beside kube-scheduler; ARGS=--help lists the benchmarks
+	$(BIN)/python -m schedsvc_tools.bench $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and layers
 	$(BIN)/ruff check

@@ -23,6 +23,7 @@ BENCHMARKS = {
     "postgres": "throughput:postgres",
     "tracing": "throughput:tracing",
     "packing": "packing:packing",
+    "bridge": "kubernetes:bridge",
 }
 
 
@@ -47,6 +48,7 @@ class CannotRunError(Exception):
 class Run:
     """The settings of one run of the suite."""
 
+    selected: tuple[str, ...] = tuple(BENCHMARKS)
     scale: float = 1.0
     with_peer: bool = True
     openb: Path | None = None

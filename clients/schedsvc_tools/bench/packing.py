@@ -1,0 +1,68 @@
+"""GPU packing on Alibaba's cluster-trace-gpu-v2023, by the protocol of Weng et al. (ATC 2023)."""
+
+import itertools
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from schedsvc_tools.bench.suite import CannotRunError, Row, Run
+from schedsvc_tools.errors import ToolError
+from schedsvc_tools.local_server import LocalServer
+from schedsvc_tools.replay.run import replay
+from schedsvc_tools.replay.trace import Pod, TraceNode, gpu_capacity, read_nodes, read_pods
+
+_TARGETS = {"default": 96.0, "gpushare100": 87.8, "gpuspec33": 94.0}
+_BASELINE = "fgd"
+_SEEDS = 5
+_INFLATED_LOAD = 1.3
+_LAST_LOAD = 1.02
+"""Nothing that arrives later bears on the figure at 100%."""
+
+
+def packing(run: Run) -> Iterator[Row]:
+    if run.openb is None:
+        raise CannotRunError("give the folder of the trace with --openb")
+    nodes = read_nodes(run.openb / "openb_node_list_gpu_node.csv")
+    nodes = nodes[:: max(1, round(1 / run.scale))]
+    seeds = range(run.scaled(_SEEDS))
+    note = (
+        f"The share of {len(nodes):,} nodes' GPUs that is allocated when the arrived load is 100%: "
+        f"the mean of seeds 0 to {seeds[-1]}, with the default policy. FGD runs seed 0 only."
+    )
+    for name, target in _TARGETS.items():
+        pods = read_pods(run.openb / f"openb_pod_list_{name}.csv")
+        runs = [arrivals(pods, gpu_capacity(nodes), seed) for seed in seeds]
+        ours = [_allocation(nodes, each, "") for each in runs]
+        mean, baseline = statistics.fmean(ours), _allocation(nodes, runs[0], _BASELINE)
+        measured = f"{mean:.2f}%; seed 0 {ours[0]:.2f}%, and with FGD {baseline:.2f}%"
+        yield Row(f"Packing, {name}", measured, f"{target}%", mean >= target, note)
+
+
+def arrivals(pods: Sequence[Pod], capacity: int, seed: int) -> list[Pod]:
+    """The pods shuffled, then thinned or topped up with copies to 130% of the GPU capacity."""
+    rng = random.Random(seed)
+    by_name = sorted(pods, key=lambda pod: pod.name)
+    order = list(by_name)
+    rng.shuffle(order)
+    wanted, total = _INFLATED_LOAD * capacity, sum(pod.demand for pod in pods)
+    if not total:
+        raise ToolError("no pod of the trace asks for a GPU")
+    if total >= wanted:
+        while total > wanted:
+            total -= order.pop(rng.randrange(len(order))).demand
+        return order
+    while total + min((copy := rng.choice(by_name)).demand, copy.gpu_milli) <= wanted:
+        total += copy.demand
+        order.append(replace(copy, name=f"{copy.name}-copy-{len(order)}"))
+    return order
+
+
+def _allocation(nodes: Sequence[TraceNode], pods: Sequence[Pod], policy: str) -> float:
+    loads = itertools.accumulate(pod.demand for pod in pods)
+    last = _LAST_LOAD * gpu_capacity(nodes)
+    needed = [pod for pod, load in zip(pods, loads, strict=True) if load - pod.demand <= last]
+    with LocalServer() as server, server.client() as client:
+        outcome = replay(client, nodes, needed, policy=policy)
+    # On a very small fleet, one pod can carry the load past the 100% mark.
+    return outcome.allocation_at(100) or outcome.percent(outcome.curve[-1].allocated)
