@@ -2,6 +2,7 @@ import json
 from dataclasses import dataclass
 
 import pytest
+from structlog.testing import capture_logs
 
 from schedsvc.cli.main import main
 
@@ -34,7 +35,8 @@ def cli(capsys):
 
     def run(*arguments):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
+        # An in-process server's log lines are not the command's output.
+        with capture_logs(), pytest.raises(SystemExit) as end:
             main([str(argument) for argument in arguments])
         return Ran(end.value.code, *capsys.readouterr())
 

@@ -1,0 +1,18 @@
+"""Runs the Python examples of docs/client.md, in order, against one server."""
+
+import functools
+import io
+import re
+from pathlib import Path
+
+PAGE = Path(__file__).parents[2] / "docs" / "client.md"
+
+
+def test_the_examples_print_what_they_say(server):
+    examples = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
+    assert examples
+    printed = io.StringIO()
+    names = {"print": functools.partial(print, file=printed)}
+    for example in examples:
+        exec(example.replace("127.0.0.1:50051", server.address), names)
+    assert printed.getvalue().splitlines() == re.findall(r"# -> (.*)", "".join(examples))
