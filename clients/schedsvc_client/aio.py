@@ -93,10 +93,14 @@ class AsyncClient(Methods, Awaits):
             except StopIteration as end:
                 result: T = end.value
                 return result
-            attempts = self._attempts()
-            with self._span(call.rpc) as metadata:
-                retrying = AsyncRetrying(**attempts.policy())
-                reply = await retrying(self._attempt, call, attempts, metadata)
+            reply = await self._send(call)
+
+    async def _send(self, call: Call) -> Any:
+        attempts = self._attempts()
+        with self._span(call.rpc) as metadata:
+            with suppress(SchedsvcError):
+                return await self._attempt(call, attempts, metadata)
+            return await AsyncRetrying(**attempts.policy())(self._attempt, call, attempts, metadata)
 
     async def _attempt(self, call: Call, attempts: Attempts, metadata: object) -> Any:
         with attempts as timeout:

@@ -88,9 +88,14 @@ class Client(Methods, Blocks):
             except StopIteration as end:
                 result: T = end.value
                 return result
-            attempts = self._attempts()
-            with self._span(call.rpc) as metadata:
-                reply = Retrying(**attempts.policy())(self._attempt, call, attempts, metadata)
+            reply = self._send(call)
+
+    def _send(self, call: Call) -> Any:
+        attempts = self._attempts()
+        with self._span(call.rpc) as metadata:
+            with suppress(SchedsvcError):
+                return self._attempt(call, attempts, metadata)
+            return Retrying(**attempts.policy())(self._attempt, call, attempts, metadata)
 
     def _attempt(self, call: Call, attempts: Attempts, metadata: object) -> Any:
         with attempts as timeout:

@@ -69,10 +69,15 @@ class Attempts:
         self._timeout = timeout
         self._attempt_timeout = attempt_timeout
         self._connect_timeout = connect_timeout
+        self._failure: SchedsvcError | None = None
+        self._unjudged: SchedsvcError | None = None
         self.address = router.current
 
     def __enter__(self) -> float:
         """Picks `address`, and returns the seconds that this attempt may take."""
+        if (error := self._unjudged) is not None:
+            self._unjudged = None
+            raise error
         self.address = self._router.current
         return min(self._attempt_timeout, self._timeout - self._elapsed())
 
@@ -82,10 +87,16 @@ class Attempts:
         if failure is None:
             self._router.has_answered = True
         elif isinstance(failure, grpc.RpcError):
-            raise self._note(from_rpc_error(failure)) from None
+            self._failure = self._note(from_rpc_error(failure))
+            raise self._failure from None
 
     def policy(self) -> dict[str, Any]:
-        """The arguments of tenacity's `Retrying` and `AsyncRetrying`."""
+        """The arguments of tenacity's `Retrying` and `AsyncRetrying`.
+
+        Tenacity costs a good part of a whole call, so the first attempt may be made without it.
+        Its failure is then raised again, as tenacity's first.
+        """
+        self._unjudged = self._failure
         return {"retry": _should_retry, "wait": self._wait, "stop": self._stop, "reraise": True}
 
     def _note(self, error: SchedsvcError) -> SchedsvcError:
