@@ -46,7 +46,8 @@ def grants_of(claim: Claim) -> list[DeviceGrant]:
 
 
 def needs_of(cluster: Cluster, shape: Shape) -> Needs | Rejection:
-    held, unallocated = [], []
+    held: list[Claim] = []
+    unallocated: list[Claim] = []
     for key in dict.fromkeys(shape.claim_keys):
         claim = cluster.claims.get(key)
         if claim is None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from schedsvc.model.device import UNUSED, WHOLE, Device, Share
+from schedsvc.model.device import UNUSED, WHOLE, Device, DeviceUse, Share
 from schedsvc.placement.devices.asks import MIB, DeviceLists, closed_drivers
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -72,10 +72,23 @@ def device_layout(table: NodeTable) -> DeviceLayout:
     return table.view("device layout", DeviceLayout)
 
 
+def free_percent(device: Device, use: DeviceUse) -> int:
+    """The part of a device that new work could get: the smaller of its memory and compute."""
+    if device.unhealthy or use.exclusive_grants:
+        return 0
+    if not use.grants:
+        return 100
+    if device.share_slots is not None and use.grants >= device.share_slots:
+        return 0
+    memory, compute = device.memory_bytes or 1, device.compute_milli or 1
+    taken = max(-(-100 * use.memory_bytes // memory), -(-100 * use.compute_milli // compute), 1)
+    return max(100 - taken, 0)
+
+
 class DeviceRoom(View):
     """What each device has left. The rows of `values` are named by the constants."""
 
-    MEMORY, COMPUTE, SIZE, IDLE, OPEN = range(5)
+    MEMORY, COMPUTE, SIZE, IDLE, OPEN, PERCENT = range(6)
 
     def __init__(self, horizon: Horizon) -> None:
         self._horizon, self.static = horizon, horizon is Horizon.EMPTY
@@ -83,7 +96,7 @@ class DeviceRoom(View):
     def build(self, table: NodeTable) -> None:
         self._starts = device_layout(table).starts
         cells = [cell for node in table.states for cell in self._read(node)]
-        self.values = np.array(cells, np.int64).reshape(-1, 5).T.copy()
+        self.values = np.array(cells, np.int64).reshape(-1, 6).T.copy()
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
         starts = device_layout(table).starts
@@ -93,7 +106,7 @@ class DeviceRoom(View):
         at = [place for row in rows for place in range(starts[row], starts[row + 1])]
         if at:
             cells = [cell for row in rows for cell in self._read(table.states[row])]
-            self.values[:, at] = np.array(cells, np.int64).reshape(-1, 5).T
+            self.values[:, at] = np.array(cells, np.int64).reshape(-1, 6).T
 
     def _read(self, node: NodeState) -> Iterator[int]:
         """MEMORY is -1 if a device takes no more shares; COMPUTE is the most that one may have."""
@@ -110,6 +123,7 @@ class DeviceRoom(View):
                     memory = -1 if full or use.exclusive_grants else memory - use.memory_bytes
                     memory, compute = max(memory, -1), max(min(free, compute - 1), 0)
                 yield from (memory, compute, device.memory_bytes, use is UNUSED, is_open)
+                yield free_percent(device, use)
 
     def admitting(self, share: Share | None) -> Mask:
         """The devices that have room for a share, or are idle. As `Seat.admits`."""

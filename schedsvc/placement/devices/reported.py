@@ -109,7 +109,9 @@ def _make_do(
         driver = like.key[0] if like else request.driver or request.device_class or _UNKNOWN
         while len(seats) < needed:
             placeholders += 1
-            seats.append(_seat(option, driver, f"{_UNKNOWN}-{placeholders}", like and like.device))
+            seats.append(
+                _seat(option, driver, f"{_UNKNOWN}-{placeholders}", like.device if like else None)
+            )
         yield option, seats
 
 

@@ -76,7 +76,8 @@ class Estimator:
     def cost(self, device_size: int) -> int:
         """`device_size` bounds a device's texts, and the number of its attributes."""
         facts = (device_size,) * 3
-        scope = {"device.driver": facts[:1], "device.attributes": facts, "device.capacity": facts}
+        maps = itertools.product(("device", "lookup"), ("attributes", "capacity"))
+        scope = {"device.driver": facts[:1]} | {".".join(name): facts for name in maps}
         return _estimate(self._root, scope)[1]
 
 

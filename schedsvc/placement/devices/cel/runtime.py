@@ -15,6 +15,10 @@ from schedsvc.placement.devices.cel.cost import MAX_COST, USUAL_SIZE, Estimator
 
 _MAX_MESSAGE = 300
 _INDEX_LITERAL = re.compile(r"""\[\s*["']([^"']*)["']\s*\]""")
+_TEXT_OR_LOOKUP = re.compile(
+    r"""//.*|[rR]"[^"]*"|[rR]'[^']*'|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+    r"|(?<![\w.])device(?=(\.attributes|\.capacity)\s*\[(?!\?))"
+)
 _STATUS = re.compile(r"^[A-Z_]+: (ERROR: )?(<input>:)?|\s*\[[A-Z_]+\]$")
 _TOO_COSTLY = "it could exceed the cost limit"
 
@@ -64,6 +68,8 @@ def _environment() -> cel.Env:
             "device.driver": cel.Type.STRING,
             "device.attributes": by_domain(cel.Type.DYN),
             "device.capacity": by_domain(cel.Type.BYTES),
+            "lookup.attributes": by_domain(cel.Type.DYN),
+            "lookup.capacity": by_domain(cel.Type.BYTES),
         },
         extensions=[
             ext_bindings.ExtBindings(),
@@ -90,18 +96,13 @@ class Program:
             return _TOO_COSTLY
         facts = _by_domain(driver, [(each.name, _value_of(each)) for each in attributes])
         amounts = _by_domain(driver, [(name, values.whole_quantity(n)) for name, n in capacities])
-        result = self._run(driver, facts, amounts)
-        if isinstance(result, str):
-            # Looking up an unknown domain gives an empty map, although `in` does not find it.
-            blank: dict[str, Any] = {domain: {} for domain in (driver, *self._domains)}
-            result = self._run(driver, blank | facts, blank | amounts)
-        return result
-
-    def _run(self, driver: str, attributes: object, capacity: object) -> bool | str:
+        blank: dict[str, Any] = {domain: {} for domain in (driver, *self._domains)}
         data = {
             "device.driver": driver,
-            "device.attributes": attributes,
-            "device.capacity": capacity,
+            "device.attributes": facts,
+            "device.capacity": amounts,
+            "lookup.attributes": blank | facts,
+            "lookup.capacity": blank | amounts,
         }
         try:
             result = self._expression.eval(data=data)
@@ -134,8 +135,11 @@ def _message(error: object) -> str:
 @lru_cache(maxsize=1024)
 def compile_selector(text: str) -> Program | str:
     """The program, or what is wrong with the text."""
+    # Indexing by an unknown domain gives an empty map, although `in` does not find that domain.
+    # The runtime has no such map, so indexing goes to a padded twin, whose name is as long.
+    padded = _TEXT_OR_LOOKUP.sub(lambda match: "lookup" if match[1] else match[0], text)
     try:
-        expression = _environment().compile(text)
+        expression = _environment().compile(padded)
     except RuntimeError as error:
         return _message(error)
     if expression.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
