@@ -33,6 +33,10 @@ class RunningServer:
     def transport(self):
         return self._server.transport
 
+    @property
+    def metrics_address(self):
+        return self._server.metrics_address
+
     def start(self, **changes):
         self._options |= changes
         given = {k: v for k, v in self._options.items() if k in Settings.model_fields}
@@ -68,7 +72,8 @@ class RunningServer:
     def audit(self):
         """Recounts the durable state, whatever credentials the server asks for."""
         if self.running:
-            assert self.call(lambda: finish(audit(self.engine.durable))).drift == []
+            drift = self.call(lambda: finish(audit(self.engine.durable))).drift
+            assert not drift, "\n".join(drift)
 
     def close(self):
         for client in self._clients:
