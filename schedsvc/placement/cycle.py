@@ -137,6 +137,8 @@ def summary_of(nodes: int, counts: Sequence[tuple[Rejection, int]]) -> Summary:
 class _Ranking(View):
     """What the local checks and scores say of every node."""
 
+    reads_forecasts = True
+
     def __init__(self, checks: Sequence[Check], scores: Sequence[Score]) -> None:
         self._checks, self._scores = checks, scores
 

@@ -62,7 +62,7 @@ class Score(ABC):
     """
 
     local = False
-    """As for a check."""
+    """As for a check. The forecasts' outlooks may be read too."""
 
     @abstractmethod
     def rate(self, cluster: Cluster, node: NodeState) -> float:

@@ -13,6 +13,7 @@ from schedsvc.placement import lifecycle
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import missing_queue, over_quota
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon, claim_footprint
@@ -195,6 +196,7 @@ def apply_plan(
         innocent = Refusal(0, PLAN_REJECTED)
         return [], {index: refused.get(index, innocent) for index in range(len(plan.groups))}
     draft.adopt(trial)
+    note_arrivals(draft, [allocation.task.shape for allocation in placed])
     return placed, refused
 
 

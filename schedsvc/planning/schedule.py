@@ -10,6 +10,7 @@ from schedsvc.model.task import Task
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.scorers.waste.arrivals import noting_arrivals
 from schedsvc.placement.verify import place
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -19,7 +20,7 @@ def schedule(
     draft: Draft, rules: Rules, workloads: Sequence[WorkloadSpec], manager: str
 ) -> Steps[Outcome]:
     outcome = Outcome()
-    for workload in workloads:
+    for workload in noting_arrivals(draft, workloads):
         lone = len(workload.tasks) == 1 and workload.terms.min_tasks is None
         trial = draft if lone else draft.trial()
         placed, unplaced = [], []

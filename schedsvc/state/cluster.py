@@ -12,6 +12,7 @@ from schedsvc.model.base import DEFAULT, Record
 from schedsvc.model.bookkeeping import Manager, Receipt, Tombstone, Watermark
 from schedsvc.model.change import Change, Edit, Removal
 from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.forecast import ArrivalCount, Forecast
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
@@ -47,6 +48,8 @@ class Cluster(msgspec.Struct, eq=False):
     receipts: "Map[str, Receipt]" = EMPTY
     tombstones: "Map[str, Tombstone]" = EMPTY
     watermarks: "Map[str, Watermark]" = EMPTY
+    arrivals: "Map[str, ArrivalCount]" = EMPTY
+    forecasts: "Map[str, Forecast]" = EMPTY
 
     # Derived from it.
     nodes: "Map[str, NodeState]" = EMPTY
@@ -156,6 +159,8 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | Non
     Receipt: ("receipts", None),
     Tombstone: ("tombstones", None),
     Watermark: ("watermarks", None),
+    ArrivalCount: ("arrivals", None),
+    Forecast: ("forecasts", derive.from_definition),
 }
 """Each kind of record: the field that holds it, and what updates the state derived from it."""
 

@@ -47,7 +47,7 @@ def from_node(cluster: "Cluster", old: Node | None, new: Node | None) -> None:
 
 
 def from_definition(cluster: "Cluster", _old: Record | None, _new: Record | None) -> None:
-    """A namespace or device class changes no node, but the table has to look again."""
+    """A namespace, device class or forecast changes no node, but the table has to look again."""
     cluster.trail = extend_trail(cluster.trail, "")
 
 

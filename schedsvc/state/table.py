@@ -81,6 +81,8 @@ class View(ABC):
     values: NDArray[Any]
     static = False
     """It reads only what nodes report, not what is placed on them."""
+    reads_forecasts = False
+    """It is dropped when an outlook changes."""
     clock = 0
 
     @abstractmethod
@@ -166,6 +168,7 @@ class NodeTable:
     def __init__(self) -> None:
         self.trail: Trail | None = None
         self._definitions: tuple[object, object] = (None, None)
+        self._outlooks: dict[str, object] = {}
         self._reset([])
 
     def _reset(self, states: list[NodeState]) -> None:
@@ -196,6 +199,15 @@ class NodeTable:
         ):
             self._definitions = (cluster.namespaces, cluster.device_classes)
             self.views.clear()
+        if cluster.forecasts or self._outlooks:
+            self._follow_forecasts()
+
+    def _follow_forecasts(self) -> None:
+        outlooks: dict[str, object] = {k: v.outlook for k, v in self.cluster.forecasts.items()}
+        if outlooks != self._outlooks:
+            for key in [key for key, view in self.views.items() if view.reads_forecasts]:
+                del self.views[key]
+        self._outlooks = outlooks
 
     def _take(self, names: Iterable[str]) -> bool:
         """Take over the named nodes. False if one of them has come or gone."""

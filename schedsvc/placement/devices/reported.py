@@ -45,7 +45,9 @@ def reported_claim_grants(cluster: Cluster, claim: Claim) -> tuple[DeviceGrant, 
     """The grants to record for a claim that is reported as allocated, perhaps with no devices."""
     if not claim.devices:
         return ()
-    return _grants(cluster, claim.node, Shape(), [claim], [], tuple(grants_of(claim)))
+    grants = _grants(cluster, claim.node, Shape(), [claim], [], tuple(grants_of(claim)))
+    named = {grant.key for grant in claim.devices}
+    return tuple(grant for grant in grants if grant.key in named)
 
 
 def _grants(

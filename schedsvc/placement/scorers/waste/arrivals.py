@@ -1,0 +1,228 @@
+"""Counts the tasks that ask for devices, and keeps the ledger's forecasts up to date."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from schedsvc.model.device import Device, DeviceRequest
+from schedsvc.model.forecast import (
+    PAIRED_RESOURCES,
+    Appetite,
+    ArrivalCount,
+    Forecast,
+    Mix,
+    Need,
+    Outlook,
+)
+from schedsvc.model.task import Shape
+from schedsvc.model.workload import WorkloadSpec
+from schedsvc.placement.devices.asks import ask_of
+from schedsvc.placement.plugins.resources import free_column
+from schedsvc.placement.scorers.waste import fleet
+from schedsvc.placement.scorers.waste.tables import FINE, TABLE_DEVICES, usable_table
+from schedsvc.state.draft import Draft
+from schedsvc.state.load import Horizon
+from schedsvc.state.table import NodeTable
+
+MAX_NEEDS = 512
+MAX_ARRIVALS = 16_384
+"""At this many, all counts are halved, so the history follows a workload that changes."""
+_WORKLOADS_PER_NOTE = 25
+_MIX_GROWTH = 1.5
+_PRICINGS_PER_FLEET = 100
+_MIN_ARRIVALS_PER_PRICING = 8
+_MAX_PIECES = 96
+_MAX_CELLS = 256
+_CELLS_PER_DEVICE = 12
+_MAX_LARGE_NEEDS = 16
+_MAX_MODEL_SETS = 32
+
+Counts = Mapping[Need, int]
+
+
+def main_request(shape: Shape) -> tuple[DeviceRequest, int] | None:
+    """The request that stands for a task, and how many devices its driver is asked for in all."""
+    choices = [(each.first_available or (each,))[0] for each in shape.devices]
+    lasting = [each for each in choices if each.keeps_running or not each.startup_step]
+    if not choices:
+        return None
+    main = max(lasting or choices, key=lambda each: each.count or TABLE_DEVICES)
+    alike = [each for each in lasting if (each.driver, each.share) == (main.driver, main.share)]
+    return main, sum(each.count or TABLE_DEVICES for each in alike or (main,))
+
+
+def note_arrivals(draft: Draft, shapes: Iterable[Shape]) -> None:
+    """Count tasks that have just been placed, turned away or enqueued.
+
+    A draft that has changed nothing else stays empty, so a refused request writes nothing.
+    """
+    asking = [shape for shape in shapes if shape.devices]
+    if not (asking and draft.changes):
+        return
+    table, needs = draft.cluster.table(), Counter[tuple[str, Need]]()
+    for shape, count in Counter(asking).items():
+        main = main_request(shape)
+        assert main is not None
+        if named := _need_of(shape, fleet.stock_of(table, main[0].driver).kinds):
+            needs[named] += count
+    for (name, need), count in needs.items():
+        known = draft.cluster.arrivals.get(name)
+        draft.put(ArrivalCount(name, need, count + (known.count if known else 0)))
+    if needs:
+        _renew_forecasts(draft, {need.driver for _, need in needs})
+
+
+def noting_arrivals(draft: Draft, workloads: Sequence[WorkloadSpec]) -> Iterator[WorkloadSpec]:
+    """The workloads in turn, each few counted once they have been dealt with."""
+    for start in range(0, len(workloads), _WORKLOADS_PER_NOTE):
+        few = workloads[start : start + _WORKLOADS_PER_NOTE]
+        yield from few
+        note_arrivals(draft, [task.shape for workload in few for task in workload.tasks])
+
+
+@lru_cache(maxsize=2048)
+def _need_of(shape: Shape, kinds: tuple[tuple[str, Device], ...]) -> tuple[str, Need] | None:
+    """The need with its name in the ledger, or None if no device of the fleet could meet it."""
+    main = main_request(shape)
+    assert main is not None
+    request, count = main
+    ask = ask_of(request, request.name)
+    usable = [
+        device
+        for driver, device in kinds
+        if ask.accepts_model(device.model) and ask.seat(driver, device).fits_alone
+    ]
+    if not usable:
+        return None
+    models = {device.model for device in usable}
+    confined = models != {device.model for _, device in kinds}
+    resources = dict(shape.resources)
+    need = Need(
+        request.driver,
+        count,
+        fleet.percent_of(request.share, usable[0]),
+        tuple(_coarse(resources.get(name, 0)) for name in PAIRED_RESOURCES),
+        tuple(sorted(models)) if confined else (),
+    )
+    models_mark = zlib.crc32("\n".join(need.models).encode())
+    return f"{need.driver} {count}x{need.percent} {need.amounts} {models_mark:x}", need
+
+
+def _coarse(amount: int) -> int:
+    """Rounded down by at most 3%, so that tasks which differ by little count together."""
+    spare_bits = max(amount.bit_length() - 6, 0)
+    return amount >> spare_bits << spare_bits
+
+
+def _renew_forecasts(draft: Draft, drivers: set[str]) -> None:
+    records = draft.cluster.arrivals
+    if len(records) > MAX_NEEDS or sum([each.count for each in records.values()]) > MAX_ARRIVALS:
+        _forget(draft)
+    for driver in sorted(drivers):
+        ours = [each for each in draft.cluster.arrivals.values() if each.need.driver == driver]
+        if ours:
+            _renew_forecast(draft, driver, ours)
+
+
+def _forget(draft: Draft) -> None:
+    records = sorted(draft.cluster.arrivals.values(), key=lambda each: (-each.count, each.name))
+    total = sum(each.count for each in records)
+    divisor = 1 << (total // (MAX_ARRIVALS + 1)).bit_length()
+    for rank, record in enumerate(records):
+        if rank >= MAX_NEEDS * 7 // 8 or record.count < divisor:
+            draft.remove(record)
+        elif divisor > 1:
+            draft.put(record, count=record.count // divisor)
+    remembered = {each.need.driver for each in draft.cluster.arrivals.values()}
+    for driver in sorted(set(draft.cluster.forecasts) - remembered):
+        draft.remove(draft.cluster.forecasts[driver])
+
+
+def _renew_forecast(draft: Draft, driver: str, records: list[ArrivalCount]) -> None:
+    table, old = draft.cluster.table(), draft.cluster.forecasts.get(driver)
+    total = sum([each.count for each in records])
+    interval = max(
+        fleet.stock_of(table, driver).size // _PRICINGS_PER_FLEET, _MIN_ARRIVALS_PER_PRICING
+    )
+    same_mix = old and old.mixed_at <= total < old.mixed_at * _MIX_GROWTH
+    if old and same_mix and abs(total - old.priced_at) < interval:
+        return
+    counts = {each.need: each.count for each in sorted(records, key=lambda each: each.name)}
+    mix = old.outlook.mix if old and same_mix else _mix(table, driver, counts)
+    usable = fleet.usable_column(table, driver, Horizon.LATER, usable_table(mix.fractions))
+    models = fleet.nodes_by_model(table, driver)
+    by_model = np.bincount(models.values, usable, len(models.distinct)).tolist()
+    free = {m: u / FINE for m, u in zip(models.distinct, by_model, strict=True) if m is not None}
+    # The free devices for each percent of a device that has been asked for.
+    scale = int(usable.sum()) / FINE / sum(need.demand * n for need, n in counts.items())
+    outlook = Outlook(
+        driver, mix, _large_needs(table, driver, counts, scale), _prices(counts, free, scale)
+    )
+    if old and outlook == old.outlook:
+        outlook = old.outlook
+    draft.put(Forecast(outlook, old.mixed_at if old and same_mix else total, total))
+
+
+def _mix(table: NodeTable, driver: str, counts: Counts) -> Mix:
+    fractions = Counter[int]()
+    for need, count in counts.items():
+        if need.percent < 100:
+            fractions[need.percent] += count * need.count
+    equipped = fleet.nodes_by_model(table, driver).where(lambda model: model is not None)
+    appetites = [
+        _appetite(counts, at, int(free_column(table, name, Horizon.EMPTY)[equipped].max(initial=0)))
+        for at, name in enumerate(PAIRED_RESOURCES)
+    ]
+    return Mix(tuple(sorted(fractions.items())), tuple(appetites))
+
+
+def _appetite(counts: Counts, resource: int, largest_node: int) -> Appetite:
+    asked = sum(need.amounts[resource] * count for need, count in counts.items())
+    per_device = 100 * asked // sum(need.demand * count for need, count in counts.items())
+    cell = max(per_device // _CELLS_PER_DEVICE, 1)
+    cells = min(largest_node // cell + 1, _MAX_CELLS)
+    pieces = Counter[tuple[int, int]]()
+    for need, count in counts.items():
+        taken = min(round(need.amounts[resource] / need.count / cell), cells)
+        pieces[5 * round(need.percent / 5), taken] += count * need.count
+    commonest = pieces.most_common(_MAX_PIECES)
+    return Appetite(cell, cells, tuple(sorted((*piece, count) for piece, count in commonest)))
+
+
+def _scarcity(expected: float, supply: float) -> int:
+    """In thousandths, and in steps, so that the outlook does not change for nothing."""
+    return 1000 if expected >= supply else round(40 * expected / supply) ** 2 * 1000 // 40**2
+
+
+def _large_needs(
+    table: NodeTable, driver: str, counts: Counts, scale: float
+) -> tuple[tuple[Need, int], ...]:
+    """How tight the supply of idle nodes is for each need of several devices."""
+    large = Counter({need: need.demand * n for need, n in counts.items() if need.count > 1})
+    if not large:
+        return ()
+    idle = fleet.idle_nodes(table, driver, Horizon.LATER)
+    numbers = np.bincount(idle.values, minlength=len(idle.distinct)).tolist()
+    nodes = [(node, n) for node, n in zip(idle.distinct, numbers, strict=True) if node and n]
+    scarcities = [
+        (need, _scarcity(demand * scale, sum(node.capacity_for(need) * n for node, n in nodes)))
+        for need, demand in large.most_common(_MAX_LARGE_NEEDS)
+    ]
+    return tuple(sorted(pair for pair in scarcities if pair[1]))
+
+
+def _prices(counts: Counts, free: Mapping[str, float], scale: float) -> tuple[tuple[str, int], ...]:
+    """A model is as scarce as the tightest of the sets of models that it is asked for in."""
+    confined = Counter[frozenset[str]]()
+    for need, count in counts.items():
+        if need.models:
+            confined[frozenset(need.models)] += need.demand * count
+    prices: dict[str, int] = {}
+    for models, _ in confined.most_common(_MAX_MODEL_SETS):
+        demand = sum(amount for subset, amount in confined.items() if subset <= models)
+        price = _scarcity(demand * scale, sum(free.get(model, 0) for model in sorted(models)))
+        prices |= {model: max(price, prices.get(model, 0)) for model in models}
+    return tuple(sorted(prices.items()))

@@ -1,0 +1,106 @@
+"""One driver's devices, as the policy sees them. The driver "" stands for all."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schedsvc.model.device import Device, Share
+from schedsvc.model.forecast import PAIRED_RESOURCES, Need
+from schedsvc.placement.devices.asks import share_memory
+from schedsvc.placement.devices.columns import device_layout, device_room
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Classes, Ints, NodeTable, View
+
+
+def percent_of(share: Share | None, device: Device) -> int:
+    if share is None:
+        return 100
+    memory = share_memory(share, device.memory_bytes) / (device.memory_bytes or 1)
+    compute = share.compute_milli / (device.compute_milli or 1)
+    return min(max(round(100 * max(memory, compute)), 1), 100)
+
+
+def devices_of(node: NodeState, driver: str) -> Iterator[tuple[str, Device]]:
+    for each in node.node.device_lists:
+        if driver in ("", each.driver):
+            for device in each.devices:
+                yield each.driver, device
+
+
+def model_of(driver: str, node: NodeState) -> str | None:
+    """A node with several models goes by its first."""
+    return next((device.model for _, device in devices_of(node, driver)), None)
+
+
+def nodes_by_model(table: NodeTable, driver: str) -> Classes[str | None]:
+    return table.classes(("device model", driver), partial(model_of, driver), static=True)
+
+
+class Stock(View):
+    """`values` marks the driver's devices."""
+
+    static = True
+
+    def __init__(self, driver: str) -> None:
+        self._driver = driver
+
+    def build(self, table: NodeTable) -> None:
+        layout = device_layout(table)
+        ours = [self._driver in ("", driver) for driver, _ in layout.kinds]
+        self.values = np.array(ours, np.bool_)[layout.values]
+        counts = Counter(dict(enumerate(np.bincount(layout.values[self.values]).tolist())))
+        present = sorted(+counts, key=lambda code: (-counts[code], repr(layout.kinds[code])))
+        self.kinds = tuple(layout.kinds[code] for code in present)
+        """The commonest first."""
+        self.size = counts.total()
+
+
+def stock_of(table: NodeTable, driver: str) -> Stock:
+    return table.view(("device stock", driver), lambda: Stock(driver))
+
+
+def usable_column(table: NodeTable, driver: str, horizon: Horizon, usable: Ints) -> Ints:
+    room = device_room(table, horizon)
+    per_device = usable[room.values[room.PERCENT]] * stock_of(table, driver).values
+    return device_layout(table).per_node(per_device)
+
+
+class IdleNode(NamedTuple):
+    """A node none of whose devices is in use."""
+
+    model: str
+    devices: int
+    free: tuple[int, ...]
+
+    def capacity_for(self, need: Need, beside: tuple[int, ...] | None = None) -> int:
+        """How many of its devices tasks with this need could occupy."""
+        if need.models and self.model not in need.models:
+            return 0
+        tasks = self.devices // need.count
+        for at, amount in enumerate(need.amounts):
+            if amount:
+                tasks = min(tasks, max(self.free[at] - (beside[at] if beside else 0), 0) // amount)
+        return tasks * need.count
+
+
+def free_amounts(node: NodeState, horizon: Horizon) -> list[Any]:
+    capacity, used = node.capacity, node.loads[horizon].resources
+    return [max(capacity.get(name, 0) - used.get(name, 0), 0) for name in PAIRED_RESOURCES]
+
+
+def idle_node(driver: str, horizon: Horizon, node: NodeState) -> IdleNode | None:
+    for key in node.loads[horizon].devices:
+        if driver in ("", key[0]):
+            return None
+    healthy = [device for _, device in devices_of(node, driver) if not device.unhealthy]
+    if len(healthy) < 2:
+        return None
+    return IdleNode(healthy[0].model, len(healthy), tuple(free_amounts(node, horizon)))
+
+
+def idle_nodes(table: NodeTable, driver: str, horizon: Horizon) -> Classes[IdleNode | None]:
+    return table.classes(("idle nodes", driver, horizon), partial(idle_node, driver, horizon))
