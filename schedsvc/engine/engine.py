@@ -1,6 +1,7 @@
 """Puts the engine together."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 
 from schedsvc.engine.controller import Controller
@@ -13,7 +14,6 @@ from schedsvc.engine.retention import Retention
 from schedsvc.engine.upkeep import Promises, Reservations
 from schedsvc.engine.write import Write
 from schedsvc.engine.writer import Writer
-from schedsvc.model.errors import UnavailableError
 from schedsvc.state.cluster import Cluster
 from schedsvc.store import Store
 
@@ -25,6 +25,8 @@ class Engine:
         self.journal = Journal(store, options)
         self.heartbeats = Heartbeats()
         self.on_serving_change: list[Callable[[bool], None]] = []
+        self.rejections: Counter[tuple[str, str]] = Counter()
+        """Rejected groups and unplaced tasks so far, by call and code."""
         self.writer: Writer | None = None
         self._leadership = Leadership(store, self.journal, options.advertise)
         self._task: asyncio.Task[None] | None = None
@@ -60,13 +62,14 @@ class Engine:
 
     async def _serve(self) -> None:
         writer = Writer(self.journal, self._controllers(), self.options)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.journal.run())
-                tasks.create_task(writer.run())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.journal.run())
+            try:
                 self._set_writer(writer)
-        finally:
-            self._set_writer(None)
+                await writer.run()
+            finally:
+                # With no pause after the writer's end: a write handed to it then would hang.
+                self._set_writer(None)
 
     def _set_writer(self, writer: Writer | None) -> None:
         self.writer = writer
@@ -79,8 +82,8 @@ class Engine:
         return self.writer is not None
 
     def _serving_writer(self) -> Writer:
-        if self.writer is None:
-            raise UnavailableError("this server is not serving", self._leadership.leader)
+        if self.writer is None or not self._leadership.certain:
+            raise self._leadership.refusal()
         return self.writer
 
     @property

@@ -2,9 +2,10 @@
 
 import asyncio
 import gc
+import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change, edit_of
 from schedsvc.state.cluster import Cluster
-from schedsvc.store import Chunk, Item, Position, Record, Store, StoreDamagedError
+from schedsvc.store import Chunk, Position, Record, Store, StoreDamagedError, StoreError
 
 log = structlog.get_logger()
 
@@ -40,49 +41,86 @@ def encode_commit(cluster: Cluster, changes: Sequence[Change]) -> Steps[Commit]:
     return Commit(cluster, changes, parts)
 
 
+def _replay(cluster: Cluster, data: bytes) -> Steps[dict[int, list[Change]]]:
+    """Applies stored edits, and returns the changes by revision."""
+    commits: dict[int, list[Change]] = {}
+    for revision, edits in stored.unpack(data):
+        commits.setdefault(revision, []).extend(map(cluster.apply, edits))
+        yield
+    return commits
+
+
+@contextmanager
+def _long_lived_objects() -> Iterator[None]:
+    """Spares the collector from walking a large state, while it is loaded and afterwards."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 class Journal:
     def __init__(self, store: Store, options: EngineOptions) -> None:
         self._store, self._options = store, options
         self.durable = Cluster()
         self.feed = Feed(options.max_watch_events)
+        self.on_commit: list[Callable[[float], None]] = []
+        """Each is told the seconds that a group commit took."""
         self._waiting: list[Commit] = []
         self._callbacks: deque[tuple[int, Callable[[], None]]] = deque()
         self._work = asyncio.Event()
         self._log_bytes = self._snapshot_bytes = 0
 
     async def recover(self) -> None:
-        """Make memory match the store. What was waiting to be committed is forgotten."""
+        """Make memory match the store, reading only what is new if the log reaches back that far.
+
+        What was waiting to be committed is forgotten. If this fails midway, `durable` and the feed
+        still agree, and the next call goes on from there.
+        """
         self._waiting.clear()
         self._callbacks.clear()
-        cluster = Cluster()
-        gc.disable()
         try:
-            async with aclosing(self._store.load()) as items:
-                async for item in items:
-                    cluster = await drive(self._replay(cluster, item))
+            if self.durable.epoch:
+                await self._load(Position(self.durable.epoch, self.durable.revision))
+            else:
+                with _long_lived_objects():
+                    await self._load(None)
         except stored.UnreadableError as error:
             raise StoreDamagedError(self._store.name, str(error)) from None
-        finally:
-            gc.enable()
+
+    async def _load(self, after: Position | None) -> None:
+        cluster = self.durable
+        async with aclosing(self._store.load(after)) as items:
+            async for item in items:
+                match item:
+                    case Position():
+                        self._forget(item.revision)
+                        cluster = Cluster(item.epoch, item.revision)
+                    case Chunk():
+                        await drive(_replay(cluster, item.data))
+                        self._snapshot_bytes += len(item.data)
+                    case Record():
+                        cluster = cluster.fork()
+                        commits = await drive(_replay(cluster, item.data))
+                        cluster.revision = item.last
+                        self._advance(cluster, commits.items(), len(item.data))
         self.durable = cluster
 
-    def _replay(self, cluster: Cluster, item: Item) -> Steps[Cluster]:
-        if isinstance(item, Position):
-            self._log_bytes = self._snapshot_bytes = 0
-            self.feed.restart(item.revision)
-            return Cluster(item.epoch, item.revision)
-        commits: dict[int, list[Change]] = {}
-        for revision, edits in stored.unpack(item.data):
-            commits.setdefault(revision, []).extend(map(cluster.apply, edits))
-            yield
-        if isinstance(item, Chunk):
-            self._snapshot_bytes += len(item.data)
-            return cluster
-        self._log_bytes += len(item.data)
-        cluster.revision = item.last
-        for revision, changes in commits.items():
+    def _forget(self, revision: int) -> None:
+        self.durable = Cluster()
+        self.feed.restart(revision)
+        self._log_bytes = self._snapshot_bytes = 0
+        gc.unfreeze()  # Or the state that was loaded first could never be collected.
+
+    def _advance(
+        self, cluster: Cluster, commits: Iterable[tuple[int, Sequence[Change]]], size: int
+    ) -> None:
+        self.durable = cluster
+        self._log_bytes += size
+        for revision, changes in commits:
             self.feed.add(revision, changes)
-        return cluster
 
     def append(self, commit: Commit) -> None:
         self._waiting.append(commit)
@@ -113,19 +151,24 @@ class Journal:
         commits, self._waiting = self._waiting, []
         data = stored.pack(part for commit in commits for part in commit.parts)
         last = commits[-1].cluster
+        start = time.perf_counter()
         await self._store.append(Record(commits[0].cluster.revision, last.revision, data))
-        self._log_bytes += len(data)
-        self.durable = last
-        for commit in commits:
-            self.feed.add(commit.cluster.revision, commit.changes)
+        for listener in self.on_commit:
+            listener(time.perf_counter() - start)
+        self._advance(last, ((each.cluster.revision, each.changes) for each in commits), len(data))
         self.feed.wake()
         while self._callbacks and self._callbacks[0][0] <= last.revision:
             self._callbacks.popleft()[1]()
 
     async def _snapshot(self, cluster: Cluster) -> None:
         self._snapshot_bytes = 0
-        await self._store.write_snapshot(cluster.revision, self._chunks(cluster))
-        log.info("snapshot written", revision=cluster.revision, bytes=self._snapshot_bytes)
+        try:
+            await self._store.write_snapshot(cluster.revision, self._chunks(cluster))
+        except StoreError as error:
+            # Memory still matches the store, so serving goes on. More log brings another try.
+            log.error("snapshot failed", why=str(error))
+        else:
+            log.info("snapshot written", revision=cluster.revision, bytes=self._snapshot_bytes)
 
     async def _chunks(self, cluster: Cluster) -> AsyncIterator[bytes]:
         records = cluster.records()

@@ -5,7 +5,7 @@ import os
 import sqlite3
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -182,6 +182,15 @@ class SqliteStore(Store):
     async def write_snapshot(self, revision: int, chunks: AsyncIterable[bytes]) -> None:
         self._require_lease()
         await self._compact()  # An attempt that was cut short may have left chunks.
+        try:
+            await self._save_snapshot(revision, chunks)
+        except StoreError:
+            with suppress(StoreError):  # On a disk that is nearly full, the log needs their room.
+                await self._compact()
+            raise
+        await self._compact()
+
+    async def _save_snapshot(self, revision: int, chunks: AsyncIterable[bytes]) -> None:
         [(snapshot,)] = await self._writer.fetch("SELECT snapshot + 1 FROM head")
         count = 0
         async for data in chunks:
@@ -195,7 +204,6 @@ class SqliteStore(Store):
             *(snapshot, count, revision, revision, revision),
         ):
             raise StoreError(f"no record after the last snapshot ends at revision {revision}")
-        await self._compact()
 
     async def _compact(self) -> None:
         for table, obsolete, limit in (
