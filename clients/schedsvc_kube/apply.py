@@ -21,12 +21,18 @@ _COUNTED_AS_GIVEN: tuple[type[objects.Object], ...] = (
 class Applied:
     counts: dict[str, int]
     """By what was loaded, such as "node"."""
+    removed: int
     notes: list[str]
 
 
-def apply(client: Client, given: Manifests, *, enqueue: bool = False) -> Applied:
-    """Bound pods are recorded as running. With `enqueue`, the others wait for a place."""
-    earlier = remembered.recall(client)
+def apply(
+    client: Client, given: Manifests, *, enqueue: bool = False, prune: bool = False
+) -> Applied:
+    """Bound pods are recorded as running. With `enqueue`, the others wait for a place.
+
+    With `prune`, what the manager had and the files do not have is removed.
+    """
+    earlier = remembered.Remembered() if prune else remembered.recall(client)
     manifests = earlier.manifests.overlaid(given)
     admission = Admission(manifests)
     pods = list(pods_of(manifests, all_replicas=True))
@@ -42,7 +48,11 @@ def apply(client: Client, given: Manifests, *, enqueue: bool = False) -> Applied
     inventory = Inventory(manifests, admission, bound)
     inventory.imply_namespaces(pods, earlier.namespaces)
     inventory.remember(given)
-    inventory.send(client)
+    removed = 0
+    if prune:
+        removed = inventory.replace_all(client)
+    else:
+        inventory.send(client)
     send_all(workloads(ready), client.enqueue)
 
     counts = {
@@ -53,7 +63,7 @@ def apply(client: Client, given: Manifests, *, enqueue: bool = False) -> Applied
         "claim": len(inventory.claims),
     }
     counts |= {kind.__name__: len(given.of(kind)) for kind in _COUNTED_AS_GIVEN}
-    return Applied({what: n for what, n in counts.items() if n}, notes + inventory.notes)
+    return Applied({what: n for what, n in counts.items() if n}, removed, notes + inventory.notes)
 
 
 def _placeable(candidates: list[Candidate], notes: list[str]) -> list[Candidate]:

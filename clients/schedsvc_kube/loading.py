@@ -40,10 +40,14 @@ def translated(
     return found
 
 
+def _messages(items: Iterable[Sourced[M]]) -> list[M]:
+    return [item.message for item in items]
+
+
 def send_all(items: Sequence[Sourced[M]], send: Callable[[list[M]], object]) -> None:
     for batch in batches(items, lambda item: item.message.ByteSize()):
         try:
-            send([item.message for item in batch])
+            send(_messages(batch))
         except InvalidArgumentError as error:
             raise blame(error, batch) from None
 
@@ -99,6 +103,17 @@ class Inventory:
         self._reach_other_nodes(client)
         send_all(self.claims, client.put_claims)
         send_all(self.reports, lambda reports: self._send_reports(client, reports))
+
+    def replace_all(self, client: Client) -> int:
+        """Sends it as the manager's whole truth, in one commit. Returns how many records went."""
+        reply = client.sync(
+            nodes=_messages(self.nodes),
+            allocations=[each for each in _messages(self.reports) if each.HasField("assignment")],
+            claims=_messages(self.claims),
+            device_classes=_messages(self.classes),
+            namespaces=_messages(self.namespaces),
+        )
+        return sum(len(difference.removed) for difference in reply.differences)
 
     def _node(self, given: objects.Node) -> Node:
         node = nodes.node(given, self._published.get(given.key, {}), self.notes)

@@ -1,7 +1,7 @@
 """Keeps in the service the objects that only the translation reads, such as PriorityClasses.
 
 The service knows nothing of Kubernetes, but it stores the labels of any namespace. Each object is
-kept as JSON in the labels of a namespace that no cluster can have, "kube:KIND:KEY".
+kept as JSON in the labels of a namespace that no cluster can have, "kube:KIND:NAME".
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ def as_namespaces(manifests: Manifests) -> Iterator[tuple[objects.Object, Namesp
             text = msgspec.json.encode(msgspec.structs.replace(item, metadata=metadata)).decode()
             starts = range(0, len(text), _CHUNK)
             labels = {f"json-{start:09}": text[start : start + _CHUNK] for start in starts}
-            yield item, Namespace(name=f"{prefix}:{item.key}", labels=labels)
+            yield item, Namespace(name=f"{prefix}:{item.key}".replace("/", ":"), labels=labels)
 
 
 def recall(client: Client) -> Remembered:

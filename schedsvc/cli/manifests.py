@@ -42,16 +42,20 @@ def apply(
     enqueue: Annotated[
         bool, typer.Option("--enqueue", help="Also queue the pods that have no node.")
     ] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove what this manager has and the files do not.")
+    ] = False,
 ) -> None:
     """Load Kubernetes nodes, pods and device objects into a server."""
     from schedsvc_kube.apply import apply as apply_manifests
     from schedsvc_kube.manifests import read_manifests
 
     with _refusing_bad_manifests(), connection.client() as client:
-        applied = apply_manifests(client, read_manifests(files), enqueue=enqueue)
+        applied = apply_manifests(client, read_manifests(files), enqueue=enqueue, prune=prune)
     _warn_of(applied.notes)
     counts = [_counted(count, what) for what, count in applied.counts.items()]
-    say(f"applied {', '.join(counts) or 'nothing'}")
+    removed = f"; removed {_counted(applied.removed, 'record')}" if prune else ""
+    say(f"applied {', '.join(counts) or 'nothing'}{removed}")
 
 
 @client_command

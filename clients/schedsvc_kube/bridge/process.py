@@ -29,13 +29,13 @@ class Bridge:
     async def run(self, kubeconfig: Path | None, health: tuple[str, int] | None) -> None:
         """Returns at SIGTERM or SIGINT. Stopping at any moment is safe."""
         async with connect(kubeconfig) as api, self._serving_health(health):
-            sessions = asyncio.create_task(self._run_sessions(api))
+            sessions = asyncio.create_task(self.run_sessions(api))
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, sessions.cancel)
             with contextlib.suppress(asyncio.CancelledError):
                 await sessions
 
-    async def _run_sessions(self, api: Api) -> None:
+    async def run_sessions(self, api: Api) -> None:
         pause = 0.25
         while True:
             started = time.monotonic()

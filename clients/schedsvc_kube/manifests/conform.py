@@ -74,7 +74,7 @@ def _read_text(value: Any, path: str, _: list[str]) -> str:
         return value
     if value is None:
         return ""
-    if isinstance(value, int):
+    if isinstance(value, int | float):
         return str(value).lower()
     raise _wrong(path, "text", value)
 
