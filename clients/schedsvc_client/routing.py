@@ -18,6 +18,13 @@ _SERVER_LOST = {
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
 }
+_CAUSES = {
+    "Connection refused": "connection refused",
+    "No such file": "no such socket",
+    "CERTIFICATE_VERIFY_FAILED": "its certificate has expired or is not from a trusted authority",
+    "WRONG_VERSION_NUMBER": "it does not speak TLS",
+    "Socket closed": "it closed the connection, perhaps for want of TLS or a client certificate",
+}
 _FIRST_BACKOFF_SECONDS = 0.02
 _MAX_BACKOFF_SECONDS = 1.0
 
@@ -114,8 +121,7 @@ class Attempts:
                 f"leader {error.leader}: list that address too, or use TLS"
             )
         if isinstance(error, UnavailableError) and not self._router.has_answered:
-            cause = str(error).rpartition("last error: ")[2]
-            return f"no server answers at {', '.join(self._router.addresses)} ({cause})"
+            return f"no server answers at {', '.join(self._router.addresses)}: {_cause(str(error))}"
         return f"{self.address}: {error}"
 
     def _elapsed(self) -> float:
@@ -135,6 +141,12 @@ class Attempts:
         limit = min(self._timeout, self._connect_timeout) if nobody_there else self._timeout
         # An attempt with no time to run would replace the real cause with "deadline exceeded".
         return self._elapsed() + state.upcoming_sleep + _FIRST_BACKOFF_SECONDS * 5 >= limit
+
+
+def _cause(details: str) -> str:
+    """What gRPC says of a failed connection, in short where it is a common case."""
+    known = (plain for sign, plain in _CAUSES.items() if sign in details)
+    return next(known, details.rpartition("last error: ")[2])
 
 
 def _should_retry(state: RetryCallState) -> bool:

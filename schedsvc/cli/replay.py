@@ -9,7 +9,7 @@ from schedsvc.cli.errors import CommandError
 from schedsvc.cli.options import Connection, Format, Output, own_server_command
 from schedsvc.cli.output import print_json, print_table, progress, warn
 
-_PERCENTAGES = ("arrived_load", "load_", "allocation_", "gpu_time_")
+_PERCENTAGES = ("arrived_load", "load_", "allocation_", "gpu_")
 
 
 @own_server_command

@@ -43,6 +43,7 @@ def test_pods_are_placed_in_file_order(cli, trace, tmp_path):
 def test_departures_make_room(on_server, trace, client):
     [summary] = on_server(*trace, "--timed", "-o", "json").json()
     assert (summary["unplaced"], summary["gpu_time_served"]) == (1, 100)
+    assert summary["gpu_demand_placed"] == pytest.approx(100 * 5 / 5.5, abs=0.001)
     assert summary["allocation_mean"] == pytest.approx(100 * (2.6 * 5 + 3 * 15) / 60, abs=0.001)
     assert [each.task.name for each in client.list_allocations()] == ["=rest"]
     [hurried] = on_server(*trace, "--timed", "--speedup", 2, "-o", "json").json()

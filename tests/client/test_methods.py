@@ -162,6 +162,7 @@ async def test_an_async_watch_survives_a_cancelled_read(server):
 def test_mutual_tls_and_a_token(connect, start_server, tmp_path):
     ca = certificates.authority(tmp_path, "ca")
     ours, theirs = certificates.issue(ca, "client"), certificates.issue(ca, "s", "DNS:s.example")
+    stranger = certificates.authority(tmp_path, "stranger")
     (tmp_path / "tokens").write_text("0123456789abcdef\n")
     address = start_server(
         listen="127.0.0.1:0",
@@ -174,5 +175,7 @@ def test_mutual_tls_and_a_token(connect, start_server, tmp_path):
     assert connect(address, tls=tls, token="0123456789abcdef").get_status().version
     with pytest.raises(sc.UnauthenticatedError):
         connect(address, tls=tls, token="wrong").get_status()
-    with pytest.raises(sc.UnavailableError):
+    with pytest.raises(sc.UnavailableError, match="trusted authority"):
+        connect(address, tls=sc.Tls(stranger.cert), connect_timeout=0).get_status()
+    with pytest.raises(sc.UnavailableError):  # the certificate is for another name
         connect(address, tls=sc.Tls(ca.cert, ours.cert, ours.key), connect_timeout=0).get_status()

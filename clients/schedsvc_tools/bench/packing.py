@@ -5,38 +5,54 @@ import random
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from schedsvc_tools.bench.suite import CannotRunError, Row, Run
 from schedsvc_tools.errors import ToolError
 from schedsvc_tools.local_server import LocalServer
-from schedsvc_tools.replay.run import replay
+from schedsvc_tools.replay.run import Outcome, replay
 from schedsvc_tools.replay.trace import Pod, TraceNode, gpu_capacity, read_nodes, read_pods
 
 _TARGETS = {"default": 96.0, "gpushare100": 87.8, "gpuspec33": 94.0}
 _BASELINE = "fgd"
 _SEEDS = 5
+_SPEEDUP = 10_000
 _INFLATED_LOAD = 1.3
 _LAST_LOAD = 1.02
 """Nothing that arrives later bears on the figure at 100%."""
 
 
 def packing(run: Run) -> Iterator[Row]:
-    if run.openb is None:
-        raise CannotRunError("give the folder of the trace with --openb")
-    nodes = read_nodes(run.openb / "openb_node_list_gpu_node.csv")
-    nodes = nodes[:: max(1, round(1 / run.scale))]
+    nodes = _fleet(run)
     seeds = range(run.scaled(_SEEDS))
     note = (
         f"The share of {len(nodes):,} nodes' GPUs that is allocated when the arrived load is 100%: "
         f"the mean of seeds 0 to {seeds[-1]}, with the default policy. FGD runs seed 0 only."
     )
     for name, target in _TARGETS.items():
-        pods = read_pods(run.openb / f"openb_pod_list_{name}.csv")
+        pods = read_pods(_folder(run) / f"openb_pod_list_{name}.csv")
         runs = [arrivals(pods, gpu_capacity(nodes), seed) for seed in seeds]
         ours = [_allocation(nodes, each, "") for each in runs]
         mean, baseline = statistics.fmean(ours), _allocation(nodes, runs[0], _BASELINE)
         measured = f"{mean:.2f}%; seed 0 {ours[0]:.2f}%, and with FGD {baseline:.2f}%"
         yield Row(f"Packing, {name}", measured, f"{target}%", mean >= target, note)
+
+
+def departures(run: Run) -> Iterator[Row]:
+    nodes = _fleet(run)
+    pods = read_pods(_folder(run) / "openb_pod_list_default.csv", timed=True)
+    pods = arrivals(pods, gpu_capacity(nodes), seed=0)
+    ours, theirs = (
+        _replay(nodes, pods, policy, timed=True).figures() for policy in ("", "binpack")
+    )
+    note = (
+        f"The default pod list, seed 0, with its own lifetimes and arrivals {_SPEEDUP:,} times as "
+        f"fast, so that the load peaks at {ours['load_peak']:.0f}%."
+    )
+    for name, title in (("gpu_demand_placed", "demand placed"), ("gpu_time_served", "time served")):
+        mine, baseline = ours[name] or 0, theirs[name] or 0
+        measured = f"{mine:.2f}%; binpack {baseline:.2f}%"
+        yield Row(f"With departures: GPU {title}", measured, "binpack's", mine >= baseline, note)
 
 
 def arrivals(pods: Sequence[Pod], capacity: int, seed: int) -> list[Pod]:
@@ -62,7 +78,24 @@ def _allocation(nodes: Sequence[TraceNode], pods: Sequence[Pod], policy: str) ->
     loads = itertools.accumulate(pod.demand for pod in pods)
     last = _LAST_LOAD * gpu_capacity(nodes)
     needed = [pod for pod, load in zip(pods, loads, strict=True) if load - pod.demand <= last]
-    with LocalServer() as server, server.client() as client:
-        outcome = replay(client, nodes, needed, policy=policy)
+    outcome = _replay(nodes, needed, policy)
     # On a very small fleet, one pod can carry the load past the 100% mark.
     return outcome.allocation_at(100) or outcome.percent(outcome.curve[-1].allocated)
+
+
+def _replay(
+    nodes: Sequence[TraceNode], pods: Sequence[Pod], policy: str, *, timed: bool = False
+) -> Outcome:
+    with LocalServer() as server, server.client() as client:
+        return replay(client, nodes, pods, policy=policy, timed=timed, speedup=_SPEEDUP)
+
+
+def _folder(run: Run) -> Path:
+    if run.openb is None:
+        raise CannotRunError("give the folder of the trace with --openb")
+    return run.openb
+
+
+def _fleet(run: Run) -> list[TraceNode]:
+    nodes = read_nodes(_folder(run) / "openb_node_list_gpu_node.csv")
+    return nodes[:: round(1 / run.scale)]

@@ -23,6 +23,7 @@ BENCHMARKS = {
     "postgres": "throughput:postgres",
     "tracing": "throughput:tracing",
     "packing": "packing:packing",
+    "departures": "packing:departures",
     "bridge": "kubernetes:bridge",
 }
 

@@ -59,16 +59,18 @@ class Outcome:
         return None
 
     def summary(self) -> dict[str, object]:
-        """Loads and allocations are in percent of the fleet's GPUs."""
-        figures = self._timed_figures() if self.timed else self._final_figures()
         return {
             "policy": self.policy or "default",
             "pods": len(self.pods),
             "placed": len(self.spots),
             "unplaced": len(self.pods) - len(self.spots),
-            **{name: value and round(value, 3) for name, value in figures.items()},
+            **{name: value and round(value, 3) for name, value in self.figures().items()},
             "seconds": round(self.seconds, 2),
         }
+
+    def figures(self) -> dict[str, float | None]:
+        """Percentages. Loads and allocations are of the fleet's GPUs."""
+        return self._timed_figures() if self.timed else self._final_figures()
 
     def _final_figures(self) -> dict[str, float | None]:
         return {
@@ -82,10 +84,13 @@ class Outcome:
         asked = sum(point.load * length for point, length in spans)
         served = sum(point.allocated * length for point, length in spans)
         duration = self.curve[-1].time - self.curve[0].time
+        demand = sum(pod.demand for pod in self.pods)
+        placed = sum(pod.demand for pod in self.pods if pod.name in self.spots)
         return {
             "load_peak": self.percent(max(point.load for point in self.curve)),
             "allocation_peak": self.percent(max(point.allocated for point in self.curve)),
             "allocation_mean": self.percent(served / duration) if duration else None,
+            "gpu_demand_placed": 100 * placed / demand if demand else None,
             "gpu_time_served": 100 * served / asked if asked else None,
         }
 
