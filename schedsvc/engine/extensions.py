@@ -1,18 +1,42 @@
-"""Users' plugins and scorers, found by their entry points."""
+"""Users' plugins and scorers, found by their entry points.
 
+Their faults are contained here. Exit reports and the pending queue run plugins too, and must not
+fail because one of them does.
+"""
+
+import math
+import time
+from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
+import numpy as np
+import structlog
+
 from schedsvc.model.errors import FailedPreconditionError
+from schedsvc.model.rejection import Rejection, Remedy
+from schedsvc.model.task import Shape
+from schedsvc.placement.plugin import Check, Failures, Plugin, Score, Scorer
 from schedsvc.placement.rules import Rules
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Floats, Mask
+
+log = structlog.get_logger()
 
 PLUGINS = "schedsvc.plugins"
 SCORERS = "schedsvc.scorers"
+_SECONDS_BETWEEN_LOGS = 10
 
 
 def installed_rules(default_policy: str) -> Rules:
     try:
-        return Rules(list(_load(PLUGINS).values()), _load(SCORERS), default_policy)
+        plugins = [partial(_check, _Faults(name), each) for name, each in _load(PLUGINS).items()]
+        scorers: dict[str, Scorer] = {
+            name: partial(_score, _Faults(name), each) for name, each in _load(SCORERS).items()
+        }
+        return Rules(plugins, scorers, default_policy)
     except ValueError as error:
         raise FailedPreconditionError(str(error)) from None
 
@@ -28,3 +52,106 @@ def _load(group: str) -> dict[str, Any]:
         except Exception as error:
             raise ValueError(f"cannot load {entry.name} of {group}: {error!r}") from error
     return loaded
+
+
+class _Faults:
+    def __init__(self, name: str) -> None:
+        self._name, self._quiet_until = name, 0.0
+        self._rejection = Rejection(name, "plugin_failed", f"{name} failed", remedy=Remedy.TIME)
+
+    def note(self) -> Rejection:
+        """Logs the exception that is being handled, unless one has just been logged."""
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_LOGS
+            log.exception("plugin failed", plugin=self._name)
+        return self._rejection
+
+
+def _check(faults: _Faults, plugin: Plugin, shape: Shape, horizon: Horizon) -> Check | None:
+    try:
+        check = plugin(shape, horizon)
+        return None if check is None else _GuardedCheck(faults, check)
+    except Exception:
+        return _Refusing(faults.note())
+
+
+def _score(faults: _Faults, scorer: Scorer, shape: Shape, horizon: Horizon) -> Score | None:
+    try:
+        score = scorer(shape, horizon)
+        return None if score is None else _GuardedScore(faults, score)
+    except Exception:
+        faults.note()
+        return None
+
+
+class _Refusing(Check):
+    local = True
+
+    def __init__(self, rejection: Rejection) -> None:
+        self._rejection = rejection
+
+    def reject(self, cluster: Cluster, node: NodeState) -> Rejection:
+        return self._rejection
+
+
+class _GuardedCheck(Check):
+    """A check that fails on a node rejects it."""
+
+    def __init__(self, faults: _Faults, check: Check) -> None:
+        self._faults, self._check, self.local = faults, check, check.local
+
+    def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
+        try:
+            verdict = self._check.reject(cluster, node)
+            if verdict is not None and not isinstance(verdict, Rejection):
+                raise TypeError(f"reject returned {verdict!r}, not a Rejection or None")
+        except Exception:
+            return self._faults.note()
+        return verdict
+
+    def failures(self, cluster: Cluster) -> Failures:
+        if type(self._check).failures is not Check.failures:
+            try:
+                return list(self._check.failures(cluster))
+            except Exception:
+                self._faults.note()
+        return super().failures(cluster)
+
+    def precheck(self, cluster: Cluster) -> Rejection | None:
+        try:
+            return self._check.precheck(cluster)
+        except Exception:
+            return self._faults.note()
+
+    def candidates(self, cluster: Cluster) -> frozenset[str] | None:
+        try:
+            names = self._check.candidates(cluster)
+            return None if names is None else frozenset(names)
+        except Exception:
+            self._faults.note()
+            return None
+
+
+class _GuardedScore(Score):
+    """A scorer that fails on a node rates it 0."""
+
+    def __init__(self, faults: _Faults, score: Score) -> None:
+        self._faults, self._score, self.local = faults, score, score.local
+
+    def rate(self, cluster: Cluster, node: NodeState) -> float:
+        try:
+            rating = float(self._score.rate(cluster, node))
+            if not math.isfinite(rating):
+                raise ValueError(f"the rating {rating} is not finite")
+        except Exception:
+            self._faults.note()
+            return 0.0
+        return rating
+
+    def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
+        if type(self._score).rate_all is not Score.rate_all:
+            try:
+                return np.asarray_chkfinite(self._score.rate_all(cluster, feasible), np.float64)
+            except Exception:
+                self._faults.note()
+        return super().rate_all(cluster, feasible)

@@ -143,10 +143,13 @@ class _Sync:
             yield
 
     def _remove_node(self, node: Node) -> None:
-        """Work that is listed as running there stays on record."""
-        on_node = self._draft.cluster.nodes[node.name].allocations
-        listed = frozenset(each for each in on_node if each in self._truth.allocations)
-        if lost := nodes.remove(self._draft, node, spare=listed):
+        """Work that is listed as running there, or was reported since, stays on record."""
+        running = frozenset(
+            each.id
+            for each in self._draft.cluster.nodes[node.name].allocations.values()
+            if each.id in self._truth.allocations or each.acknowledged > self._as_of
+        )
+        if lost := nodes.remove(self._draft, node, spare=running):
             self._result.differences[Allocation].removed += lost
 
     def _put_node(self, node: Node) -> bool:
