@@ -16,6 +16,7 @@ from msgspec.structs import force_setattr
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.change import Edit, Removal
+from schedsvc.model.job import Job, JobVersion
 from schedsvc.model.node import Node
 from schedsvc.model.task import intern_shape
 from schedsvc.model.workload import PendingTask
@@ -70,6 +71,11 @@ def _share_parts(edit: Edit) -> None:
     the record yet, so this is still its construction."""
     if isinstance(edit, Allocation | PendingTask):
         force_setattr(edit.task, "shape", intern_shape(edit.task.shape))
+        if replica := edit.task.replica:
+            force_setattr(replica, "payload", _shared(replica.payload))
+    elif isinstance(edit, Job | JobVersion):
+        for group in edit.spec.groups:
+            force_setattr(group.template, "shape", intern_shape(group.template.shape))
     if isinstance(edit, Allocation):
         force_setattr(edit, "node", sys.intern(edit.node))
         force_setattr(edit, "terms", _shared(edit.terms))

@@ -1,6 +1,6 @@
 """Tasks, and the messages that hold them: workloads, assignments, plans and reports."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 from schedsvc.codec import common, fields
@@ -8,10 +8,10 @@ from schedsvc.codec.devices import read_grants, write_grants
 from schedsvc.codec.shapes import read_shape, shape_bytes
 from schedsvc.model import limits
 from schedsvc.model.allocation import Assignment, Event, Report
-from schedsvc.model.base import DEFAULT, Steps
+from schedsvc.model.base import DEFAULT, Labels, Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Group, Plan, Stop
-from schedsvc.model.task import DEFAULT_TERMS, Shape, Task, Terms
+from schedsvc.model.task import DEFAULT_TERMS, Replica, Shape, Task, Terms
 from schedsvc.model.workload import Topology, WorkloadSpec
 from schedsvc.v1 import allocation_pb2, scheduler_service_pb2
 from schedsvc.v1 import task_pb2 as pb
@@ -45,6 +45,9 @@ class TaskReader:
             fields.inside("spec", self.shape, message.spec),
             message.canary,
             fields.text(message.reference, "reference"),
+            fields.inside("replica", _read_replica, message.replica)
+            if message.HasField("replica")
+            else None,
         )
 
     def workload(self, message: pb.Workload) -> WorkloadSpec:
@@ -123,6 +126,25 @@ class TaskReader:
         return Plan(tuple(groups), message.all_at_once, message.priority, based_on)
 
 
+def _read_replica(message: pb.Replica) -> Replica:
+    """The version is left out: it may count the versions of a job in a store that is gone."""
+    return Replica(
+        fields.name(message.job, "job"),
+        fields.name(message.group, "group"),
+        fields.number(message.index, "index", 0, fields.INT32_MAX),
+        payload=read_payload(message.payload),
+    )
+
+
+def read_payload(mapping: Mapping[str, str]) -> Labels:
+    pairs = fields.entries(mapping, "payload", lambda key, text: (key, text), limits.MAX_LABELS)
+    size = sum(len(key.encode()) + len(text.encode()) for key, text in pairs)
+    if size > limits.MAX_PAYLOAD_BYTES:
+        problem = f"has {size} bytes; the limit is {limits.MAX_PAYLOAD_BYTES}"
+        raise InvalidArgumentError("payload", problem)
+    return tuple(pairs)
+
+
 def workload_name(value: str, field: str) -> str:
     """It may be a task's "namespace/name", and so longer than other names."""
     return fields.name(value, field, 2 * limits.MAX_NAME_LENGTH + 1)
@@ -191,6 +213,10 @@ def write_task(out: pb.Task, task: Task) -> None:
     out.canary = task.canary
     out.reference = task.reference
     out.spec.MergeFromString(shape_bytes(task.shape))
+    if replica := task.replica:
+        out.replica.job, out.replica.group = replica.job, replica.group
+        out.replica.index, out.replica.version = replica.index, replica.version
+        out.replica.payload.update(replica.payload)
 
 
 def write_plan(out: scheduler_service_pb2.Plan, plan: Plan) -> None:

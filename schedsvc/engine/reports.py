@@ -93,6 +93,7 @@ def record_fact(draft: Draft, report: Report, manager: str) -> bool:
         state=State.STOPPING if was_stopping or report.event is Event.STOPPING else State.RUNNING,
         acknowledged=allocation.acknowledged or draft.revision,
         promise=allocation.promise if was_stopping else "",
+        winding_down=allocation.winding_down if was_stopping else report.event is Event.STOPPING,
         lapse_ms=None,
         healthy=allocation.healthy if report.healthy is None else report.healthy,
         message=report.message or allocation.message,
@@ -121,6 +122,11 @@ def _as_assigned(
             manager,
             draft.now_ms if report.start_ms is None else report.start_ms,
         )
+    if known.task.replica and known.task.replica.version:
+        # Its job may have promoted or updated it since the manager took its copy.
+        shape = known.task.shape.holding(fact.task.shape)
+        task = replace(known.task, shape=shape, reference=fact.task.reference)
+        return replace(known, task=task, node=fact.node, devices=grants)
     return replace(
         known,
         task=fact.task,

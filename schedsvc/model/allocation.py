@@ -78,6 +78,8 @@ class Allocation(Record, frozen=True):
     end_reason: EndReason | None = None
     declined_on: tuple[str, ...] = ()
     """Carried over from its pending task, so that the next back-off is longer."""
+    winding_down: bool = False
+    """It is STOPPING of its own accord, and not because it was told to."""
 
     @property
     def key(self) -> str:

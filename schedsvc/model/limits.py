@@ -36,5 +36,13 @@ MAX_SELECTOR_LENGTH = 10_240
 MAX_QUEUE_DEPTH = 16
 MAX_TOPOLOGY_LEVELS = 16
 
+MAX_JOB_NAME_LENGTH = 200
+"""Of a job and of a group, so that a replica's name is within `MAX_NAME_LENGTH`."""
+
+MAX_JOB_GROUPS = 100
+MAX_JOB_REPLICAS = 100_000
+MAX_PAYLOAD_BYTES = 16_384
+"""Of one group. Every replica carries a copy."""
+
 DEFAULT_PAGE_SIZE = 500
 MAX_PAGE_SIZE = 5000

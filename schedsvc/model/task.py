@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary, ref
 
+from msgspec.structs import replace
+
 from schedsvc.model.base import DEFAULT, Amounts, Labels, Value
 from schedsvc.model.device import DeviceRequest
 from schedsvc.model.node import Taint, TaintEffect
 from schedsvc.model.selector import Selector
 
 ANY_ADDRESS = "0.0.0.0"
+HELD_FIELDS = ("resources", "devices", "claims", "host_ports")
+"""The fields of a shape that cannot change while a task runs."""
 
 
 class NodeTerm(Value, frozen=True, cache_hash=True):
@@ -99,6 +103,11 @@ class Shape(Value, frozen=True, cache_hash=True, weakref=True, gc=True):
     node_policy: str = ""
     device_policy: str = ""
 
+    def holding(self, other: "Shape") -> "Shape":
+        """This shape, with what the other one holds of a node."""
+        held = {name: getattr(other, name) for name in HELD_FIELDS}
+        return intern_shape(replace(self, **held))
+
     @property
     def claim_keys(self) -> list[str]:
         return [f"{self.namespace}/{name}" for name in self.claims]
@@ -112,11 +121,23 @@ def intern_shape(shape: Shape) -> Shape:
     return _shapes.setdefault(shape, ref(shape))() or shape
 
 
+class Replica(Value, frozen=True):
+    """What a manager needs to launch a replica of a job."""
+
+    job: str
+    group: str
+    index: int
+    version: int = 0
+    """0 for reported work that its job has not adopted."""
+    payload: Labels = ()
+
+
 class Task(Value, frozen=True):
     name: str
     shape: Shape
     canary: bool = False
     reference: str = ""
+    replica: Replica | None = None
 
     @property
     def key(self) -> str:

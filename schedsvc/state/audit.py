@@ -10,6 +10,8 @@ import msgspec
 from schedsvc.model.allocation import PRESENCE, Allocation, Presence, State
 from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceUse
+from schedsvc.model.job import ReplicaName
+from schedsvc.model.node import Node
 from schedsvc.model.task import AffinityTerm
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint
@@ -71,7 +73,7 @@ class _Recount:
         self.footprints: defaultdict[str, list[Footprint]] = defaultdict(list)
         fields = (
             "names members claim_users promises reserved stopping queue_use pending_by_workload "
-            "held_nodes residents shapes_by_tag repelling_terms"
+            "held_nodes residents shapes_by_tag repelling_terms replica_names"
         )
         self.indexes: dict[str, dict[Any, Any]] = {f: defaultdict(dict) for f in fields.split()}
 
@@ -80,6 +82,7 @@ class _Recount:
         self.on_node[allocation.node][allocation.id] = allocation
         self._add_footprint(allocation_footprint(allocation))
         indexes["names"][allocation.task.key][allocation.id] = allocation
+        self._add_replica_name(allocation.task.key)
         if allocation.workload:
             indexes["members"][allocation.workload][allocation.id] = allocation
         for key in shape.claim_keys:
@@ -98,6 +101,9 @@ class _Recount:
                 self._add_footprint(footprint)
         for key, pending in cluster.pending.items():
             indexes["pending_by_workload"][pending.workload][key] = pending
+            self._add_replica_name(key)
+        for record in cluster.exits.values():
+            self._add_replica_name(record.task_key)
         for hold in cluster.holds.values():
             for node in hold.nodes:
                 indexes["held_nodes"][node][hold.workload] = hold
@@ -108,6 +114,11 @@ class _Recount:
             if isinstance(tag, AffinityTerm) and tag.selector:
                 for anchor in tag.selector.anchors() or (None,):
                     indexes["repelling_terms"][anchor][tag] = None
+
+    def _add_replica_name(self, task_key: str) -> None:
+        if name := ReplicaName.parse(task_key):
+            counts = self.indexes["replica_names"][name.job]
+            counts[name[1:]] = counts.get(name[1:], 0) + 1
 
     def _add_footprint(self, footprint: Footprint) -> None:
         self.footprints[footprint.node].append(footprint)
@@ -139,8 +150,9 @@ def _sum(footprints: list[Footprint], when: Presence) -> Load:
 
 
 def _node_drift(cluster: Cluster, name: str, recount: _Recount) -> Iterator[str]:
-    state, record = cluster.node_state(name), cluster.node_records.get(name)
-    if state is None or (name in cluster.nodes) != (record is not None):
+    state = cluster.node_state(name) or NodeState.of(Node(name))
+    record = cluster.node_records.get(name)
+    if (name in cluster.nodes) != (record is not None):
         yield f"node {name}: its state does not match the ledger"
         return
     footprints = recount.footprints.get(name, [])

@@ -13,6 +13,7 @@ from schedsvc.model.bookkeeping import Manager, Receipt, Tombstone, Watermark
 from schedsvc.model.change import Change, Edit, Removal
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.forecast import ArrivalCount, Forecast
+from schedsvc.model.job import Exit, Job, JobVersion, Progress
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
@@ -44,6 +45,10 @@ class Cluster(msgspec.Struct, eq=False):
     workloads: "Map[str, Workload]" = EMPTY
     pending: "Map[str, PendingTask]" = EMPTY
     holds: "Map[str, Hold]" = EMPTY
+    jobs: "Map[str, Job]" = EMPTY
+    job_versions: "Map[str, JobVersion]" = EMPTY
+    progress: "Map[str, Progress]" = EMPTY
+    exits: "Map[str, Exit]" = EMPTY
     managers: "Map[str, Manager]" = EMPTY
     receipts: "Map[str, Receipt]" = EMPTY
     tombstones: "Map[str, Tombstone]" = EMPTY
@@ -57,6 +62,8 @@ class Cluster(msgspec.Struct, eq=False):
     """Names that are not registered, and on which work was reported all the same."""
     names: "Map[str, tuple[Allocation, ...]]" = EMPTY
     """By task key, sorted by id, stopping ones included."""
+    replica_names: "Index[str, tuple[str, int], int]" = EMPTY
+    """By job key, then group and index: the allocations, pending tasks and exits of that name."""
     members: "Index[str, str, Allocation]" = EMPTY
     """By workload."""
     claim_users: "Index[str, str, Allocation]" = EMPTY
@@ -155,6 +162,10 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | Non
     Workload: ("workloads", None),
     PendingTask: ("pending", derive.from_pending_task),
     Hold: ("holds", derive.from_hold),
+    Job: ("jobs", None),
+    JobVersion: ("job_versions", None),
+    Progress: ("progress", None),
+    Exit: ("exits", derive.from_exit),
     Manager: ("managers", None),
     Receipt: ("receipts", None),
     Tombstone: ("tombstones", None),

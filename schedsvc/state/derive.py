@@ -8,6 +8,7 @@ import msgspec
 from schedsvc.model.allocation import Allocation, Presence, State
 from schedsvc.model.base import Record
 from schedsvc.model.device import Claim
+from schedsvc.model.job import Exit, ReplicaName
 from schedsvc.model.node import Node
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue
@@ -77,8 +78,16 @@ def from_queue(cluster: "Cluster", old: Queue | None, new: Queue | None) -> None
 def from_pending_task(cluster: "Cluster", old: PendingTask | None, new: PendingTask | None) -> None:
     if old is not None:
         cluster.pending_by_workload = unlink(cluster.pending_by_workload, old.workload, old.key)
+        _count_replica_name(cluster, old.key, -1)
     if new is not None:
         cluster.pending_by_workload = link(cluster.pending_by_workload, new.workload, new.key, new)
+        _count_replica_name(cluster, new.key, 1)
+
+
+def from_exit(cluster: "Cluster", old: Exit | None, new: Exit | None) -> None:
+    for record, sign in ((old, -1), (new, 1)):
+        if record is not None:
+            _count_replica_name(cluster, record.task_key, sign)
 
 
 def from_hold(cluster: "Cluster", old: Hold | None, new: Hold | None) -> None:
@@ -136,6 +145,18 @@ def _index_name(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
     else:
         namesakes = (allocation,)
     cluster.names = cluster.names.set(key, namesakes) if namesakes else cluster.names.delete(key)
+    if key[-1] == "]":
+        _count_replica_name(cluster, key, sign)
+
+
+def _count_replica_name(cluster: "Cluster", task_key: str, sign: int) -> None:
+    """It goes by the name alone, so that a job also finds what was reported under its names."""
+    if name := ReplicaName.parse(task_key):
+        index, seat = cluster.replica_names, (name.group, name.number)
+        count = index.get(name.job, EMPTY).get(seat, 0) + sign
+        cluster.replica_names = (
+            link(index, name.job, seat, count) if count else unlink(index, name.job, seat)
+        )
 
 
 def _charge_claim(cluster: "Cluster", claim: Claim | None, sign: int) -> None:

@@ -25,11 +25,12 @@ _sym_db = _symbol_database.Default()
 from schedsvc.v1 import allocation_pb2 as schedsvc_dot_v1_dot_allocation__pb2
 from schedsvc.v1 import common_pb2 as schedsvc_dot_v1_dot_common__pb2
 from schedsvc.v1 import device_pb2 as schedsvc_dot_v1_dot_device__pb2
+from schedsvc.v1 import job_pb2 as schedsvc_dot_v1_dot_job__pb2
 from schedsvc.v1 import node_pb2 as schedsvc_dot_v1_dot_node__pb2
 from schedsvc.v1 import queue_pb2 as schedsvc_dot_v1_dot_queue__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!schedsvc/v1/cluster_service.proto\x12\x0bschedsvc.v1\x1a\x1cschedsvc/v1/allocation.proto\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x16schedsvc/v1/node.proto\x1a\x17schedsvc/v1/queue.proto\"|\n\tNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x06labels\x18\x02 \x03(\x0b\x32\".schedsvc.v1.Namespace.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\nSyncHeader\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12$\n\x05\x61s_of\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\"\xa0\x02\n\x0bSyncRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.schedsvc.v1.SyncHeader\x12 \n\x05nodes\x18\x02 \x03(\x0b\x32\x11.schedsvc.v1.Node\x12\x32\n\x0b\x61llocations\x18\x03 \x03(\x0b\x32\x1d.schedsvc.v1.AllocationReport\x12\"\n\x06\x63laims\x18\x04 \x03(\x0b\x32\x12.schedsvc.v1.Claim\x12\x30\n\x0e\x64\x65vice_classes\x18\x05 \x03(\x0b\x32\x18.schedsvc.v1.DeviceClass\x12*\n\nnamespaces\x18\x06 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\x12\x10\n\x08\x63omplete\x18\x07 \x01(\x08\"r\n\nDifference\x12\x1f\n\x04kind\x18\x01 \x01(\x0e\x32\x11.schedsvc.v1.Kind\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x02 \x03(\t\x12\x0f\n\x07updated\x18\x03 \x03(\t\x12\x0f\n\x07removed\x18\x04 \x03(\t\x12\x12\n\nsuperseded\x18\x05 \x03(\t\"\xd1\x01\n\x0cSyncResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12,\n\x0b\x64ifferences\x18\x02 \x03(\x0b\x32\x17.schedsvc.v1.Difference\x12/\n\x0eunacknowledged\x18\x03 \x03(\x0b\x32\x17.schedsvc.v1.Allocation\x12)\n\x08stopping\x18\x04 \x03(\x0b\x32\x17.schedsvc.v1.Allocation\x12\x0e\n\x06\x63ursor\x18\x05 \x01(\t\"m\n\x0cWatchRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x1a\n\x12send_initial_state\x18\x02 \x01(\x08\x12 \n\x05kinds\x18\x03 \x03(\x0e\x32\x11.schedsvc.v1.Kind\x12\x0f\n\x07manager\x18\x04 \x01(\t\"\xd4\x02\n\x05\x45vent\x12\x0f\n\x07removed\x18\x01 \x01(\x08\x12\'\n\x04node\x18\x02 \x01(\x0b\x32\x17.schedsvc.v1.NodeStatusH\x00\x12-\n\nallocation\x18\x03 \x01(\x0b\x32\x17.schedsvc.v1.AllocationH\x00\x12#\n\x05\x63laim\x18\x04 \x01(\x0b\x32\x12.schedsvc.v1.ClaimH\x00\x12\x30\n\x0c\x64\x65vice_class\x18\x05 \x01(\x0b\x32\x18.schedsvc.v1.DeviceClassH\x00\x12+\n\tnamespace\x18\x06 \x01(\x0b\x32\x16.schedsvc.v1.NamespaceH\x00\x12#\n\x05queue\x18\x07 \x01(\x0b\x32\x12.schedsvc.v1.QueueH\x00\x12/\n\x08workload\x18\x08 \x01(\x0b\x32\x1b.schedsvc.v1.WorkloadStatusH\x00\x42\x08\n\x06record\"\x9a\x01\n\rWatchResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\"\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x12.schedsvc.v1.Event\x12\x15\n\rend_of_commit\x18\x03 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\t\x12\x15\n\rinitial_state\x18\x05 \x01(\x08\"\x0e\n\x0c\x41uditRequest\"\x84\x01\n\rAuditResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\r\n\x05\x64rift\x18\x02 \x03(\t\x12\r\n\x05\x66lags\x18\x03 \x03(\t\x12\x12\n\nnode_count\x18\x04 \x01(\x03\x12\x18\n\x10\x61llocation_count\x18\x05 \x01(\x03\"\x12\n\x10GetStatusRequest\"\xcd\x01\n\x11GetStatusResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nnode_count\x18\x03 \x01(\x03\x12\x18\n\x10\x61llocation_count\x18\x04 \x01(\x03\x12\x1a\n\x12pending_task_count\x18\x05 \x01(\x03\x12\x1d\n\x15resident_memory_bytes\x18\x06 \x01(\x03\x12\x15\n\rnode_policies\x18\x07 \x03(\t\"{\n\x14PutNamespacesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12*\n\nnamespaces\x18\x03 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\"@\n\x15PutNamespacesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"a\n\x17RemoveNamespacesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\"C\n\x18RemoveNamespacesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision*\x9e\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_NODE\x10\x01\x12\x13\n\x0fKIND_ALLOCATION\x10\x02\x12\x0e\n\nKIND_CLAIM\x10\x03\x12\x15\n\x11KIND_DEVICE_CLASS\x10\x04\x12\x12\n\x0eKIND_NAMESPACE\x10\x05\x12\x0e\n\nKIND_QUEUE\x10\x06\x12\x11\n\rKIND_WORKLOAD\x10\x07\x32\xd6\x03\n\x0e\x43lusterService\x12=\n\x04Sync\x12\x18.schedsvc.v1.SyncRequest\x1a\x19.schedsvc.v1.SyncResponse(\x01\x12@\n\x05Watch\x12\x19.schedsvc.v1.WatchRequest\x1a\x1a.schedsvc.v1.WatchResponse0\x01\x12>\n\x05\x41udit\x12\x19.schedsvc.v1.AuditRequest\x1a\x1a.schedsvc.v1.AuditResponse\x12J\n\tGetStatus\x12\x1d.schedsvc.v1.GetStatusRequest\x1a\x1e.schedsvc.v1.GetStatusResponse\x12V\n\rPutNamespaces\x12!.schedsvc.v1.PutNamespacesRequest\x1a\".schedsvc.v1.PutNamespacesResponse\x12_\n\x10RemoveNamespaces\x12$.schedsvc.v1.RemoveNamespacesRequest\x1a%.schedsvc.v1.RemoveNamespacesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!schedsvc/v1/cluster_service.proto\x12\x0bschedsvc.v1\x1a\x1cschedsvc/v1/allocation.proto\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x15schedsvc/v1/job.proto\x1a\x16schedsvc/v1/node.proto\x1a\x17schedsvc/v1/queue.proto\"|\n\tNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x06labels\x18\x02 \x03(\x0b\x32\".schedsvc.v1.Namespace.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\nSyncHeader\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12$\n\x05\x61s_of\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\"\xa0\x02\n\x0bSyncRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.schedsvc.v1.SyncHeader\x12 \n\x05nodes\x18\x02 \x03(\x0b\x32\x11.schedsvc.v1.Node\x12\x32\n\x0b\x61llocations\x18\x03 \x03(\x0b\x32\x1d.schedsvc.v1.AllocationReport\x12\"\n\x06\x63laims\x18\x04 \x03(\x0b\x32\x12.schedsvc.v1.Claim\x12\x30\n\x0e\x64\x65vice_classes\x18\x05 \x03(\x0b\x32\x18.schedsvc.v1.DeviceClass\x12*\n\nnamespaces\x18\x06 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\x12\x10\n\x08\x63omplete\x18\x07 \x01(\x08\"r\n\nDifference\x12\x1f\n\x04kind\x18\x01 \x01(\x0e\x32\x11.schedsvc.v1.Kind\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x02 \x03(\t\x12\x0f\n\x07updated\x18\x03 \x03(\t\x12\x0f\n\x07removed\x18\x04 \x03(\t\x12\x12\n\nsuperseded\x18\x05 \x03(\t\"\xd1\x01\n\x0cSyncResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12,\n\x0b\x64ifferences\x18\x02 \x03(\x0b\x32\x17.schedsvc.v1.Difference\x12/\n\x0eunacknowledged\x18\x03 \x03(\x0b\x32\x17.schedsvc.v1.Allocation\x12)\n\x08stopping\x18\x04 \x03(\x0b\x32\x17.schedsvc.v1.Allocation\x12\x0e\n\x06\x63ursor\x18\x05 \x01(\t\"m\n\x0cWatchRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x1a\n\x12send_initial_state\x18\x02 \x01(\x08\x12 \n\x05kinds\x18\x03 \x03(\x0e\x32\x11.schedsvc.v1.Kind\x12\x0f\n\x07manager\x18\x04 \x01(\t\"\xfb\x02\n\x05\x45vent\x12\x0f\n\x07removed\x18\x01 \x01(\x08\x12\'\n\x04node\x18\x02 \x01(\x0b\x32\x17.schedsvc.v1.NodeStatusH\x00\x12-\n\nallocation\x18\x03 \x01(\x0b\x32\x17.schedsvc.v1.AllocationH\x00\x12#\n\x05\x63laim\x18\x04 \x01(\x0b\x32\x12.schedsvc.v1.ClaimH\x00\x12\x30\n\x0c\x64\x65vice_class\x18\x05 \x01(\x0b\x32\x18.schedsvc.v1.DeviceClassH\x00\x12+\n\tnamespace\x18\x06 \x01(\x0b\x32\x16.schedsvc.v1.NamespaceH\x00\x12#\n\x05queue\x18\x07 \x01(\x0b\x32\x12.schedsvc.v1.QueueH\x00\x12/\n\x08workload\x18\x08 \x01(\x0b\x32\x1b.schedsvc.v1.WorkloadStatusH\x00\x12%\n\x03job\x18\t \x01(\x0b\x32\x16.schedsvc.v1.JobStatusH\x00\x42\x08\n\x06record\"\x9a\x01\n\rWatchResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\"\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x12.schedsvc.v1.Event\x12\x15\n\rend_of_commit\x18\x03 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\t\x12\x15\n\rinitial_state\x18\x05 \x01(\x08\"\x0e\n\x0c\x41uditRequest\"\x84\x01\n\rAuditResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\r\n\x05\x64rift\x18\x02 \x03(\t\x12\r\n\x05\x66lags\x18\x03 \x03(\t\x12\x12\n\nnode_count\x18\x04 \x01(\x03\x12\x18\n\x10\x61llocation_count\x18\x05 \x01(\x03\"\x12\n\x10GetStatusRequest\"\xcd\x01\n\x11GetStatusResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nnode_count\x18\x03 \x01(\x03\x12\x18\n\x10\x61llocation_count\x18\x04 \x01(\x03\x12\x1a\n\x12pending_task_count\x18\x05 \x01(\x03\x12\x1d\n\x15resident_memory_bytes\x18\x06 \x01(\x03\x12\x15\n\rnode_policies\x18\x07 \x03(\t\"{\n\x14PutNamespacesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12*\n\nnamespaces\x18\x03 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\"@\n\x15PutNamespacesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"a\n\x17RemoveNamespacesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\"C\n\x18RemoveNamespacesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision*\xac\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_NODE\x10\x01\x12\x13\n\x0fKIND_ALLOCATION\x10\x02\x12\x0e\n\nKIND_CLAIM\x10\x03\x12\x15\n\x11KIND_DEVICE_CLASS\x10\x04\x12\x12\n\x0eKIND_NAMESPACE\x10\x05\x12\x0e\n\nKIND_QUEUE\x10\x06\x12\x11\n\rKIND_WORKLOAD\x10\x07\x12\x0c\n\x08KIND_JOB\x10\x08\x32\xd6\x03\n\x0e\x43lusterService\x12=\n\x04Sync\x12\x18.schedsvc.v1.SyncRequest\x1a\x19.schedsvc.v1.SyncResponse(\x01\x12@\n\x05Watch\x12\x19.schedsvc.v1.WatchRequest\x1a\x1a.schedsvc.v1.WatchResponse0\x01\x12>\n\x05\x41udit\x12\x19.schedsvc.v1.AuditRequest\x1a\x1a.schedsvc.v1.AuditResponse\x12J\n\tGetStatus\x12\x1d.schedsvc.v1.GetStatusRequest\x1a\x1e.schedsvc.v1.GetStatusResponse\x12V\n\rPutNamespaces\x12!.schedsvc.v1.PutNamespacesRequest\x1a\".schedsvc.v1.PutNamespacesResponse\x12_\n\x10RemoveNamespaces\x12$.schedsvc.v1.RemoveNamespacesRequest\x1a%.schedsvc.v1.RemoveNamespacesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,42 +39,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NAMESPACE_LABELSENTRY']._loaded_options = None
   _globals['_NAMESPACE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_KIND']._serialized_start=2402
-  _globals['_KIND']._serialized_end=2560
-  _globals['_NAMESPACE']._serialized_start=181
-  _globals['_NAMESPACE']._serialized_end=305
-  _globals['_NAMESPACE_LABELSENTRY']._serialized_start=260
-  _globals['_NAMESPACE_LABELSENTRY']._serialized_end=305
-  _globals['_SYNCHEADER']._serialized_start=307
-  _globals['_SYNCHEADER']._serialized_end=431
-  _globals['_SYNCREQUEST']._serialized_start=434
-  _globals['_SYNCREQUEST']._serialized_end=722
-  _globals['_DIFFERENCE']._serialized_start=724
-  _globals['_DIFFERENCE']._serialized_end=838
-  _globals['_SYNCRESPONSE']._serialized_start=841
-  _globals['_SYNCRESPONSE']._serialized_end=1050
-  _globals['_WATCHREQUEST']._serialized_start=1052
-  _globals['_WATCHREQUEST']._serialized_end=1161
-  _globals['_EVENT']._serialized_start=1164
-  _globals['_EVENT']._serialized_end=1504
-  _globals['_WATCHRESPONSE']._serialized_start=1507
-  _globals['_WATCHRESPONSE']._serialized_end=1661
-  _globals['_AUDITREQUEST']._serialized_start=1663
-  _globals['_AUDITREQUEST']._serialized_end=1677
-  _globals['_AUDITRESPONSE']._serialized_start=1680
-  _globals['_AUDITRESPONSE']._serialized_end=1812
-  _globals['_GETSTATUSREQUEST']._serialized_start=1814
-  _globals['_GETSTATUSREQUEST']._serialized_end=1832
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1835
-  _globals['_GETSTATUSRESPONSE']._serialized_end=2040
-  _globals['_PUTNAMESPACESREQUEST']._serialized_start=2042
-  _globals['_PUTNAMESPACESREQUEST']._serialized_end=2165
-  _globals['_PUTNAMESPACESRESPONSE']._serialized_start=2167
-  _globals['_PUTNAMESPACESRESPONSE']._serialized_end=2231
-  _globals['_REMOVENAMESPACESREQUEST']._serialized_start=2233
-  _globals['_REMOVENAMESPACESREQUEST']._serialized_end=2330
-  _globals['_REMOVENAMESPACESRESPONSE']._serialized_start=2332
-  _globals['_REMOVENAMESPACESRESPONSE']._serialized_end=2399
-  _globals['_CLUSTERSERVICE']._serialized_start=2563
-  _globals['_CLUSTERSERVICE']._serialized_end=3033
+  _globals['_KIND']._serialized_start=2464
+  _globals['_KIND']._serialized_end=2636
+  _globals['_NAMESPACE']._serialized_start=204
+  _globals['_NAMESPACE']._serialized_end=328
+  _globals['_NAMESPACE_LABELSENTRY']._serialized_start=283
+  _globals['_NAMESPACE_LABELSENTRY']._serialized_end=328
+  _globals['_SYNCHEADER']._serialized_start=330
+  _globals['_SYNCHEADER']._serialized_end=454
+  _globals['_SYNCREQUEST']._serialized_start=457
+  _globals['_SYNCREQUEST']._serialized_end=745
+  _globals['_DIFFERENCE']._serialized_start=747
+  _globals['_DIFFERENCE']._serialized_end=861
+  _globals['_SYNCRESPONSE']._serialized_start=864
+  _globals['_SYNCRESPONSE']._serialized_end=1073
+  _globals['_WATCHREQUEST']._serialized_start=1075
+  _globals['_WATCHREQUEST']._serialized_end=1184
+  _globals['_EVENT']._serialized_start=1187
+  _globals['_EVENT']._serialized_end=1566
+  _globals['_WATCHRESPONSE']._serialized_start=1569
+  _globals['_WATCHRESPONSE']._serialized_end=1723
+  _globals['_AUDITREQUEST']._serialized_start=1725
+  _globals['_AUDITREQUEST']._serialized_end=1739
+  _globals['_AUDITRESPONSE']._serialized_start=1742
+  _globals['_AUDITRESPONSE']._serialized_end=1874
+  _globals['_GETSTATUSREQUEST']._serialized_start=1876
+  _globals['_GETSTATUSREQUEST']._serialized_end=1894
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1897
+  _globals['_GETSTATUSRESPONSE']._serialized_end=2102
+  _globals['_PUTNAMESPACESREQUEST']._serialized_start=2104
+  _globals['_PUTNAMESPACESREQUEST']._serialized_end=2227
+  _globals['_PUTNAMESPACESRESPONSE']._serialized_start=2229
+  _globals['_PUTNAMESPACESRESPONSE']._serialized_end=2293
+  _globals['_REMOVENAMESPACESREQUEST']._serialized_start=2295
+  _globals['_REMOVENAMESPACESREQUEST']._serialized_end=2392
+  _globals['_REMOVENAMESPACESRESPONSE']._serialized_start=2394
+  _globals['_REMOVENAMESPACESRESPONSE']._serialized_end=2461
+  _globals['_CLUSTERSERVICE']._serialized_start=2639
+  _globals['_CLUSTERSERVICE']._serialized_end=3109
 # @@protoc_insertion_point(module_scope)

@@ -11,6 +11,7 @@ from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from schedsvc.v1 import allocation_pb2 as _allocation_pb2
 from schedsvc.v1 import common_pb2 as _common_pb2
 from schedsvc.v1 import device_pb2 as _device_pb2
+from schedsvc.v1 import job_pb2 as _job_pb2
 from schedsvc.v1 import node_pb2 as _node_pb2
 from schedsvc.v1 import queue_pb2 as _queue_pb2
 import builtins as _builtins
@@ -46,6 +47,8 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     """Queues."""
     KIND_WORKLOAD: _Kind.ValueType  # 7
     """Enqueued workloads."""
+    KIND_JOB: _Kind.ValueType  # 8
+    """Jobs."""
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
     """The kinds of record."""
@@ -66,6 +69,8 @@ KIND_QUEUE: Kind.ValueType  # 6
 """Queues."""
 KIND_WORKLOAD: Kind.ValueType  # 7
 """Enqueued workloads."""
+KIND_JOB: Kind.ValueType  # 8
+"""Jobs."""
 Global___Kind: _TypeAlias = Kind  # noqa: Y015
 
 @_typing.final
@@ -359,6 +364,7 @@ class Event(_message.Message):
     NAMESPACE_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     WORKLOAD_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
     removed: _builtins.bool
     """The record is gone, and this is its last value."""
     @_builtins.property
@@ -389,6 +395,10 @@ class Event(_message.Message):
     def workload(self) -> _queue_pb2.WorkloadStatus:
         """An enqueued workload."""
 
+    @_builtins.property
+    def job(self) -> _job_pb2.JobStatus:
+        """A job."""
+
     def __init__(
         self,
         *,
@@ -400,12 +410,13 @@ class Event(_message.Message):
         namespace: Global___Namespace | None = ...,
         queue: _queue_pb2.Queue | None = ...,
         workload: _queue_pb2.WorkloadStatus | None = ...,
+        job: _job_pb2.JobStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "workload", b"workload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "workload", b"workload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "removed", b"removed", "workload", b"workload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "removed", b"removed", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["node", "allocation", "claim", "device_class", "namespace", "queue", "workload"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["node", "allocation", "claim", "device_class", "namespace", "queue", "workload", "job"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 

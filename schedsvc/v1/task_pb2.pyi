@@ -32,6 +32,7 @@ class Task(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     CANARY_FIELD_NUMBER: _builtins.int
     REFERENCE_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Among allocations that are not stopping, a name has one regular holder and one canary at most
     in its namespace.
@@ -44,6 +45,12 @@ class Task(_message.Message):
     def spec(self) -> Global___TaskSpec:
         """What it needs. Tasks with equal specs have one shape, and share the work of filtering."""
 
+    @_builtins.property
+    def replica(self) -> Global___Replica:
+        """Set by the service on a job's replicas. Send it back in reports, so that a service which has
+        lost its store can adopt them without a restart.
+        """
+
     def __init__(
         self,
         *,
@@ -51,14 +58,77 @@ class Task(_message.Message):
         spec: Global___TaskSpec | None = ...,
         canary: _builtins.bool = ...,
         reference: _builtins.str = ...,
+        replica: Global___Replica | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "name", b"name", "reference", b"reference", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "name", b"name", "reference", b"reference", "replica", b"replica", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class Replica(_message.Message):
+    """What a manager needs to launch a replica of a job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PayloadEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    JOB_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    """The job's name, in the task's namespace."""
+    group: _builtins.str
+    """The group's name."""
+    index: _builtins.int
+    """From 0."""
+    version: _builtins.int
+    """The group's version that it runs. It rises without a restart when an update is made in place.
+    0 means reported work that its job has not adopted.
+    """
+    @_builtins.property
+    def payload(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The group's payload. It never changes while the replica runs."""
+
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        group: _builtins.str = ...,
+        index: _builtins.int = ...,
+        version: _builtins.int = ...,
+        payload: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "index", b"index", "job", b"job", "payload", b"payload", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Replica: _TypeAlias = Replica  # noqa: Y015
 
 @_typing.final
 class TaskSpec(_message.Message):
