@@ -9,7 +9,7 @@ STUBS_OUT ?= .
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help run test bench lint format stubs docs fresh clean
+.PHONY: faults help run test bench lint format stubs docs fresh clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -23,6 +23,9 @@ test: $(VENV)/.dev ## Run the tests
 
 bench: $(VENV)/.dev ## Measure beside kube-scheduler; ARGS=--help lists the benchmarks
 	$(BIN)/python -m schedsvc_tools.bench $(ARGS)
+
+faults: $(VENV)/.dev ## Run the long fault suite and the churn (half an hour)
+	FAULTS_LONG=1 $(BIN)/python -m pytest tests/faults --capture=no --timeout=3600 $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and layers
 	$(BIN)/ruff check
