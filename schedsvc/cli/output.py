@@ -1,5 +1,6 @@
 """Output for people and for programs. Users' text is never markup, nor a terminal's command."""
 
+import io
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ _BAR_WIDTH = 10
 
 def console(*, stderr: bool = False) -> Console:
     """Reads no markup, and breaks no line. Pass users' text through `inert` as well."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for what the locale cannot show
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
@@ -82,7 +85,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         if out.is_terminal:
             out.print(line)
         else:
-            print(line.plain.encode(out.encoding, "backslashreplace").decode(out.encoding))
+            print(line.plain)
 
 
 def use_bar(used: int, capacity: int, show: Callable[[int], str] = str) -> Text:

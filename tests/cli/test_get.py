@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -79,6 +80,13 @@ def test_users_text_is_inert(capsys):
     print_table(["A"], [[hostile]])
     say(hostile)
     assert capsys.readouterr().out.splitlines() == ["A", *[r"[bold]:smile:\x1b[2J\n\u202e"] * 2]
+
+
+def test_text_that_the_locale_lacks_is_spelled_out(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    say("Zoë")
+    print_table(["Zoë"], [[use_bar(1, 2)]])
+    assert sys.stdout.buffer.getvalue() == b"Zo\\xeb\nZo\\xeb\n#####..... 1/2\n"
 
 
 def test_a_bar_is_empty_or_full_only_when_it_is():
