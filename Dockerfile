@@ -5,7 +5,7 @@ WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY schedsvc schedsvc
 COPY clients clients
-RUN python -m venv /opt/schedsvc && /opt/schedsvc/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/schedsvc && /opt/schedsvc/bin/pip install --no-cache-dir ".[kube]"
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --no-create-home schedsvc && install -d -o 10001 -g 10001 -m 700 /data

@@ -93,6 +93,12 @@ class Summary(Value, frozen=True):
         return f"{self.cause.message}; {verdict}" if self.cause else verdict
 
     @property
+    def code(self) -> str:
+        """The code of the main reason."""
+        main = self.cause or (self.counts[0][0] if self.counts else None)
+        return main.code if main else "no_nodes"
+
+    @property
     def remedy(self) -> Remedy:
         """The most that could be done about any of the reasons."""
         remedies = [rejection.remedy for rejection, _ in self.counts]

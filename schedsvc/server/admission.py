@@ -37,6 +37,7 @@ class Admission:
         self.reports = Slots("reports", settings.max_reports, 100)
         self.streams = Slots("streams", settings.max_streams, 500)
         self.watchers = Slots("watchers", settings.max_watchers, 1000)
+        self.limited = (self.calls, self.reports, self.streams, self.watchers)
         self.health_checks = Slots("health checks", MAX_PUBLIC_CALLS, 100)
         self.public_streams = Slots("public streams", MAX_PUBLIC_CALLS, 1000)
 

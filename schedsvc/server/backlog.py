@@ -2,8 +2,8 @@
 
 gRPC hands calls to Python one at a time. When the processor is what runs short, the others wait in
 a line inside gRPC that no count of calls in progress can see, until all of them are too old to be
-of use. So the server now and then calls itself. The line is first in, first out: while such a marker
-is overdue, every call that comes out has waited longer still, and is refused.
+of use. So the server now and then calls itself. The line is first in, first out: while such a
+marker is overdue, every call that comes out has waited longer still, and is refused.
 """
 
 import os

@@ -49,13 +49,13 @@ class Calls:
         admission: Admission,
         authenticator: Authenticator | None,
         tracer: trace.Tracer | None,
-        observer: CallObserver | None,
         log_every_call: bool,
     ) -> None:
         self._admission = admission
         self._authenticator = authenticator
         self._tracer = tracer
-        self._observer = observer
+        self.observer: CallObserver | None = None
+        """Set it before any handler is made."""
         self._log_every_call = log_every_call
         self._open = False
         self._refusal = ""
@@ -84,14 +84,13 @@ class Calls:
     @property
     def unfinished(self) -> int:
         """The calls in progress that will end by themselves."""
-        slots = self._admission
-        taken = slots.calls.used + slots.reports.used + slots.streams.used + slots.watchers.used
-        return taken + slots.public_streams.used - len(self._streams)
+        every = (*self._admission.limited, self._admission.public_streams)
+        return sum(slots.used for slots in every) - len(self._streams)
 
     def handler(self, method: Method) -> "grpc.RpcMethodHandler[Any, Any]":
         """The gRPC handler of a method. It takes and returns bytes."""
         handle = self._guarded(method)
-        watched = self._tracer or self._observer or self._log_every_call
+        watched = self._tracer or self.observer or self._log_every_call
         if watched and not method.public:
             handle = self._observed(method, handle)
         return _HANDLER_TYPES[method.streams_requests, method.streams_replies](handle)  # type: ignore[no-any-return]
@@ -129,7 +128,7 @@ class Calls:
         return handle
 
     def _observed(self, method: Method, inner: Handler) -> Handler:
-        tracer, observer, name = self._tracer, self._observer, method.full_name
+        tracer, observer, name = self._tracer, self.observer, method.full_name
         attributes = {"rpc.system.name": "grpc", "rpc.method": name}
 
         async def handle(data: Any, context: Any) -> bytes | None:

@@ -3,9 +3,8 @@
 import logging
 import re
 import secrets
-import sys
 from contextvars import ContextVar
-from typing import Any, TextIO
+from typing import Any
 
 import structlog
 from opentelemetry import trace
@@ -22,9 +21,8 @@ current_call: ContextVar[Any] = ContextVar("current_call", default=None)
 _invented_trace_id: ContextVar[str] = ContextVar("invented_trace_id", default="")
 
 
-def configure_logs(level: str, style: str = "auto", stream: TextIO | None = None) -> None:
-    """Sends structlog's lines, and the warnings of libraries, to standard error."""
-    stream = stream or sys.stderr
+def configure_logs(level: str, style: str = "auto", *, stream: Any) -> None:
+    """Sends structlog's lines, and the warnings of libraries, to a text stream."""
     enrich: list[Processor] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),

@@ -60,10 +60,15 @@ def methods_of(servicer: Servicer) -> Iterator[Method]:
             streams_requests=descriptor.client_streaming,
             streams_replies=descriptor.server_streaming,
             public=public,
-            writes=not public and not _READS.fullmatch(descriptor.name),
+            writes=not public and not is_read(descriptor.name),
             urgent=descriptor.name in _URGENT or (public and descriptor.name == "Check"),
             caller_path=_caller_path(descriptor.input_type),
         )
+
+
+def is_read(rpc_name: str) -> bool:
+    """Whether the RPC leaves the stored state as it is."""
+    return _READS.fullmatch(rpc_name) is not None
 
 
 def _caller_path(request: Descriptor) -> tuple[str, ...] | None:

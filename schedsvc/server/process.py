@@ -4,11 +4,14 @@ import asyncio
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import structlog
 import uvloop
 
 from schedsvc.server.errors import StartupError
+from schedsvc.server.log_sink import LogSink
 from schedsvc.server.logs import configure_logs
 from schedsvc.server.server import Server
 from schedsvc.server.settings import Settings
@@ -20,22 +23,27 @@ log = structlog.get_logger()
 # The store's thread and gRPC's wait this long for the interpreter while the loop is busy.
 _SWITCH_INTERVAL_SECONDS = 0.0005
 _FLUSH_SECONDS = 3.0
+_STANDARD_ERROR = 2
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def run(settings: Settings) -> None:
     """Serves until SIGTERM or SIGINT. Raises StartupError if it cannot."""
-    configure_logs(settings.log_level, settings.log_format)
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
-    tracing = configure_tracing()
-    try:
+    with ExitStack() as cleanup:
+        sink = LogSink(_STANDARD_ERROR)
+        cleanup.callback(sink.finish)
+        configure_logs(settings.log_level, settings.log_format, stream=sink)
+        if tracing := configure_tracing():
+            cleanup.callback(_wait_briefly_for, tracing.shutdown)
         uvloop.run(_serve(settings))
-    finally:
-        if tracing:
-            # A collector that is down must not hold up the exit.
-            flush = threading.Thread(target=tracing.shutdown, daemon=True)
-            flush.start()
-            flush.join(_FLUSH_SECONDS)
+
+
+def _wait_briefly_for(flush: Callable[[], object]) -> None:
+    """A collector that is down must not hold up the exit."""
+    thread = threading.Thread(target=flush, daemon=True)
+    thread.start()
+    thread.join(_FLUSH_SECONDS)
 
 
 async def _serve(settings: Settings) -> None:
@@ -44,11 +52,13 @@ async def _serve(settings: Settings) -> None:
     loop = asyncio.get_running_loop()
 
     def stop(received: signal.Signals) -> None:
+        if running.done() or running.cancelling():
+            return  # Supervisors often send SIGTERM twice: to the process, and to its group.
         log.info("stopping", signal=received.name)
-        for number in _STOP_SIGNALS:  # A second signal ends the process at once, which is safe.
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
         running.cancel()
+        # A second Ctrl-C ends the process at once, which loses no acknowledged write.
+        loop.remove_signal_handler(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop, number)

@@ -13,6 +13,8 @@ from schedsvc.model.errors import FailedPreconditionError
 from schedsvc.server.address import TcpAddress
 from schedsvc.server.errors import StartupError
 from schedsvc.server.servicers import ServicerOptions, build_servicers
+from schedsvc.server.servicers.cycles import Cycles
+from schedsvc.server.servicers.scheduler import SchedulerServicer
 from schedsvc.server.settings import Settings
 from schedsvc.server.transport import Transport
 from schedsvc.store import Store, StoreError, open_store
@@ -24,6 +26,7 @@ class Server:
     """Whatever becomes of `start`, call `stop` afterwards, on the same event loop."""
 
     engine: Engine
+    metrics_address: TcpAddress | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -68,12 +71,25 @@ class Server:
         self.engine = Engine(store, engine_options)
         self.engine.on_serving_change.append(self._serving_changed)
         self._behind_transport.push_async_callback(self.engine.stop)
-        await self.transport.start(build_servicers(self.engine, servicer_options))
+        servicers = build_servicers(self.engine, servicer_options)
+        if self.settings.metrics_listen:
+            scheduler = next(each for each in servicers if isinstance(each, SchedulerServicer))
+            self._start_metrics(self.settings.metrics_listen, scheduler.cycles)
+        await self.transport.start(servicers)
         log.info("listening", address=str(self.transport.address), store=store.name)
         await self.engine.start()
         self.transport.calls.open()
         if not self.engine.serving:
             log.info("standing by")
+
+    def _start_metrics(self, address: TcpAddress, cycles: Cycles) -> None:
+        from schedsvc.server.metrics import Metrics
+
+        metrics = Metrics(self.engine, self.transport.admission, cycles)
+        self.metrics_address = metrics.listen(address)
+        self._behind_transport.push_async_callback(metrics.close)
+        self.transport.calls.observer = metrics.record_call
+        log.info("serving metrics", url=f"http://{self.metrics_address}/metrics")
 
     def _serving_changed(self, serving: bool) -> None:
         self.transport.health.set_ready(serving)

@@ -12,8 +12,8 @@ from schedsvc.server.errors import ExpiredError, UnauthenticatedError
 
 # Clients drop a status whose trailers pass 8 KiB. The text is sent three times, once
 # percent-encoded and twice in base64, and the field path once more.
-MAX_MESSAGE_BYTES = 900
-MAX_FIELD_BYTES = 400
+_MAX_TEXT_BYTES = 900
+_MAX_FIELD_BYTES = 400
 
 _CODES: dict[type, StatusCode] = {
     errors.InvalidArgumentError: StatusCode.INVALID_ARGUMENT,
@@ -41,7 +41,7 @@ def status_of(error: Exception) -> Status | None:
     code = next((_CODES[kind] for kind in type(error).__mro__ if kind in _CODES), None)
     if code is None:
         return None
-    message = _clip(str(error), MAX_MESSAGE_BYTES)
+    message = _clip(str(error), _MAX_TEXT_BYTES)
     detail = _detail(error)
     if detail is None:
         return Status(code, message)
@@ -54,15 +54,15 @@ def _detail(error: Exception) -> Message | None:
     detail: Message | None = None
     if isinstance(error, errors.InvalidArgumentError):
         violation = details.BadRequest.FieldViolation(
-            field=_clip(error.field, MAX_FIELD_BYTES),
-            description=_clip(error.problem, MAX_MESSAGE_BYTES),
+            field=_clip(error.field, _MAX_FIELD_BYTES),
+            description=_clip(error.problem, _MAX_TEXT_BYTES),
         )
         detail = details.BadRequest(field_violations=[violation])
     elif isinstance(error, errors.OverloadedError):
         detail = retry = details.RetryInfo()
         retry.retry_delay.FromMilliseconds(error.retry_after_ms)
     elif isinstance(error, errors.UnavailableError) and error.leader:
-        leader = _clip(error.leader, MAX_FIELD_BYTES)
+        leader = _clip(error.leader, _MAX_FIELD_BYTES)
         detail = details.ErrorInfo(
             reason="NOT_LEADER", domain="schedsvc", metadata={"leader": leader}
         )

@@ -10,7 +10,7 @@ import structlog
 from schedsvc.server.address import Address, listen
 from schedsvc.server.admission import Admission
 from schedsvc.server.auth import Authenticator
-from schedsvc.server.calls import CallObserver, Calls
+from schedsvc.server.calls import Calls
 from schedsvc.server.errors import StartupError
 from schedsvc.server.methods import Servicer, methods_of
 from schedsvc.server.settings import MAX_MESSAGE_BYTES, Settings
@@ -47,7 +47,7 @@ class Transport:
     address: Address
     health_address: Address | None = None
 
-    def __init__(self, settings: Settings, observer: CallObserver | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         has_rights = settings.auth_token_file or settings.auth_client_file
         self._authenticator = Authenticator(settings) if has_rights else None
@@ -62,7 +62,6 @@ class Transport:
             self.admission,
             self._authenticator,
             installed_tracer(),
-            observer,
             log_every_call=settings.log_level == "debug",
         )
         self._servers: list[grpc.aio.Server] = []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import stat
 import subprocess
@@ -16,7 +17,7 @@ from schedsvc.server.errors import StartupError
 from schedsvc.server.settings import load_settings
 from schedsvc.v1.cluster_service_pb2 import WatchRequest
 from schedsvc.v1.cluster_service_pb2_grpc import ClusterServiceStub
-from schedsvc_client import Client, node
+from schedsvc_client import Client, NotFoundError, node
 from tests.support.loop import wait_until
 
 
@@ -35,6 +36,7 @@ def test_a_server_logs_its_port_and_stops_on_sigterm_with_a_watch_open(spawn_ser
         client.register_nodes(node("kept"))
         watch = ClusterServiceStub(channel).Watch(WatchRequest())
         next(watch)
+        os.kill(server.pid, signal.SIGTERM)  # Some supervisors send it twice.
         assert server.stop() == 0
         assert watch.code() == grpc.StatusCode.UNAVAILABLE
     events = [json.loads(line)["event"] for line in server.log().splitlines()]
@@ -42,6 +44,24 @@ def test_a_server_logs_its_port_and_stops_on_sigterm_with_a_watch_open(spawn_ser
     code, output = command(capsys, "health", "--server", address)
     assert (code, output.startswith(f"error: no answer from {address}")) == (1, True)
     assert spawn_server(store=server.store).client().get_node("kept").node.name == "kept"
+
+
+@pytest.mark.parametrize("pipe", ["unread", "closed"])
+def test_a_log_that_cannot_be_written_stops_nothing(socket_folder, pipe):
+    address = f"unix://{socket_folder}/s"
+    serve = [sys.executable, "-m", "schedsvc", "serve", "--listen", address, "--log-level", "debug"]
+    with subprocess.Popen(serve, cwd=socket_folder, stderr=subprocess.PIPE) as process:
+        try:
+            if pipe == "closed":
+                process.stderr.close()
+            with Client(address, connect_timeout=60) as client:
+                for _ in range(150):  # More than a pipe holds.
+                    with pytest.raises(NotFoundError):
+                        client.get_node("n" * 500)
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
 
 
 def test_a_second_process_on_the_same_store_says_why_and_exits(server, client):

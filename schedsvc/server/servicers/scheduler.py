@@ -14,7 +14,7 @@ from schedsvc.model import limits
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
-from schedsvc.model.plan import Refusal
+from schedsvc.model.plan import Outcome, Refusal
 from schedsvc.model.rejection import Remedy
 from schedsvc.placement import filtering
 from schedsvc.placement.plugins.holds import hold_checks
@@ -125,7 +125,10 @@ class SchedulerServicer(BaseServicer):
 
         def act(draft: Draft, manager: str) -> Steps[_Applied]:
             check_epoch(draft.cluster, plan.based_on.epoch if plan.based_on else "")
-            return apply_plan(draft, self.engine.rules, plan, manager)
+            placed, refused = yield from apply_plan(draft, self.engine.rules, plan, manager)
+            for refusal in refused.values():
+                self.engine.rejections["SubmitPlan", refusal.rejection.code] += 1
+            return placed, refused
 
         reply_type = pb.SubmitPlanResponse
         return await self.write(request, plan, act, reply_type, _write_applied, plan.priority)
@@ -137,8 +140,13 @@ class SchedulerServicer(BaseServicer):
             (workloads, request.preempt),
             lambda draft, manager: schedule(draft, self.engine.rules, workloads, manager),
             pb.ScheduleResponse,
-            lambda reply, outcome, _: write_outcome(reply, outcome),
+            self._write_scheduled,
         )
+
+    def _write_scheduled(self, reply: pb.ScheduleResponse, outcome: Outcome, _: Cluster) -> None:
+        write_outcome(reply, outcome)
+        for unplaced in outcome.unplaced:
+            self.engine.rejections["Schedule", unplaced.reason.code] += 1
 
 
 def _write_applied(reply: pb.SubmitPlanResponse, applied: _Applied, _: Cluster) -> None:
