@@ -4,6 +4,7 @@ import collections
 import contextlib
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -199,7 +200,8 @@ def _type_of(document: dict[str, Any]) -> type[Object] | None:
 
 def _refuse_misspelt_kind(kind: str, version: str | None) -> None:
     ours = {name.lower(): name for name, (_, known) in _KINDS.items() if version in (None, *known)}
-    for near in difflib.get_close_matches(kind[:100].lower(), [*ours, "list"], n=1, cutoff=0.85):
+    plain = unicodedata.normalize("NFKC", kind[:1000]).strip().lower()
+    for near in difflib.get_close_matches(plain, [*ours, "list"], n=1, cutoff=0.85):
         meant = ours.get(near, "List")
         raise ManifestError(f"kind: {shown(kind)} is not a kind; did you mean {meant}?")
 

@@ -7,6 +7,7 @@ are never misread.
 import codecs
 import dataclasses
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,12 @@ MAX_ALIASED_VALUES = 2_000_000
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MERGE = "<<"
+_HINTS = {
+    r"(?m)^ *\t": "a line is indented with a tab; YAML needs spaces",
+    "\xa0": "there is a no-break space here or just above",
+    r"(?m)^```": "remove the Markdown fences",
+    r"(?m)^ *//": "a comment starts with #, and JSON has none",
+}
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKS = (
@@ -126,20 +133,17 @@ def _parse_yaml(text: str) -> list[Any]:
                 raise ManifestError(f"line {line}: {error}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = _syntax_hint(text.split("\n", line)[line - 1 : line])
+        hint = _syntax_hint(text, line)
         raise _YamlSyntaxError(f"line {line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise _YamlSyntaxError(f"not valid YAML: {str(error).splitlines()[0]}") from None
     return builder.documents
 
 
-def _syntax_hint(lines: list[str]) -> str:
-    line = "".join(lines)
-    if "\t" in line:
-        return " (the line has a tab; YAML is indented with spaces)"
-    if "\xa0" in line:
-        return " (the line has a no-break space)"
-    return ""
+def _syntax_hint(text: str, line: int) -> str:
+    """The parser often stumbles a line or two after the cause."""
+    nearby = "\n".join(text.split("\n", line)[max(line - 3, 0) : line])
+    return next((f" ({hint})" for sign, hint in _HINTS.items() if re.search(sign, nearby)), "")
 
 
 @dataclasses.dataclass(slots=True)
