@@ -5,7 +5,8 @@ cycle; that lets them stay out of the garbage collector's sight. A mapping is a 
 pairs, so equal content is equal and hashes alike.
 
 Records are stored under their class and field names. A field may be added, with a default; to
-rename or remove one, or to change a default, needs a new store format and a migration.
+rename or remove one, or to change a default, needs a new store format and a migration. A release
+refuses a field that it does not know, as it would otherwise drop it from its next snapshot.
 """
 
 from collections.abc import Generator
@@ -25,7 +26,7 @@ Steps: TypeAlias = Generator[None, None, T]
 """Long work that yields wherever it may be paused, so that its driver can serve other calls."""
 
 
-class Value(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
+class Value(msgspec.Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
     """An immutable value."""
 
 

@@ -162,7 +162,7 @@ class _Ranking(View):
 
     def _rate(self, cluster: Cluster, node: NodeState) -> float:
         for check in self._checks:
-            if check.reject(cluster, node):
+            if not check.passes(cluster, node):
                 return UNFIT
         rating = 0.0
         for score in self._scores:

@@ -32,6 +32,10 @@ class Check(ABC):
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         """Why the task cannot go on this node, or None if it can."""
 
+    def passes(self, cluster: Cluster, node: NodeState) -> bool:
+        """Override this where wording a rejection costs more than finding it."""
+        return self.reject(cluster, node) is None
+
     def failures(self, cluster: Cluster) -> Failures:
         """The same verdicts for all the table's rows: each reason with the rows that it rejects.
 

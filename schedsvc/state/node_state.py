@@ -1,7 +1,6 @@
 """One node with all that is placed on it."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 
 import msgspec
 from immutables import Map
@@ -28,8 +27,7 @@ class NodeState(msgspec.Struct, frozen=True, gc=False):
     @staticmethod
     def of(node: Node, previous: "NodeState | None" = None) -> "NodeState":
         """The state of a node as newly reported, with the work that was on it."""
-        labels = MappingProxyType(dict(node.labels))
-        capacity = MappingProxyType(dict(node.resources))
+        labels, capacity = dict(node.labels), dict(node.resources)
         if previous is None:
             return NodeState(node, labels, capacity)
         return replace(previous, node=node, labels=labels, capacity=capacity)

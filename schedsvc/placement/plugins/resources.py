@@ -15,13 +15,16 @@ def resources(shape: Shape, horizon: Horizon) -> Check | None:
     return _Resources(shape, horizon) if shape.resources else None
 
 
+def _free(node: NodeState, name: str, horizon: Horizon) -> int:
+    """Never below 0, so that no overcommit can overflow a column."""
+    free = node.capacity.get(name, 0) - node.loads[horizon].resources.get(name, 0)
+    return free if free > 0 else 0
+
+
 def free_column(table: NodeTable, name: str, horizon: Horizon) -> Ints:
-    """What each node has left. Never below 0, so that no overcommit can overflow int64."""
     return table.column(
         ("free", name, horizon),
-        lambda node: max(
-            node.capacity.get(name, 0) - node.loads[horizon].resources.get(name, 0), 0
-        ),
+        lambda node: _free(node, name, horizon),
         static=horizon is Horizon.EMPTY,
     )
 
@@ -39,23 +42,28 @@ class _Resources(Check):
 
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._amounts, self._horizon = shape.resources, horizon
+        # A resource that is short even on an empty node comes first: no eviction helps then.
+        self._stages = ((Horizon.EMPTY, Remedy.NONE), (horizon, Remedy.EVICTION))
+
+    def passes(self, cluster: Cluster, node: NodeState) -> bool:
+        capacity, used = node.capacity, node.loads[self._horizon].resources
+        for name, needed in self._amounts:  # noqa: SIM110  # Twice as fast as all().
+            if needed > capacity.get(name, 0) - used.get(name, 0):
+                return False
+        return True
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
-        capacity, used = node.capacity, node.loads[self._horizon].resources
-        for name, needed in self._amounts:
-            if needed > capacity.get(name, 0) - used.get(name, 0):
-                return self._explain(node, name)
+        if self.passes(cluster, node):
+            return None
+        for horizon, remedy in self._stages:
+            for name, needed in self._amounts:
+                if needed > _free(node, name, horizon):
+                    free = _free(node, name, self._horizon)
+                    return _insufficient(name, remedy).short(needed, free)
         return None
-
-    def _explain(self, node: NodeState, short: str) -> Rejection:
-        """A resource that is short even on an empty node comes first: no eviction helps then."""
-        too_big = [name for name, needed in self._amounts if needed > node.capacity.get(name, 0)]
-        name, remedy = (too_big[0], Remedy.NONE) if too_big else (short, Remedy.EVICTION)
-        free = node.capacity.get(name, 0) - node.loads[self._horizon].resources.get(name, 0)
-        return _insufficient(name, remedy).short(dict(self._amounts)[name], free)
 
     def failures(self, cluster: Cluster) -> Failures:
         table = cluster.table()
-        for horizon, remedy in ((Horizon.EMPTY, Remedy.NONE), (self._horizon, Remedy.EVICTION)):
+        for horizon, remedy in self._stages:
             for name, needed in self._amounts:
                 yield _insufficient(name, remedy), free_column(table, name, horizon) < needed
