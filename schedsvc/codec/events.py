@@ -9,11 +9,13 @@ from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_allocation
 from schedsvc.codec.devices import write_claim, write_device_class
 from schedsvc.codec.nodes import write_namespace, write_node
+from schedsvc.codec.queues import write_queue, write_workload
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Record
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.node import Namespace, Node
+from schedsvc.model.workload import Queue, Workload
 from schedsvc.v1 import cluster_service_pb2 as pb
 
 
@@ -29,6 +31,8 @@ WATCHED: dict[type[Record], Watched] = {
     DeviceClass: Watched(pb.KIND_DEVICE_CLASS, "device_class", write_device_class),
     Node: Watched(pb.KIND_NODE, "node", write_node),
     Claim: Watched(pb.KIND_CLAIM, "claim", write_claim),
+    Queue: Watched(pb.KIND_QUEUE, "queue", write_queue),
+    Workload: Watched(pb.KIND_WORKLOAD, "workload", write_workload),
     Allocation: Watched(pb.KIND_ALLOCATION, "allocation", write_allocation),
 }
 """The records that callers see, in the order in which an initial state lists them."""

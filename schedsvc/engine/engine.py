@@ -10,6 +10,7 @@ from schedsvc.engine.heartbeats import Heartbeats
 from schedsvc.engine.journal import Journal
 from schedsvc.engine.leadership import Leadership
 from schedsvc.engine.options import EngineOptions
+from schedsvc.engine.pending import PendingQueue
 from schedsvc.engine.retention import Retention
 from schedsvc.engine.upkeep import Promises, Reservations
 from schedsvc.engine.write import Write
@@ -35,6 +36,7 @@ class Engine:
         return [
             Promises(self.rules),
             Reservations(),
+            PendingQueue(self.rules),
             self.heartbeats,
             Retention(self.options),
         ]

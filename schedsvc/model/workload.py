@@ -4,6 +4,8 @@ from schedsvc.model.base import DEFAULT, Amounts, Record, Value
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
 
+CANARY_SUFFIX = "\ncanary"
+
 
 class Topology(Value, frozen=True):
     levels: tuple[str, ...]
@@ -30,6 +32,10 @@ class Workload(Record, frozen=True):
     topology: Topology | None = None
     manager: str = DEFAULT
     enqueue_ms: int = 0
+    ticket: int = 0
+    """Rises in the order of arrival."""
+    finished: int = 0
+    """Tasks that have ended well since the last new one came. They count towards the minimum."""
     reason: Summary | None = None
     preemption: Rejection | None = None
 
@@ -44,10 +50,17 @@ class PendingTask(Record, frozen=True):
     not_before_ms: int = 0
     declined_on: tuple[str, ...] = ()
     """The nodes on which its latest placements were declined, oldest first."""
+    queue: str = DEFAULT
+    """Its workload's."""
 
     @property
     def key(self) -> str:
-        return self.task.key
+        return self.key_of(self.task)
+
+    @staticmethod
+    def key_of(task: Task) -> str:
+        """A canary may wait beside the regular task whose name it borrows."""
+        return task.key + CANARY_SUFFIX if task.canary else task.key
 
 
 class Queue(Record, frozen=True):
@@ -57,6 +70,7 @@ class Queue(Record, frozen=True):
     limit: Amounts = ()
     weight: int = 1
     min_runtime_ms: int = 0
+    movable: bool = False
 
     @property
     def key(self) -> str:
@@ -72,6 +86,9 @@ class Hold(Record, frozen=True):
     backfill_until_ms: int = 0
     """Work that promises to end by then may still use the nodes."""
     lapse_ms: int = 0
+    rest_until_ms: int = 0
+    """Once it has lapsed it stays on record until then, so that its nodes are not held again."""
+    queue: str = DEFAULT
 
     @property
     def key(self) -> str:

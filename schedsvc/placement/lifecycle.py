@@ -21,8 +21,8 @@ _MAX_DECLINES_REMEMBERED = 16
 
 def take_pending(draft: Draft, task: Task, manager: str) -> PendingTask | None:
     """A task that gets an allocation, on whatever path, no longer waits for one."""
-    pending = draft.cluster.pending.get(task.key)
-    if pending is None or pending.task.canary != task.canary:
+    pending = draft.cluster.pending.get(PendingTask.key_of(task))
+    if pending is None:
         return None
     if draft.cluster.workloads[pending.workload].manager != manager:
         return None
@@ -79,11 +79,11 @@ def _wait_again(draft: Draft, allocation: Allocation, declined: bool) -> None:
     workload = cluster.workloads.get(allocation.workload)
     if workload is None or workload.manager != allocation.manager:
         return
-    if task.key in cluster.pending or cluster.holders(task.key, task.canary):
+    if PendingTask.key_of(task) in cluster.pending or cluster.holders(task.key, task.canary):
         return
     declined_on, not_before_ms = allocation.declined_on, 0
     if declined:
         backoff_ms = min(FIRST_BACKOFF_MS << len(declined_on), MAX_BACKOFF_MS)
         declined_on = (*declined_on, allocation.node)[-_MAX_DECLINES_REMEMBERED:]
         not_before_ms = draft.now_ms + backoff_ms
-    draft.put(PendingTask(task, allocation.workload, not_before_ms, declined_on))
+    draft.put(PendingTask(task, workload.name, not_before_ms, declined_on, workload.terms.queue))

@@ -5,51 +5,61 @@ from collections.abc import Sequence
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.plan import Outcome, Unplaced
-from schedsvc.model.rejection import Rejection, Summary
-from schedsvc.model.task import Task
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.scorers.waste.arrivals import noting_arrivals
 from schedsvc.placement.verify import place
+from schedsvc.planning.attempt import Attempt
+from schedsvc.planning.work import Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
 
 def schedule(
-    draft: Draft, rules: Rules, workloads: Sequence[WorkloadSpec], manager: str
+    draft: Draft,
+    rules: Rules,
+    workloads: Sequence[WorkloadSpec],
+    manager: str,
+    preempt: bool = False,
 ) -> Steps[Outcome]:
     outcome = Outcome()
-    for workload in noting_arrivals(draft, workloads):
-        lone = len(workload.tasks) == 1 and workload.terms.min_tasks is None
-        trial = draft if lone else draft.trial()
-        placed, unplaced = [], []
-        for task in workload.tasks:
-            result = place_best(trial, rules, task, workload, manager)
-            if isinstance(result, Summary):
-                unplaced.append(Unplaced(task, result))
-            else:
-                placed.append(result)
+    for spec in noting_arrivals(draft, workloads):
+        if placed := _place_lone_task(draft, rules, spec, manager):
+            outcome.placed.append(placed)
             yield
-        if len(placed) >= (workload.terms.min_tasks or len(workload.tasks)):
-            if not lone:
-                draft.adopt(trial)
-            outcome.placed += placed
-            outcome.unplaced += unplaced
         else:
-            reason = unplaced[0].reason if unplaced else Summary()
-            outcome.unplaced += [Unplaced(task, reason) for task in workload.tasks]
+            yield from place_work(draft, rules, work_of(draft.cluster, spec, manager), outcome)
     return outcome
 
 
-def place_best(
-    draft: Draft, rules: Rules, task: Task, workload: WorkloadSpec, manager: str
-) -> Allocation | Summary:
-    cluster, name, terms = draft.cluster, workload.name, workload.terms
-    cycle = rules.cycle(task.shape, Horizon.NOW)
+def _place_lone_task(
+    draft: Draft, rules: Rules, spec: WorkloadSpec, manager: str
+) -> Allocation | None:
+    """A short cut for the commonest case. It gives what an attempt would."""
+    cluster, name, terms = draft.cluster, spec.name, spec.terms
+    if len(spec.tasks) > 1 or spec.topology or (terms.min_tasks or 1) > 1:
+        return None
+    if name and name in cluster.members:
+        return None
+    task = spec.tasks[0]
     holds = hold_checks(cluster, name, terms, draft.now_ms)
-    node = cycle.best(cluster, holds)
+    node = rules.cycle(task.shape, Horizon.NOW).best(cluster, holds)
     if node is None:
-        return cycle.summarize(cluster, holds)
+        return None
     result = place(draft, rules, Assignment(task, node.node.name, (), name, terms), manager)
-    return Summary(cause=result) if isinstance(result, Rejection) else result
+    return result if type(result) is Allocation else None
+
+
+def place_work(draft: Draft, rules: Rules, work: Work, outcome: Outcome) -> Steps[None]:
+    attempt = Attempt(draft, rules, work)
+    failure = yield from attempt.place_minimum()
+    if failure:
+        outcome.unplaced += (
+            Unplaced(member.task, failure.reason, failure.preemption) for member in work.members
+        )
+    yield from attempt.place_extras()
+    outcome.placed += attempt.placed
+    outcome.evicted += attempt.evicted
+    outcome.unplaced += (Unplaced(member.task, reason) for member, reason in attempt.left_over)
+    yield

@@ -73,7 +73,7 @@ class _Recount:
         self.footprints: defaultdict[str, list[Footprint]] = defaultdict(list)
         fields = (
             "names members claim_users promises reserved stopping queue_use pending_by_workload "
-            "held_nodes residents shapes_by_tag repelling_terms replica_names"
+            "pending_shapes held_nodes residents shapes_by_tag repelling_terms replica_names"
         )
         self.indexes: dict[str, dict[Any, Any]] = {f: defaultdict(dict) for f in fields.split()}
 
@@ -101,7 +101,9 @@ class _Recount:
                 self._add_footprint(footprint)
         for key, pending in cluster.pending.items():
             indexes["pending_by_workload"][pending.workload][key] = pending
-            self._add_replica_name(key)
+            shapes = indexes["pending_shapes"][pending.queue]
+            shapes[pending.task.shape] = shapes.get(pending.task.shape, 0) + 1
+            self._add_replica_name(pending.task.key)
         for record in cluster.exits.values():
             self._add_replica_name(record.task_key)
         for hold in cluster.holds.values():

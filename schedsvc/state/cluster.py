@@ -74,6 +74,8 @@ class Cluster(msgspec.Struct, eq=False):
     queue_use: "Map[str, QueueUse]" = EMPTY
     """What each queue and those below it use later."""
     pending_by_workload: "Index[str, str, PendingTask]" = EMPTY
+    pending_shapes: "Index[str, Shape, int]" = EMPTY
+    """How many pending tasks of a shape each queue has."""
     held_nodes: "Index[str, str, Hold]" = EMPTY
     residents: "Index[Shape, tuple[str, Presence], int]" = EMPTY
     """How many allocations of a shape each node has."""

@@ -78,10 +78,19 @@ def from_queue(cluster: "Cluster", old: Queue | None, new: Queue | None) -> None
 def from_pending_task(cluster: "Cluster", old: PendingTask | None, new: PendingTask | None) -> None:
     if old is not None:
         cluster.pending_by_workload = unlink(cluster.pending_by_workload, old.workload, old.key)
-        _count_replica_name(cluster, old.key, -1)
+        _count_pending(cluster, old, -1)
     if new is not None:
         cluster.pending_by_workload = link(cluster.pending_by_workload, new.workload, new.key, new)
-        _count_replica_name(cluster, new.key, 1)
+        _count_pending(cluster, new, 1)
+
+
+def _count_pending(cluster: "Cluster", pending: PendingTask, sign: int) -> None:
+    index, queue, shape = cluster.pending_shapes, pending.queue, pending.task.shape
+    count = index.get(queue, EMPTY).get(shape, 0) + sign
+    cluster.pending_shapes = (
+        link(index, queue, shape, count) if count else unlink(index, queue, shape)
+    )
+    _count_replica_name(cluster, pending.task.key, sign)
 
 
 def from_exit(cluster: "Cluster", old: Exit | None, new: Exit | None) -> None:

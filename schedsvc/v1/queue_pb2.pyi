@@ -74,6 +74,7 @@ class Queue(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
     MIN_RUNTIME_MS_FIELD_NUMBER: _builtins.int
+    MOVABLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the service."""
     parent: _builtins.str
@@ -82,6 +83,10 @@ class Queue(_message.Message):
     """Its part of what the quotas leave over. Absent means 1."""
     min_runtime_ms: _builtins.int
     """Its work is not evicted until it has run this long."""
+    movable: _builtins.bool
+    """Its work, and that of the queues below it, may be evicted and placed again elsewhere, to make
+    room for other work of the same manager.
+    """
     @_builtins.property
     def quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it is guaranteed. Non-preemptible work stays within the amounts named here."""
@@ -99,10 +104,11 @@ class Queue(_message.Message):
         limit: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         weight: _builtins.int | None = ...,
         min_runtime_ms: _builtins.int = ...,
+        movable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "limit", b"limit", "min_runtime_ms", b"min_runtime_ms", "name", b"name", "parent", b"parent", "quota", b"quota", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "limit", b"limit", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "parent", b"parent", "quota", b"quota", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015

@@ -11,6 +11,7 @@ from schedsvc.server.servicers.cluster import ClusterServicer
 from schedsvc.server.servicers.cycles import Cycles
 from schedsvc.server.servicers.nodes import NodeServicer
 from schedsvc.server.servicers.paging import Pager
+from schedsvc.server.servicers.queues import QueueServicer
 from schedsvc.server.servicers.scheduler import SchedulerServicer
 
 
@@ -27,5 +28,6 @@ def build_servicers(engine: Engine, options: ServicerOptions) -> list[BaseServic
         SchedulerServicer(shared, Cycles(options.max_cycles, options.cycle_ttl_ms)),
         AllocationServicer(shared),
         ClaimServicer(shared),
+        QueueServicer(shared),
         ClusterServicer(shared),
     ]

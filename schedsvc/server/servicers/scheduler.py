@@ -6,9 +6,12 @@ from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome, write_placements
 from schedsvc.codec.common import write_rejection, write_revision, write_summary
 from schedsvc.codec.devices import write_grants
+from schedsvc.codec.nodes import read_node
+from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.tasks import read_terms, workload_name
 from schedsvc.engine import spans
 from schedsvc.engine.pacing import drive
+from schedsvc.engine.simulation import Suppositions, simulate
 from schedsvc.engine.write import check_epoch
 from schedsvc.model import limits
 from schedsvc.model.allocation import Allocation
@@ -20,7 +23,14 @@ from schedsvc.placement import filtering
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.verify import apply_plan
 from schedsvc.planning.schedule import schedule
-from schedsvc.server.servicers.base import BaseServicer, Shared, read_names, stamped
+from schedsvc.server.servicers.base import (
+    BaseServicer,
+    Shared,
+    caller_of,
+    read_names,
+    read_records,
+    stamped,
+)
 from schedsvc.server.servicers.cycles import Cycles, OpenCycle
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -135,13 +145,31 @@ class SchedulerServicer(BaseServicer):
 
     async def schedule(self, request: pb.ScheduleRequest) -> bytes:
         workloads = await drive(fields.batch(request.workloads, "workloads", self.tasks.workload))
+        rules, preempt = self.engine.rules, request.preempt
         return await self.write(
             request,
-            (workloads, request.preempt),
-            lambda draft, manager: schedule(draft, self.engine.rules, workloads, manager),
+            (workloads, preempt),
+            lambda draft, manager: schedule(draft, rules, workloads, manager, preempt),
             pb.ScheduleResponse,
             self._write_scheduled,
         )
+
+    async def simulate(self, request: pb.SimulateRequest) -> pb.SimulateResponse:
+        workloads = await drive(fields.batch(request.workloads, "workloads", self.tasks.workload))
+        suppositions = Suppositions(
+            await read_records(request.nodes, "nodes", read_node),
+            await read_names(request.drain_nodes, "drain_nodes"),
+            await read_records(request.queues, "queues", read_queue),
+        )
+        caller, cluster = caller_of(request), self.engine.read()
+        check_epoch(cluster, caller.epoch)
+        draft, rules = Draft(cluster, self.engine.options.clock()), self.engine.rules
+        outcome, plan = await drive(
+            simulate(draft, rules, suppositions, workloads, caller.manager, request.preempt)
+        )
+        reply = stamped(pb.SimulateResponse, cluster)
+        await drive(write_simulation(reply, outcome, plan))
+        return reply
 
     def _write_scheduled(self, reply: pb.ScheduleResponse, outcome: Outcome, _: Cluster) -> None:
         write_outcome(reply, outcome)

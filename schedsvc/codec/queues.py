@@ -1,0 +1,92 @@
+"""Queues, enqueued workloads and simulations."""
+
+import math
+
+from msgspec.structs import replace
+
+from schedsvc.codec import fields
+from schedsvc.codec.allocations import write_outcome
+from schedsvc.codec.common import write_rejection, write_summary
+from schedsvc.codec.tasks import terms_bytes, write_plan
+from schedsvc.model import limits
+from schedsvc.model.base import Steps
+from schedsvc.model.plan import Outcome, Plan
+from schedsvc.model.workload import Queue, Workload
+from schedsvc.planning.shares import Account
+from schedsvc.planning.workloads import members_of
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.derive import NO_USE
+from schedsvc.state.maps import EMPTY
+from schedsvc.v1 import queue_pb2 as pb
+from schedsvc.v1.scheduler_service_pb2 import SimulateResponse
+
+_ITEMS_PER_STEP = 100
+
+
+def read_queue(message: pb.Queue) -> Queue:
+    weight = message.weight if message.HasField("weight") else 1
+    return Queue(
+        fields.optional_name(fields.name(message.name, "name"), "name"),
+        fields.optional_name(message.parent, "parent"),
+        fields.amounts(message.quota, "quota", limits.MAX_QUEUE_AMOUNT),
+        fields.amounts(message.limit, "limit", limits.MAX_QUEUE_AMOUNT),
+        fields.number(weight, "weight", 0, limits.MAX_QUEUE_AMOUNT),
+        fields.duration(message.min_runtime_ms, "min_runtime_ms", 0),
+        message.movable,
+    )
+
+
+def write_queue(out: pb.Queue, queue: Queue) -> None:
+    out.name, out.parent, out.weight = queue.name, queue.parent, queue.weight
+    out.quota.update(queue.quota)
+    out.limit.update(queue.limit)
+    out.min_runtime_ms, out.movable = queue.min_runtime_ms, queue.movable
+
+
+def write_queue_status(out: pb.QueueStatus, account: Account, cluster: Cluster) -> None:
+    write_queue(out.queue, cluster.queues.get(account.name) or Queue(account.name))
+    used = cluster.queue_use.get(account.name, NO_USE).used
+    totals = ((out.used, used), (out.demand, account.demand), (out.fair_share, account.share))
+    for field, amounts in totals:
+        field.update({name: fields.saturated(math.floor(n)) for name, n in amounts.items() if n})
+
+
+def write_workload(out: pb.WorkloadStatus, workload: Workload) -> None:
+    out.name, out.manager = workload.name, workload.manager
+    out.enqueue_time_unix_ms = workload.enqueue_ms
+    out.terms.MergeFromString(terms_bytes(workload.terms))
+    if topology := workload.topology:
+        out.topology.levels.extend(topology.levels)
+        out.topology.required_level = topology.required_level
+        out.topology.preferred_level = topology.preferred_level
+    if workload.reason is not None:
+        write_summary(out.reason, workload.reason)
+    if workload.preemption:
+        write_rejection(out.preemption, workload.preemption)
+
+
+def write_workload_status(
+    out: pb.WorkloadStatus, name: str, cluster: Cluster, now_ms: int
+) -> Steps[None]:
+    workload, hold = cluster.workloads[name], cluster.holds.get(name)
+    write_workload(out, workload)
+    out.placed_count = len(members_of(cluster, name, workload.manager))
+    if hold and now_ms < hold.lapse_ms:
+        out.held_nodes.extend(hold.nodes)
+    yield
+    for _, pending in sorted(cluster.pending_by_workload.get(name, EMPTY).items()):
+        task = pending.task
+        out.pending_tasks.add(
+            namespace=task.shape.namespace, name=task.name, reference=task.reference
+        )
+        yield
+
+
+def write_simulation(out: SimulateResponse, outcome: Outcome, plan: Plan) -> Steps[None]:
+    longest = max(len(outcome.placed) + len(outcome.evicted), len(outcome.unplaced), 1)
+    for start in range(0, longest, _ITEMS_PER_STEP):
+        part = slice(start, start + _ITEMS_PER_STEP)
+        placed = [replace(allocation, id="") for allocation in outcome.placed[part]]
+        write_outcome(out, Outcome(placed, outcome.unplaced[part], outcome.evicted[part]))
+        write_plan(out.plan, replace(plan, groups=plan.groups[part]))
+        yield

@@ -1,0 +1,45 @@
+"""Runs the planners on a draft in which the caller's suppositions are true."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from schedsvc.engine import nodes
+from schedsvc.model.base import Steps
+from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.model.node import Node
+from schedsvc.model.plan import Outcome, Plan, Revision
+from schedsvc.model.workload import Queue, WorkloadSpec
+from schedsvc.placement.rules import Rules
+from schedsvc.planning.queues import put_queues
+from schedsvc.planning.simulate import Simulation
+from schedsvc.state.draft import Draft
+
+
+class Suppositions(NamedTuple):
+    nodes: Sequence[Node] = ()
+    drained: Sequence[str] = ()
+    queues: Sequence[Queue] = ()
+
+
+def simulate(
+    draft: Draft,
+    rules: Rules,
+    suppositions: Suppositions,
+    workloads: Sequence[WorkloadSpec],
+    manager: str,
+    preempt: bool,
+) -> Steps[tuple[Outcome, Plan]]:
+    # A plan with a revision may not use nodes that were registered after it.
+    based_on = None if suppositions.nodes else Revision(draft.cluster.epoch, draft.revision - 1)
+    for node in suppositions.nodes:
+        known = draft.cluster.node_records.get(node.name)
+        nodes.register(draft, node, known.manager if known else manager)
+        yield
+    for index, name in enumerate(suppositions.drained):
+        if name not in draft.cluster.nodes:
+            raise InvalidArgumentError(f"drain_nodes[{index}]", f"node {name} is not registered")
+    yield from put_queues(draft, suppositions.queues)
+    simulation = Simulation(draft, rules, manager, preempt)
+    yield from simulation.drain(sorted(set(suppositions.drained)))
+    yield from simulation.place(workloads)
+    return simulation.outcome, Plan(tuple(simulation.groups), based_on=based_on)

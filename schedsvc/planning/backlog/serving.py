@@ -1,0 +1,141 @@
+"""One bounded pass over the lines that are awake. Only this records why a workload waits."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from schedsvc.model.base import Steps
+from schedsvc.model.rejection import Rejection, Remedy, Summary
+from schedsvc.placement.rules import Rules
+from schedsvc.placement.verify import NAME_TAKEN
+from schedsvc.planning.attempt import Attempt
+from schedsvc.planning.backlog.lines import Line
+from schedsvc.planning.backlog.turns import Turns
+from schedsvc.planning.backlog.waking import Backlog, FreedRoom
+from schedsvc.planning.shares import Shares, fair_shares
+from schedsvc.planning.work import Failure, pending_work
+from schedsvc.state.draft import Draft
+
+T = TypeVar("T")
+
+STEPS_PER_PASS = 500
+_REASONS_PER_PASS = 2000
+
+BACKING_OFF = Rejection(
+    "queue", "backing_off", "backing off after a declined placement", remedy=Remedy.TIME
+)
+FAULT = Rejection("queue", "internal_error", "the attempt failed: see the server's log")
+
+
+class Pass:
+    def __init__(
+        self, draft: Draft, rules: Rules, backlog: Backlog, on_fault: Callable[[str], None]
+    ) -> None:
+        """`on_fault` is called with a workload's name while its exception is being handled."""
+        self._draft, self._rules, self._backlog, self._on_fault = draft, rules, backlog, on_fault
+        self._steps = 0
+        self._shares: Shares | None = None
+        self._under_way: dict[str, tuple[Attempt, int | None]] = {}
+        """Workloads that have extras left, which take a turn each."""
+        self._room = FreedRoom(set())
+
+    def run(self) -> Steps[None]:
+        draft, backlog = self._draft, self._backlog
+        yield from backlog.wake(draft.cluster, draft.now_ms)
+        self._room = FreedRoom(backlog.freed)
+        if len({line.queue for line in backlog.awake}) > 1:
+            self._shares = yield from fair_shares(draft.cluster)
+        turns = Turns(draft.cluster, backlog.awake, self._shares)
+        limit = STEPS_PER_PASS + len(backlog.awake) // 8
+        while self._steps < limit and (line := turns.next()):
+            yield from self._serve(line)
+            turns.done(draft.cluster, line if line in backlog.awake else None)
+        yield from self._record_reasons()
+
+    def _serve(self, line: Line) -> Steps[None]:
+        draft, backlog, name = self._draft, self._backlog, line.first()[2]
+        in_full = backlog.awake[line]
+        if name not in draft.cluster.pending_by_workload:
+            backlog.leave(name)
+            return
+        if not (in_full or self._room.could_take(draft.cluster, line.size)):
+            backlog.sleep(draft.cluster, line)
+            yield
+            return
+        steps, changes = self._steps, len(draft.changes)
+        try:
+            failure = yield from self._counting(self._take_turn(name, in_full))
+        except Exception:  # A plugin that fails on one workload must not hold up the others.
+            self._on_fault(name)
+            self._under_way.pop(name, None)
+            failure = Failure(Summary(cause=FAULT))
+        if len(draft.changes) > changes:
+            self._room = FreedRoom(backlog.freed)
+        if failure is None:
+            if name not in self._under_way:
+                backlog.leave(name)
+        elif line.key != name and self._is_own(name, failure):
+            backlog.join(draft.cluster, name, alone=True)
+        else:
+            if in_full and line.failure is not None:
+                backlog.charge_review(self._steps - steps, draft.now_ms)
+            if in_full:
+                line.fail(failure)
+            backlog.sleep(draft.cluster, line)
+
+    def _is_own(self, name: str, failure: Failure) -> bool:
+        """Whether the failure says nothing of the others in its line."""
+        cluster = self._draft.cluster
+        return name in cluster.members or failure.reason.code in (NAME_TAKEN.code, FAULT.code)
+
+    def _counting(self, steps: Steps[T]) -> Steps[T]:
+        self._steps += 1
+        try:
+            while True:
+                next(steps)
+                self._steps += 1
+                yield
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+    def _take_turn(self, name: str, in_full: bool) -> Steps[Failure | None]:
+        """Places a workload's minimum, or one of its extras."""
+        draft = self._draft
+        if name in self._under_way:
+            attempt, ready_ms = self._under_way.pop(name)
+            before = len(attempt.placed)
+            while attempt.extras and len(attempt.placed) == before:
+                attempt.place_extra()
+                yield
+        else:
+            work, ready_ms = pending_work(
+                draft.cluster, draft.cluster.workloads[name], draft.now_ms
+            )
+            if ready_ms is not None and len(work.members) < max(work.needed, 1):
+                return Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
+            attempt = Attempt(draft, self._rules, work)
+            if failure := (yield from attempt.place_minimum()):
+                return failure.or_retry_at(ready_ms)
+        if attempt.extras:
+            self._under_way[name] = attempt, ready_ms
+            return None
+        if attempt.left_over:
+            reasons = (reason for _, reason in attempt.left_over)
+            return Failure(max(reasons, key=lambda reason: reason.remedy), retry_ms=ready_ms)
+        return None if ready_ms is None else Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
+
+    def _record_reasons(self) -> Steps[None]:
+        draft, uninformed, left = self._draft, self._backlog.uninformed, _REASONS_PER_PASS
+        for line in list(uninformed):
+            assert line.failure is not None
+            reason, preemption = line.failure.reason, line.failure.preemption
+            names = [] if line in self._backlog.awake else list(line.uninformed)
+            for name in names[:left]:
+                del line.uninformed[name]
+                workload = draft.cluster.workloads[name]
+                if (workload.reason, workload.preemption) != (reason, preemption):
+                    draft.put(workload, reason=reason, preemption=preemption)
+                yield
+            if (left := left - len(names)) < 0:
+                return
+            del uninformed[line]

@@ -1,0 +1,227 @@
+"""Keeps the lines, and wakes those that a change could help.
+
+Freed room at once wakes the lines that could fit in it, so that no newcomer overtakes them. All
+else that might help is a reason for a review, and reviews are spaced by what they cost.
+"""
+
+import heapq
+import itertools
+from collections.abc import Hashable, Sequence
+
+from schedsvc.model.allocation import PRESENCE, Allocation, State
+from schedsvc.model.base import Amounts, Record, Steps
+from schedsvc.model.change import Change
+from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.node import Namespace, Node
+from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
+from schedsvc.planning import room
+from schedsvc.planning.backlog.lines import Line, News, least_news, line_key
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+
+_REVIEW_MS_PER_STEP = 1
+_REVIEW_CREDIT_MS = 2000
+"""A short backlog is reviewed without delay."""
+
+
+class Backlog:
+    """Only a hint of where there is work: it can be built again from the cluster."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.awake: dict[Line, bool] = {}
+        """True for a full attempt; False only to look at the room that was freed."""
+        self.freed: set[str] = set()
+        """The nodes for whose room lines are awake."""
+        self.uninformed: dict[Line, None] = {}
+        self._lines: dict[Hashable, Line] = {}
+        self._line_of: dict[str, Line] = {}
+        self._asleep: dict[News, dict[Line, None]] = {news: {} for news in News}
+        self._by_size: dict[Amounts, dict[Line, None]] = {}
+        self._changed = dict.fromkeys(sorted(cluster.pending_by_workload))
+        self._newly_freed: set[str] = set()
+        self._news = 0
+        self._review_ms = 0
+        self._alarms: list[tuple[int, int, Hashable]] = []
+        self._alarm_of: dict[Hashable, int] = {}
+        self._numbers = itertools.count()
+
+    def observe(self, cluster: Cluster, changes: Sequence[Change]) -> None:
+        if not (cluster.pending or self._lines):
+            return
+        for old, new in changes:
+            record = new or old
+            if isinstance(record, PendingTask):
+                self._workload_changed(cluster, record.workload)
+                if new is None and cluster.queues:
+                    self._hear(News.ARRIVAL)  # Less demand may leave others a larger share.
+            elif isinstance(new, Allocation):
+                self._allocation_changed(cluster, old, new)
+            elif isinstance(new, Workload):
+                if not isinstance(old, Workload) or _request(old) != _request(new):
+                    self._workload_changed(cluster, new.name)
+            else:
+                self._fact_changed(cluster, old, new)
+
+    def _workload_changed(self, cluster: Cluster, name: str) -> None:
+        if name in cluster.pending_by_workload:
+            self._changed[name] = None
+        else:
+            self.leave(name)
+
+    def _allocation_changed(self, cluster: Cluster, old: Record | None, new: Allocation) -> None:
+        if not isinstance(old, Allocation):
+            self._hear(News.DEPARTURE if new.state is State.STOPPING else News.ARRIVAL)
+        elif new.state is not State.ENDED and _effect(old) == _effect(new):
+            return
+        else:
+            self._hear(News.DEPARTURE)
+            if new.state is not State.STOPPING:
+                self._newly_freed.add(old.node)
+        if new.workload in cluster.pending_by_workload:
+            self._changed[new.workload] = None
+
+    def _fact_changed(self, cluster: Cluster, old: Record | None, new: Record | None) -> None:
+        record = new or old
+        if isinstance(record, Node | Queue | DeviceClass | Namespace):
+            self._hear(News.FACTS)
+            if isinstance(record, Node):
+                self._newly_freed.add(record.name)
+        elif isinstance(record, Claim):
+            self._hear(News.DEPARTURE)
+            if isinstance(old, Claim):
+                self._newly_freed.add(old.node)
+        elif isinstance(record, Hold):
+            self._workload_changed(cluster, record.workload)
+            if isinstance(old, Hold):
+                self._hear(News.DEPARTURE)
+                self._newly_freed.update(old.nodes)
+
+    def _hear(self, news: News) -> None:
+        self._news = max(self._news, news)
+
+    def due_in_ms(self, now_ms: int) -> int | None:
+        if not (self._lines or self._changed):
+            return None
+        if self._changed or self.awake or self.uninformed or (self._newly_freed and self._by_size):
+            return 0
+        times = [self._alarms[0][0]] if self._alarms else []
+        if any(lines for news, lines in self._asleep.items() if news <= self._news):
+            times.append(self._review_ms)
+        return min(times) - now_ms if times else None
+
+    def wake(self, cluster: Cluster, now_ms: int) -> Steps[None]:
+        """Brings `awake` up to date."""
+        if not self.awake:
+            self.freed = set()
+        if now_ms >= self._review_ms:
+            for news, lines in self._asleep.items():
+                if news <= self._news:
+                    self.awake.update(dict.fromkeys(lines, True))
+            self._news = 0
+        while self._alarms and self._alarms[0][0] <= now_ms:
+            time_ms, _, key = heapq.heappop(self._alarms)
+            if self._alarm_of.get(key) == time_ms:
+                del self._alarm_of[key]
+                self.awake[self._lines[key]] = True
+        if self._newly_freed:
+            freed, self._newly_freed = FreedRoom(self._newly_freed), set()
+            self.freed |= freed.nodes
+            for size, lines in self._by_size.items():
+                if freed.could_take(cluster, size):
+                    self.awake.update({line: False for line in lines if line not in self.awake})
+                yield
+        changed, self._changed = self._changed, {}
+        for name in changed:
+            self.join(cluster, name)
+            yield
+
+    def join(self, cluster: Cluster, name: str, alone: bool = False) -> None:
+        """Puts a workload in the line for what it now asks."""
+        self.leave(name)
+        if name not in cluster.pending_by_workload:
+            return
+        workload = cluster.workloads[name]
+        key = name if alone else line_key(cluster, workload)
+        line = self._lines.get(key)
+        if line is None:
+            size = room.smallest(e.task.shape for e in cluster.pending_by_workload[name].values())
+            line = self._lines[key] = Line(key, workload.terms.queue, size)
+            self.awake[line] = True
+        elif line.failure:
+            self.uninformed[line] = None
+        line.add(workload)
+        self._line_of[name] = line
+
+    def leave(self, name: str) -> None:
+        line = self._line_of.pop(name, None)
+        if line is None:
+            return
+        line.remove(name)
+        if not line.ranks:
+            del self._lines[line.key]
+            self._alarm_of.pop(line.key, None)
+            self.awake.pop(line, None)
+            self.uninformed.pop(line, None)
+            self._stop_listening(line)
+
+    def sleep(self, cluster: Cluster, line: Line) -> None:
+        """The line's first has failed."""
+        assert line.failure is not None
+        del self.awake[line]
+        self._stop_listening(line)
+        news = least_news(cluster, line.failure)
+        self._asleep[news][line] = None
+        self._by_size.setdefault(line.size, {})[line] = None
+        if line.uninformed:
+            self.uninformed[line] = None
+        time_ms = line.failure.retry_ms
+        if time_ms is not None and self._alarm_of.get(line.key) != time_ms:
+            self._alarm_of[line.key] = time_ms
+            heapq.heappush(self._alarms, (time_ms, next(self._numbers), line.key))
+
+    def _stop_listening(self, line: Line) -> None:
+        for lines in self._asleep.values():
+            lines.pop(line, None)
+        if (alike := self._by_size.get(line.size)) is not None:
+            alike.pop(line, None)
+            if not alike:
+                del self._by_size[line.size]
+
+    def charge_review(self, steps: int, now_ms: int) -> None:
+        """Puts off the next review, for steps that were spent in vain."""
+        start_ms = max(self._review_ms, now_ms - _REVIEW_CREDIT_MS)
+        self._review_ms = start_ms + steps * _REVIEW_MS_PER_STEP
+
+
+class FreedRoom:
+    """The most that any of some nodes has free. Ask it about one state only."""
+
+    def __init__(self, nodes: set[str]) -> None:
+        self.nodes = nodes
+        self._most: dict[str, int] = {}
+
+    def could_take(self, cluster: Cluster, size: Amounts) -> bool:
+        for name, amount in size:
+            if name not in self._most:
+                table = cluster.table()
+                free = room.free(table, name, Horizon.NOW)[table.named(self.nodes)]
+                self._most[name] = int(free.max(initial=0))
+            if amount > self._most[name]:
+                return False
+        return True
+
+
+def _request(workload: Workload) -> object:
+    return workload.terms, workload.topology, workload.finished
+
+
+def _effect(allocation: Allocation) -> object:
+    """All that another task's chances depend on."""
+    return (
+        PRESENCE[allocation.state],
+        allocation.node,
+        allocation.task,
+        allocation.devices,
+        allocation.terms,
+        allocation.workload,
+    )

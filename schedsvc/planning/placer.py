@@ -1,0 +1,85 @@
+"""Finds one task its best node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.rejection import Rejection, Summary
+from schedsvc.placement.cycle import Cycle
+from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugins.holds import hold_checks
+from schedsvc.placement.quota import missing_queue
+from schedsvc.placement.rules import Rules
+from schedsvc.placement.verify import name_taken, place
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Mask
+
+RULED_OUT = Rejection("planner", "ruled_out", "ruled out")
+
+
+class Barred(Check):
+    """Keeps an attempt off some rows. No planner adds or removes nodes, so the rows hold."""
+
+    def __init__(self, rows: Mask, rejection: Rejection = RULED_OUT) -> None:
+        self.rows, self._rejection = rows, rejection
+
+    def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
+        return self._rejection if self.rows[cluster.table().rows[node.name]] else None
+
+    def failures(self, cluster: Cluster) -> Failures:
+        return ((self._rejection, self.rows),)
+
+
+@dataclass(frozen=True, slots=True)
+class Placer:
+    rules: Rules
+    manager: str
+    within: tuple[Check, ...] = ()
+    avoided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    promise: str = ""
+    """If set, tasks are placed as WAITING, in room that is free later."""
+
+    @property
+    def horizon(self) -> Horizon:
+        return Horizon.LATER if self.promise else Horizon.NOW
+
+    def inside(self, *checks: Check) -> "Placer":
+        return Placer(self.rules, self.manager, self.within + checks, self.avoided, self.promise)
+
+    def waiting(self, promise: str) -> "Placer":
+        return Placer(self.rules, self.manager, self.within, self.avoided, promise)
+
+    def cycle(self, member: Assignment) -> Cycle:
+        return self.rules.cycle(member.task.shape, self.horizon)
+
+    def checks(self, draft: Draft, member: Assignment) -> tuple[Check, ...]:
+        return self.within + hold_checks(draft.cluster, member.workload, member.terms, draft.now_ms)
+
+    def best(self, draft: Draft, member: Assignment) -> str | None:
+        cluster, cycle, checks = draft.cluster, self.cycle(member), self.checks(draft, member)
+        node = None
+        if self.avoided and (names := self.avoided.get(member.task.key)):
+            node = cycle.best(cluster, (*checks, Barred(cluster.table().named(names))))
+        node = node or cycle.best(cluster, checks)
+        return node.node.name if node else None
+
+    def put(self, draft: Draft, member: Assignment, node: str) -> Allocation | Rejection:
+        assignment = Assignment(member.task, node, (), member.workload, member.terms)
+        state = State.WAITING if self.promise else State.ASSIGNED
+        return place(draft, self.rules, assignment, self.manager, state, self.promise)
+
+    def place(self, draft: Draft, member: Assignment) -> Allocation | Rejection | None:
+        """None if no node fits."""
+        node = self.best(draft, member)
+        return None if node is None else self.put(draft, member, node)
+
+    def explain(self, draft: Draft, member: Assignment, refusal: Rejection | None) -> Summary:
+        """Why `place` has just given this result."""
+        cluster = draft.cluster
+        cause = refusal or name_taken(cluster, member.task) or missing_queue(cluster, member.terms)
+        if cause:
+            return Summary(cause=cause)
+        return self.cycle(member).summarize(cluster, self.checks(draft, member))
