@@ -5,6 +5,7 @@ from typing import Any
 
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, Assignment, Placement
 from schedsvc.v1.device_pb2 import Device, DeviceGrant, DeviceList, DeviceRequest, DeviceShare
+from schedsvc.v1.job_pb2 import JOB_TYPE_BATCH, JOB_TYPE_SERVICE, Job, JobGroup
 from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.queue_pb2 import Queue
 from schedsvc.v1.scheduler_service_pb2 import Group, Operation, Stop
@@ -103,6 +104,20 @@ def queue(
         }
 
     return Queue(name=name, quota=amounts(quota), limit=amounts(limit), **fields)
+
+
+def job(
+    name: str, groups: JobGroup | Iterable[JobGroup], *, namespace: str = "", batch: bool = False
+) -> Job:
+    """A service, or with `batch` work that finishes."""
+    kind = JOB_TYPE_BATCH if batch else JOB_TYPE_SERVICE
+    return Job(name=name, namespace=namespace, type=kind, groups=many(groups))
+
+
+def job_group(name: str, count: int, each: Task | None = None, **fields: Any) -> JobGroup:
+    """Replicas with the spec of the task `each`. `fields` are the others of `JobGroup`, and may be
+    mappings: `update={"canaries": 1}`."""
+    return JobGroup(name=name, count=count, spec=each.spec if each else None, **fields)
 
 
 def assignment(

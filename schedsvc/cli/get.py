@@ -83,6 +83,20 @@ def workloads(
         print_table(rows.WORKLOAD_HEADERS, map(rows.workload_row, found))
 
 
+@app.command()
+@client_command
+def jobs(
+    connection: Connection,
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Only those in it.")] = "",
+    output: Output = Format.TEXT,
+) -> None:
+    """Jobs, with the state of their rollouts."""
+    from schedsvc.cli.job_views import print_jobs
+
+    with connection.client() as client:
+        print_jobs(client.list_jobs(manager=connection.manager, namespace=namespace), output)
+
+
 @client_command
 def audit(connection: Connection, output: Output = Format.TEXT) -> None:
     """Recount a server's totals from its ledger. Exits with 1 on drift."""

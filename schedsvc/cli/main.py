@@ -17,6 +17,8 @@ COMMANDS: dict[str, str] = {
     "health": "schedsvc.cli.health:health",
     "get": "schedsvc.cli.get:app",
     "audit": "schedsvc.cli.get:audit",
+    "job": "schedsvc.cli.job:app",
+    "drain": "schedsvc.cli.job:drain",
     "demo": "schedsvc.cli.demo:demo",
     "replay": "schedsvc.cli.replay:replay",
     "loadtest": "schedsvc.cli.loadtest:loadtest",

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from schedsvc.engine.controller import Controller
 from schedsvc.engine.extensions import installed_rules
 from schedsvc.engine.heartbeats import Heartbeats
+from schedsvc.engine.jobs import Jobs
 from schedsvc.engine.journal import Journal
 from schedsvc.engine.leadership import Leadership
 from schedsvc.engine.options import EngineOptions
@@ -36,6 +37,7 @@ class Engine:
         return [
             Promises(self.rules),
             Reservations(),
+            Jobs(self.rules),
             PendingQueue(self.rules),
             self.heartbeats,
             Retention(self.options),

@@ -1,0 +1,99 @@
+"""What a put changes, by the end of its rollout."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from schedsvc.model.base import Steps
+from schedsvc.model.job import GroupSpec, Job
+from schedsvc.placement.rules import Rules
+from schedsvc.planning.jobs.goal import Goal
+from schedsvc.planning.jobs.seats import Mark, Name, Refit
+from schedsvc.planning.jobs.steps import stop_and_place, take
+from schedsvc.state.draft import Draft
+from schedsvc.state.maps import EMPTY
+
+
+class GroupDifference(msgspec.Struct):
+    name: str
+    changed_fields: list[str]
+    create: int = 0
+    stop: int = 0
+    replace: int = 0
+    in_place: int = 0
+    unchanged: int = 0
+    canaries: int = 0
+    unplaced: int = 0
+    unplaced_reason: str = ""
+
+
+def difference(
+    draft: Draft, rules: Rules, old: Job | None, new: Job, try_placing: bool
+) -> Steps[list[GroupDifference]]:
+    """The draft holds the new job, and is left as it is."""
+    trial, differences = draft.trial(), []
+    groups = (*new.spec.groups, *(old.spec.groups if old else ()))
+    for name in dict.fromkeys(group.name for group in groups):
+        goal, before = Goal.of(new, name), Goal.of(old, name) if old else None
+        alike = before and not (before.removed or goal.removed)
+        changed = list(_changed_fields(before.spec, goal.spec)) if before and alike else []
+        differences.append((goal, GroupDifference(name, changed, canaries=goal.canaries)))
+    for goal, found in differences:  # First, as others may need the room.
+        yield from _count_stops(trial, rules, goal, found)
+    for goal, found in differences:
+        for index in range(goal.count):
+            yield from _count_replica(trial, rules, goal, index, found, try_placing)
+            yield
+    return [found for _, found in differences]
+
+
+def _changed_fields(old: GroupSpec, new: GroupSpec) -> Iterator[str]:
+    if old.count != new.count:
+        yield "count"
+    if old.template.payload != new.template.payload:
+        yield "payload"
+    parts: dict[str, tuple[msgspec.Struct, msgspec.Struct]] = {
+        "spec": (old.template.shape, new.template.shape),
+        "terms": (old.template.terms, new.template.terms),
+        "update": (old.update, new.update),
+        "reschedule": (old.reschedule, new.reschedule),
+    }
+    for part, (before, after) in parts.items():
+        for field in before.__struct_fields__:
+            if getattr(before, field) != getattr(after, field):
+                yield f"{part}.{field}"
+
+
+def _count_stops(trial: Draft, rules: Rules, goal: Goal, found: GroupDifference) -> Steps[None]:
+    for group, index in sorted(trial.cluster.replica_names.get(goal.job.key, EMPTY)):
+        if group == goal.spec.name and index >= goal.count:
+            name = Name(trial.cluster, goal, index, trial.now_ms)
+            if name.holders(False) and (step := name.regular().step):
+                found.stop += 1
+                yield from take(trial, rules, step, goal.job.manager)
+            yield
+
+
+def _count_replica(
+    trial: Draft, rules: Rules, goal: Goal, index: int, found: GroupDifference, try_placing: bool
+) -> Steps[None]:
+    name, manager = Name(trial.cluster, goal, index, trial.now_ms), goal.job.manager
+    holder = next(iter(name.holders(False)), None)
+    task, terms = goal.task(index, goal.release), goal.release.template.terms
+    if Mark.FINISHED in name.regular().marks or (holder and goal.is_current(holder.task)):
+        found.unchanged += 1
+        return
+    if holder is None:
+        found.create += 1
+    elif goal.needs_restart(holder.task) or (
+        yield from take(trial, rules, Refit(holder, task, terms), manager)
+    ):
+        found.replace += 1
+    else:
+        found.in_place += 1
+        return
+    if try_placing and (
+        why := (yield from stop_and_place(trial, rules, holder, task, terms, manager))
+    ):
+        found.unplaced += 1
+        found.unplaced_reason = found.unplaced_reason or why
