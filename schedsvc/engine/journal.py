@@ -18,7 +18,7 @@ from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change, edit_of
 from schedsvc.state.cluster import Cluster
-from schedsvc.store import Chunk, Position, Record, Store, StoreDamagedError, StoreError
+from schedsvc.store import Chunk, Position, Record, Store, StoreError, StoreRefusedError
 
 log = structlog.get_logger()
 
@@ -88,7 +88,11 @@ class Journal:
                 with _long_lived_objects():
                     await self._load(None)
         except stored.UnreadableError as error:
-            raise StoreDamagedError(self._store.name, str(error)) from None
+            # Its checksum was right, so damage is the less likely cause.
+            raise StoreRefusedError(
+                f"the store {self._store.name} was written by a newer release, or is damaged: "
+                f"{error}"
+            ) from None
 
     async def _load(self, after: Position | None) -> None:
         cluster = self.durable

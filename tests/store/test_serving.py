@@ -151,5 +151,5 @@ def test_a_record_that_does_not_decode_is_refused(url, start_server):
             await store.append(Record(1, 1, b"\x01nonsense"))
 
     asyncio.run(write())
-    with pytest.raises(StartupError, match=r"is damaged .*does not decode"):
+    with pytest.raises(StartupError, match=r"newer release.*does not decode"):
         start_server(store=url)
