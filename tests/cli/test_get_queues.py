@@ -1,0 +1,47 @@
+"""The queue methods of the client, and what `schedsvc get` shows of them."""
+
+import pytest
+
+from schedsvc_client import GPU, NotFoundError, node, queue, task, workload
+from tests.support.loop import wait_until
+
+
+@pytest.fixture
+def backlog(client):
+    client.register_nodes(node("n", gpus=4))
+    client.put_queues(
+        [queue("research", quota={GPU: 1.5}, limit={GPU: 8}, weight=2), queue("idle")]
+    )
+    client.enqueue(workload("fits", task("fits", gpus=3), queue="research"))
+    wait_until(client.list_allocations)
+    client.enqueue(workload("waits", task("waits", gpus=2), queue="research", never_preempts=True))
+    wait_until(lambda: client.get_workload("waits").reason.message)
+
+
+def test_queues(on_server, backlog):
+    table = on_server("get", "queues")
+    research = table.row("research")
+    assert research[:5] == ["research", "-", "2", "1", GPU]
+    assert research[6:] == ["3/4", "5", "1.5", "8"]
+    assert table.row("idle")[2:5] == ["1", "0", "-"]
+    found = {each["name"]: each for each in on_server("get", "queues", "-o", "json").json()}
+    assert found["research"]["used"][GPU] == 3000
+
+
+def test_workloads(on_server, client, backlog):
+    client.reprioritize("waits", 7)
+    table = on_server("get", "workloads")
+    assert table.row("fits")[1:6] == ["research", "0", "1", "0", "-"]
+    assert table.row("waits")[1:6] == ["research", "7", "0", "1", "0/1"]
+    [pending] = on_server("get", "workloads", "--pending", "-o", "json").json()
+    assert (pending["name"], GPU in pending["reason"]["message"]) == ("waits", True)
+
+
+def test_simulate_cancel_and_remove(client, backlog):
+    supposed = client.simulate(task("t", gpus=5), nodes=[node("new", gpus=8)])
+    assert [placement.node for placement in supposed.placements] == ["new"]
+    client.cancel("waits")
+    with pytest.raises(NotFoundError):
+        client.get_workload("waits")
+    client.remove_queues("idle")
+    assert "idle" not in [status.queue.name for status in client.list_queues()]
