@@ -1,0 +1,1 @@
+from tests.store.support import postgres  # noqa: F401
