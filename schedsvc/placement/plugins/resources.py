@@ -47,7 +47,7 @@ class _Resources(Check):
 
     def passes(self, cluster: Cluster, node: NodeState) -> bool:
         capacity, used = node.capacity, node.loads[self._horizon].resources
-        for name, needed in self._amounts:  # noqa: SIM110  # Twice as fast as all().
+        for name, needed in self._amounts:
             if needed > capacity.get(name, 0) - used.get(name, 0):
                 return False
         return True
