@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -46,7 +47,7 @@ def kube_bridge(
         ) from None
 
     health = _host_and_port(health_listen) if health_listen else None
-    configure_logs("info")
+    configure_logs("info", stream=sys.stderr)
     gc.freeze()  # The client library's thousands of classes need not be looked through again.
     # A manager of its own keeps the bridge's syncs away from what others have registered.
     new_client = functools.partial(connection.async_client, manager=connection.manager or _MANAGER)
