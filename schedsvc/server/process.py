@@ -24,7 +24,6 @@ log = structlog.get_logger()
 _SWITCH_INTERVAL_SECONDS = 0.0005
 _FLUSH_SECONDS = 3.0
 _STANDARD_ERROR = 2
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def run(settings: Settings) -> None:
@@ -51,21 +50,20 @@ async def _serve(settings: Settings) -> None:
     running = asyncio.create_task(_start_and_run(server))
     loop = asyncio.get_running_loop()
 
-    def stop(received: signal.Signals) -> None:
-        if running.done() or running.cancelling():
-            return  # Supervisors often send SIGTERM twice: to the process, and to its group.
-        log.info("stopping", signal=received.name)
-        running.cancel()
-        # A second Ctrl-C ends the process at once, which loses no acknowledged write.
-        loop.remove_signal_handler(signal.SIGINT)
+    def stop(_number: int, _frame: object) -> None:
+        # Supervisors often send SIGTERM twice: to the process, and to its group. A second Ctrl-C
+        # ends the process at once, which loses no acknowledged write.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if not running.done():
+            loop.call_soon_threadsafe(running.cancel)
 
-    for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, stop, number)
-    try:
-        await asyncio.wait([running])
-    finally:
-        await server.stop()
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    await asyncio.wait([running])
+    if running.cancelled():
+        log.info("stopping")
+    await server.stop()
     if not running.cancelled():
         running.result()
     log.info("stopped")
