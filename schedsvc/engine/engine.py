@@ -11,7 +11,7 @@ from schedsvc.engine.jobs import Jobs
 from schedsvc.engine.journal import Journal
 from schedsvc.engine.leadership import Leadership
 from schedsvc.engine.options import EngineOptions
-from schedsvc.engine.pending import PendingQueue
+from schedsvc.engine.pending import Overdue, PendingQueue
 from schedsvc.engine.retention import Retention
 from schedsvc.engine.upkeep import Promises, Reservations
 from schedsvc.engine.write import Write
@@ -38,7 +38,8 @@ class Engine:
             Promises(self.rules),
             Reservations(),
             Jobs(self.rules),
-            PendingQueue(self.rules),
+            PendingQueue(self.rules, self.options),
+            Overdue(self.options),
             self.heartbeats,
             Retention(self.options),
         ]

@@ -24,4 +24,7 @@ class EngineOptions:
     max_receipts: int = 100_000
     max_receipt_bytes: int = 64 * 2**20
     max_tombstones: int = 100_000
+    hold_after_seconds: float = 10
+    min_hold_seconds: float = 600
+    gang_grace_seconds: float = 60
     clock: Callable[[], int] = wall_clock_ms

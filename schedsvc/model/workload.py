@@ -88,6 +88,7 @@ class Hold(Record, frozen=True):
     lapse_ms: int = 0
     rest_until_ms: int = 0
     """Once it has lapsed it stays on record until then, so that its nodes are not held again."""
+    resting: bool = False
     queue: str = DEFAULT
 
     @property

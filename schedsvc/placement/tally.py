@@ -157,7 +157,7 @@ class Census:
     """Names a tally, so that a check can fetch it for any cluster."""
 
     def __init__(self, crowd: Crowd, key: str, scope: Scope | None = None) -> None:
-        self.key = key
+        self.crowd, self.key = crowd, key
         self._identity = (crowd, key, scope or Scope((key,)))
 
     def of(self, table: NodeTable) -> Tally:

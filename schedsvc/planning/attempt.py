@@ -13,6 +13,7 @@ from schedsvc.placement.verify import NAME_TAKEN
 from schedsvc.planning import topology
 from schedsvc.planning.gangs import Kind, kinds_of, place_together
 from schedsvc.planning.placer import Placer
+from schedsvc.planning.victims.eviction import Eviction, NoRoom, Rights
 from schedsvc.planning.work import Failure, Work
 from schedsvc.state.draft import Draft
 
@@ -37,23 +38,43 @@ class Attempt:
         self._surroundings: list[Placer] = []
         self._misfits: dict[Shape, Summary] = {}
 
-    def place_minimum(self) -> Steps[Failure | None]:
-        """On a failure the draft is as it was."""
+    def place_minimum(self, rights: Rights | None) -> Steps[Failure | None]:
+        """With rights it may evict. On a failure the draft is as it was."""
         work = self.work
         if work.needed > len(work.members):
             known = len(work.members) + (work.terms.min_tasks or 0) - work.needed
             detail = f"{known} of {work.terms.min_tasks} are here"
             return Failure(Summary(cause=TOO_FEW.because(detail)))
-        if any(member.state is State.WAITING for member in work.live):
+        waiting = sum(member.state is State.WAITING for member in work.live)
+        if waiting and (work.terms.min_tasks or 1) > max(len(work.live) - waiting, 1):
             return Failure(Summary(cause=GANG_WAITS))
         # The first member chooses the domain, even if it is not needed for the minimum.
         needed = work.needed or int(work.topology is not None and not work.live)
         if needed:
             result = yield from self._place_together(needed)
-            if isinstance(result, Summary):
+            if not isinstance(result, Summary):
+                self.placed += result
+            elif rights is None or not self._may_evict(result):
                 return Failure(result)
-            self.placed += result
+            elif failure := (yield from self._evict(result, rights)):
+                return failure
         self._list_extras()
+        return None
+
+    def _may_evict(self, reason: Summary) -> bool:
+        """The reason of a workload with a topology speaks of one domain only."""
+        work = self.work
+        could_help = reason.remedy is Remedy.EVICTION or bool(work.topology and reason.nodes)
+        return could_help and work.needed > 0 and not work.terms.never_preempts
+
+    def _evict(self, reason: Summary, rights: Rights) -> Steps[Failure | None]:
+        result = yield from Eviction(self._draft, self._placer, self.work, rights).make_room()
+        if isinstance(result, NoRoom):
+            return Failure(reason, result.finding, result.retry_ms)
+        self.placed += result.placed
+        self.evicted += result.evicted
+        # Extras must not start before the minimum does.
+        self._placer = self._placer.waiting(result.placed[0].promise)
         return None
 
     def _place_together(self, needed: int) -> Steps[list[Allocation] | Summary]:
@@ -97,10 +118,11 @@ class Attempt:
     def _list_extras(self) -> None:
         work = self.work
         if len(work.members) > work.needed:
-            done = {(each.task.key, each.task.canary) for each in self.placed}
+            own = [each for each in self.placed if each.workload == work.name]
+            done = {(each.task.key, each.task.canary) for each in own}
             self.extras += (m for m in work.members if (m.task.key, m.task.canary) not in done)
             self._surroundings = topology.surroundings(
-                self._draft.cluster, self._placer, work.topology, [*work.live, *self.placed]
+                self._draft.cluster, self._placer, work.topology, [*work.live, *own]
             )
 
     def place_extra(self) -> None:

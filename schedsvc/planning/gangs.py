@@ -148,7 +148,10 @@ def _greedily(
                     return placed, None
         # A member that was placed later may be the neighbour that an earlier one lacked.
         if len(placed) == before or not any(minds_neighbours(m.task.shape) for m, _ in refusals):
-            return placed, placer.explain(trial, *refusals[0])
+            reasons = [placer.explain(trial, *each) for each in refusals[:_MAX_KINDS_BOUNDED]]
+            # If all must be placed, the one for which least can be done is the obstacle.
+            choose = min if needed == sum(map(len, kinds)) else max
+            return placed, choose(reasons, key=lambda reason: reason.remedy)
 
 
 class _Branch(NamedTuple):

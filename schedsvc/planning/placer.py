@@ -49,6 +49,9 @@ class Placer:
     def inside(self, *checks: Check) -> "Placer":
         return Placer(self.rules, self.manager, self.within + checks, self.avoided, self.promise)
 
+    def anywhere(self) -> "Placer":
+        return Placer(self.rules, self.manager, promise=self.promise)
+
     def waiting(self, promise: str) -> "Placer":
         return Placer(self.rules, self.manager, self.within, self.avoided, promise)
 

@@ -11,6 +11,7 @@ from schedsvc.placement.rules import Rules
 from schedsvc.placement.scorers.waste.arrivals import noting_arrivals
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
+from schedsvc.planning.victims.eviction import Rights
 from schedsvc.planning.work import Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -23,13 +24,14 @@ def schedule(
     manager: str,
     preempt: bool = False,
 ) -> Steps[Outcome]:
-    outcome = Outcome()
+    outcome, rights = Outcome(), Rights() if preempt else None
     for spec in noting_arrivals(draft, workloads):
         if placed := _place_lone_task(draft, rules, spec, manager):
             outcome.placed.append(placed)
             yield
         else:
-            yield from place_work(draft, rules, work_of(draft.cluster, spec, manager), outcome)
+            work = work_of(draft.cluster, spec, manager)
+            yield from place_work(draft, rules, work, outcome, rights)
     return outcome
 
 
@@ -51,9 +53,11 @@ def _place_lone_task(
     return result if type(result) is Allocation else None
 
 
-def place_work(draft: Draft, rules: Rules, work: Work, outcome: Outcome) -> Steps[None]:
+def place_work(
+    draft: Draft, rules: Rules, work: Work, outcome: Outcome, rights: Rights | None
+) -> Steps[None]:
     attempt = Attempt(draft, rules, work)
-    failure = yield from attempt.place_minimum()
+    failure = yield from attempt.place_minimum(rights)
     if failure:
         outcome.unplaced += (
             Unplaced(member.task, failure.reason, failure.preemption) for member in work.members

@@ -54,6 +54,8 @@ class Shares:
         self.paths: dict[str, list[Account]] = {}
         """By queue: the accounts from the top down to the one that its work is booked on."""
         self._trace(self.root.children, [])
+        self.guaranteed = {name for queue in records.values() for name, _ in queue.quota}
+        """The names that any queue has a quota of."""
         self.scarce: list[str] = []
         """The names of which more is wanted than there is."""
 

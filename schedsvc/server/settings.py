@@ -72,6 +72,16 @@ class Settings(BaseSettings):
         10, "Basics", "SECONDS", "How long calls may take to finish after SIGTERM.", ge=0, le=3600
     )
 
+    hold_after_seconds: float = _setting(
+        10, "Queues", "SECONDS", "How long work is overtaken before it holds nodes.", ge=0, le=10**9
+    )
+    min_hold_seconds: float = _setting(
+        600, "Queues", "SECONDS", "The shortest time before a hold lapses.", ge=0.1, le=86_400
+    )
+    gang_grace_seconds: float = _setting(
+        60, "Queues", "SECONDS", "How long a gang may stay under its minimum.", ge=0, le=10**9
+    )
+
     cell: str = _setting(
         "default", "Replicas", "NAME", "The cell to serve, among those in a PostgreSQL database."
     )

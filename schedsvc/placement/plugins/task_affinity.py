@@ -37,6 +37,11 @@ def anti_affinity(shape: Shape, horizon: Horizon) -> Check | None:
     return _AntiAffinity(shape, horizon) if horizon != Horizon.EMPTY else None
 
 
+def repellers(cluster: Cluster, shape: Shape) -> list[Census]:
+    """Counts of the work that will stay and that a task may not be near."""
+    return [census for _, census in _AntiAffinity(shape, Horizon.LATER).censuses(cluster)]
+
+
 class _Affinity(Check):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape = shape
@@ -77,12 +82,15 @@ class _AntiAffinity(Check):
         self._all = self._own
         self._valid_for: tuple[object, object] = (EMPTY, None)
 
-    def _tallies(self, cluster: Cluster) -> list[tuple[Rejection, Tally]]:
+    def censuses(self, cluster: Cluster) -> list[tuple[Rejection, Census]]:
         terms, namespaces = self._valid_for
         if terms is not cluster.repelling_terms or namespaces is not cluster.namespaces:
             self._all = self._own + self._residents_terms(cluster)
             self._valid_for = (cluster.repelling_terms, cluster.namespaces)
-        return [(reason, census.of(cluster.table())) for reason, census in self._all]
+        return self._all
+
+    def _tallies(self, cluster: Cluster) -> list[tuple[Rejection, Tally]]:
+        return [(reason, census.of(cluster.table())) for reason, census in self.censuses(cluster)]
 
     def _residents_terms(self, cluster: Cluster) -> list[tuple[Rejection, Census]]:
         return [

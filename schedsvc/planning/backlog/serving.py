@@ -7,12 +7,15 @@ from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NAME_TAKEN
+from schedsvc.planning import holds
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.backlog.lines import Line
 from schedsvc.planning.backlog.turns import Turns
 from schedsvc.planning.backlog.waking import Backlog, FreedRoom
 from schedsvc.planning.shares import Shares, fair_shares
-from schedsvc.planning.work import Failure, pending_work
+from schedsvc.planning.victims.eviction import Rights
+from schedsvc.planning.work import Failure, Work, pending_work
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
 T = TypeVar("T")
@@ -28,10 +31,17 @@ FAULT = Rejection("queue", "internal_error", "the attempt failed: see the server
 
 class Pass:
     def __init__(
-        self, draft: Draft, rules: Rules, backlog: Backlog, on_fault: Callable[[str], None]
+        self,
+        draft: Draft,
+        rules: Rules,
+        backlog: Backlog,
+        times: holds.HoldTimes,
+        on_fault: Callable[[str], None],
     ) -> None:
         """`on_fault` is called with a workload's name while its exception is being handled."""
         self._draft, self._rules, self._backlog, self._on_fault = draft, rules, backlog, on_fault
+        self._times = times
+        self._rights = Rights(self._fair_shares, can_stay_pending=True)
         self._steps = 0
         self._shares: Shares | None = None
         self._under_way: dict[str, tuple[Attempt, int | None]] = {}
@@ -43,13 +53,19 @@ class Pass:
         yield from backlog.wake(draft.cluster, draft.now_ms)
         self._room = FreedRoom(backlog.freed)
         if len({line.queue for line in backlog.awake}) > 1:
-            self._shares = yield from fair_shares(draft.cluster)
+            yield from self._fair_shares(draft.cluster)
         turns = Turns(draft.cluster, backlog.awake, self._shares)
         limit = STEPS_PER_PASS + len(backlog.awake) // 8
         while self._steps < limit and (line := turns.next()):
             yield from self._serve(line)
             turns.done(draft.cluster, line if line in backlog.awake else None)
         yield from self._record_reasons()
+
+    def _fair_shares(self, cluster: Cluster, _already_counted: object = None) -> Steps[Shares]:
+        """Placing work leaves demand as it is, so they hold for the whole pass."""
+        if self._shares is None:
+            self._shares = yield from fair_shares(cluster)
+        return self._shares
 
     def _serve(self, line: Line) -> Steps[None]:
         draft, backlog, name = self._draft, self._backlog, line.first()[2]
@@ -114,8 +130,11 @@ class Pass:
             if ready_ms is not None and len(work.members) < max(work.needed, 1):
                 return Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
             attempt = Attempt(draft, self._rules, work)
-            if failure := (yield from attempt.place_minimum()):
+            if failure := (yield from attempt.place_minimum(self._rights if in_full else None)):
+                yield from self._review_hold(work, failure)
                 return failure.or_retry_at(ready_ms)
+            if hold := draft.cluster.holds.get(name):
+                draft.remove(hold)
         if attempt.extras:
             self._under_way[name] = attempt, ready_ms
             return None
@@ -123,6 +142,17 @@ class Pass:
             reasons = (reason for _, reason in attempt.left_over)
             return Failure(max(reasons, key=lambda reason: reason.remedy), retry_ms=ready_ms)
         return None if ready_ms is None else Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
+
+    def _review_hold(self, work: Work, failure: Failure) -> Steps[None]:
+        draft, workload = self._draft, self._draft.cluster.workloads[work.name]
+        holds.drop_useless_hold(draft, self._rules, work, failure)
+        if not (work.needed and holds.wants_hold(draft, workload, failure, self._times)):
+            return
+        if draft.cluster.queues:
+            shares = yield from self._fair_shares(draft.cluster)
+            if not holds.is_within_share(draft.cluster, shares, workload.terms.queue):
+                return
+        yield from holds.hold_nodes(draft, self._rules, workload, work, self._times)
 
     def _record_reasons(self) -> Steps[None]:
         draft, uninformed, left = self._draft, self._backlog.uninformed, _REASONS_PER_PASS
