@@ -2,6 +2,7 @@
 
 from schedsvc.codec import stored
 from schedsvc.engine.jobs import Jobs
+from schedsvc.engine.options import EngineOptions
 from schedsvc.engine.pending import PendingQueue
 from schedsvc.engine.upkeep import Promises
 from schedsvc.model.base import finish
@@ -18,7 +19,7 @@ class World:
         self._start()
 
     def _start(self):
-        self.jobs, self.queue = Jobs(self.rules), PendingQueue(self.rules)
+        self.jobs, self.queue = Jobs(self.rules), PendingQueue(self.rules, EngineOptions())
         self._controllers = [Promises(self.rules), self.jobs, self.queue]
         for controller in self._controllers:
             controller.reset(self.cluster, self.now_ms)

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "huge": "size:huge",
     "fractional": "throughput:fractional",
     "shapes": "throughput:many_shapes",
+    "rollout": "rollout:rollout",
     "postgres": "throughput:postgres",
     "tracing": "throughput:tracing",
     "packing": "packing:packing",

@@ -1,0 +1,71 @@
+"""The work of a rollout is counted, not timed."""
+
+import json
+
+from schedsvc.codec import stored
+from schedsvc.engine import nodes
+from schedsvc.engine.jobs import STEPS_PER_PASS
+from schedsvc.engine.reports import apply_reports
+from schedsvc.model.allocation import Event, Report, State
+from schedsvc.model.base import DEFAULT
+from schedsvc.model.change import edit_of
+from schedsvc.model.job import GroupSpec, JobSpec, Template, UpdatePolicy
+from schedsvc.model.node import Node
+from schedsvc.model.task import Shape
+from schedsvc.planning.jobs import commands
+from schedsvc.planning.jobs.roster import GroupRoster
+from schedsvc_tools.bench import __main__ as bench
+from tests.jobs.world import World
+
+
+def put(world, count, image):
+    template = Template(Shape(), payload=(("image", image),))
+    group = GroupSpec("app", count, template, UpdatePolicy(progress_deadline_ms=60_000))
+    world.commit(lambda draft: commands.put(draft, JobSpec(DEFAULT, "web", (group,)), DEFAULT))
+
+
+def report_healthy(world):
+    assigned = [each for each in world.cluster.allocations.values() if each.state is State.ASSIGNED]
+    reports = [Report(each.id, Event.RUNNING, healthy=True) for each in assigned]
+    world.commit(lambda draft: apply_reports(draft, reports, DEFAULT))
+
+
+def cost_of_one_health_report(count, monkeypatch):
+    """The names that are judged, and the bytes that are stored, for the step that it allows."""
+    world, surveyed = World(), []
+    world.commit(lambda draft: nodes.register(draft, Node("n"), DEFAULT))
+    for image in ("old", "new"):
+        put(world, count, image)
+        world.settle()
+        report_healthy(world)
+        if image == "old":
+            world.settle()
+    survey = GroupRoster.survey
+    with monkeypatch.context() as patch:
+        patch.setattr(GroupRoster, "survey", lambda *a: surveyed.append(a) or survey(*a))
+        changes = world.commit(world.jobs.run)
+        world.settle()
+    assert len(world.cluster.stopping) == 2
+    return len(surveyed), len(stored.encode_edits([edit_of(change) for change in changes]))
+
+
+def test_a_health_report_costs_the_same_in_a_job_of_any_size(monkeypatch):
+    (few, small), (many, large) = (cost_of_one_health_report(n, monkeypatch) for n in (5, 600))
+    assert many == few
+    assert large < 1.1 * small
+
+
+def test_a_large_job_is_started_in_bounded_passes_that_take_turns_with_others():
+    world = World()
+    put(world, 3 * STEPS_PER_PASS, "old")
+    other = JobSpec(DEFAULT, "zoo", (GroupSpec("app", 1, Template(Shape())),))
+    world.commit(lambda draft: commands.put(draft, other, DEFAULT))
+    world.commit(world.jobs.run)
+    assert len(world.cluster.pending) == STEPS_PER_PASS
+    world.commit(world.jobs.run)
+    assert "default/zoo.app[0]" in world.cluster.pending
+
+
+def test_the_benchmark_runs(capsys):
+    assert bench.main(["rollout", "--scale", "0.004", "--no-peer", "--json"]) == 0
+    assert "40 replicas" in json.dumps(json.loads(capsys.readouterr().out))
