@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Passed on to the command: make run ARGS="--listen 127.0.0.1:6000", make test ARGS="-k watch".
 ARGS ?=
+# The tests that `make test` runs. Those marked "install" download packages; MARKS= adds them.
+MARKS ?= not install
 # Where `make stubs` writes.
 STUBS_OUT ?= .
 
@@ -19,7 +21,7 @@ run: $(VENV)/.runtime ## Serve on 127.0.0.1:50051, with the state in schedsvc.db
 	exec $(BIN)/schedsvc serve $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "$(MARKS)" $(ARGS)
 
 bench: $(VENV)/.dev ## Measure beside kube-scheduler; ARGS=--help lists the benchmarks
 	$(BIN)/python -m schedsvc_tools.bench $(ARGS)

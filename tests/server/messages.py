@@ -39,7 +39,7 @@ TEXTS = {
     "GetWorkloadRequest.name": WORKLOADS,
     "RemoveDeviceClassesRequest.names": CLASSES,
     "RemoveNamespacesRequest.names": NAMESPACES,
-    "NamespacedName.name": TASKS[:6] + CLAIMS,
+    "NamespacedName.name": TASKS[:4] + CLAIMS,
     "Task.name": TASKS,
     "driver": DRIVERS,
     "link_scores": DEVICES,
@@ -66,6 +66,7 @@ NEEDED = {
     *("task", "spec", "tasks", "workloads", "plan", "groups", "operations", "reports", "updates"),
     *("weight", "term", "topology_key", "max_skew", "port", "cycle_id", "allocation_id", "names"),
     *("resources", "device_list", "attribute", "assignment", "queues", "device_classes", "job"),
+    "JobGroup.count",
     *("DeviceList.devices", "Claim.requests", "PutClaimsRequest.claims", "Requirement.values"),
     *(
         "Revision.epoch",
@@ -137,7 +138,13 @@ class Generator:
             _tidy(message)
 
     def _chance(self, field):
-        if field.name in ("first_available", "startup_step", "keeps_running", "node_name"):
+        if field.name in (
+            "first_available",
+            "startup_step",
+            "keeps_running",
+            "node_name",
+            "replica",
+        ):
             return self.richness / 3
         if field.name in ("devices", "device_lists", "labels", "terms", "preempt", "request_id"):
             return 0.05 if field.message_type and field.message_type.name == "DeviceGrant" else 0.5
@@ -162,6 +169,8 @@ class Generator:
             target.extend(self._scalar(field) for _ in range(count))
         elif field.message_type:
             self._fill(target, depth + 1)
+            if field.name == "job" and not self._wild():
+                target.name = self.random.choice(JOBS)
         else:
             setattr(message, field.name, self._scalar(field))
 
@@ -196,7 +205,7 @@ class Generator:
             return self._learned["epoch"][-1]
         if field.name in LEARNED:
             return self.random.choice([*self._learned[LEARNED[field.name]] * 3, "x0", "x1"])
-        return self.random.choice(JOBS if "job" in _names(field)[0].lower() else LABEL_VALUES)
+        return self.random.choice(LABEL_VALUES)
 
 
 def _identity(message):
@@ -219,6 +228,8 @@ def _tidy(message):
                 message.ClearField(field.name)
         for alternative in message.first_available:
             alternative.ClearField("first_available")
+    elif kind == "PromoteRolloutRequest":
+        message.ClearField("groups")
     elif kind == "SyncRequest":
         for index in reversed(range(len(message.allocations))):
             if not message.allocations[index].HasField("assignment"):

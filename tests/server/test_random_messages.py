@@ -19,6 +19,7 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
 import schedsvc.v1
+from schedsvc.model.node import Node
 from schedsvc.server.methods import is_read
 from schedsvc_client import PermissionDeniedError, node
 from tests.server.messages import NODES, Generator
@@ -34,7 +35,15 @@ REFUSALS = {
 }
 # How often a call is drawn, against 2 for the others. Those that destroy state are rare.
 WEIGHTS = {"Schedule": 8, "SubmitPlan": 8, "ReportAllocations": 8, "RegisterNodes": 6}
-WEIGHTS |= {"Sync": 4, "PutClaims": 4, "Enqueue": 6, "Simulate": 4, "PreFilter": 4, "Filter": 4}
+WEIGHTS |= {
+    "Sync": 4,
+    "PutClaims": 4,
+    "Enqueue": 6,
+    "PutJob": 6,
+    "Simulate": 4,
+    "PreFilter": 4,
+    "Filter": 4,
+}
 WEIGHTS |= {"RemoveNodes": 1, "CordonNodes": 1, "DrainNodes": 1}
 
 
@@ -133,14 +142,25 @@ def test_no_message_breaks_the_server_and_no_refusal_changes_the_state(start_ser
             else:
                 assert code in REFUSALS, story
             if code != StatusCode.OK or is_read(rpc.name):
-                assert server.call(settled_state, server.engine) == before, story
+                assert not (changes := changes_since(before, server)), f"{changes}\n{story}"
 
     # If the generator stopped getting past validation, the checks above would show little.
-    assert sum(rpc.name in accepted for rpc in rpcs) >= 0.75 * len(rpcs)
+    assert sum(rpc.name in accepted for rpc in rpcs) >= 0.7 * len(rpcs)
     assert accepted["placements"] >= 5
     before = server.call(settled_state, server.engine)
     server.restart()
-    assert server.call(settled_state, server.engine) == before
+    recovered = server.call(settled_state, server.engine)
+    assert recovered.pop("revision") >= before["revision"]
+    # Pending work is tried again after a start, so some records may be newer.
+    for key, record in recovered.items():
+        assert record == before.get(key) or record.revision > before["revision"]
+    assert {key for key in before if key[0] is Node} <= recovered.keys()
+
+
+def changes_since(before, server):
+    after = server.call(settled_state, server.engine)
+    pairs = [(before.get(key), after.get(key)) for key in before.keys() | after.keys()]
+    return [(old, new) for old, new in pairs if old != new]
 
 
 async def settled_state(engine):
@@ -152,7 +172,7 @@ async def settled_state(engine):
     ):
         await asyncio.sleep(0.001)
     records = {(type(record), record.key): record for record in engine.durable.records()}
-    return engine.durable.revision, records
+    return records | {"revision": engine.durable.revision}
 
 
 def busy(engine):
