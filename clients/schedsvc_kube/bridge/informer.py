@@ -10,6 +10,7 @@ import msgspec
 import structlog
 
 from schedsvc_kube.bridge.api import Api, ApiError, K, decode
+from schedsvc_kube.objects import Object
 
 PAGE_SIZE = 1000
 WATCH_SECONDS = 300
@@ -90,8 +91,8 @@ class Informer(Generic[K]):
                 page = msgspec.json.decode(await self._api.get(self._path, query), type=_Page)
             except msgspec.DecodeError as error:
                 raise ApiError(0, f"the reply is not a list of objects: {error}") from None
-            items = (decode(item, self._kind) for item in page.items or ())
-            found.update((item.key, item) for item in items)
+            decoded = map(self._decode, page.items or ())
+            found.update((key, item) for key, _, item in decoded if item)
             if not page.metadata.next_page:
                 break
             query["continue"] = page.metadata.next_page
@@ -130,9 +131,21 @@ class Informer(Generic[K]):
         if event.type == "BOOKMARK":
             self._version = msgspec.json.decode(event.object, type=_Page).metadata.version
             return
-        item = decode(event.object, self._kind)
-        self._version = item.metadata.resource_version
-        self._change(item.key, None if event.type == "DELETED" else item)
+        key, self._version, item = self._decode(event.object)
+        self._change(key, None if event.type == "DELETED" else item)
+
+    def _decode(self, data: msgspec.Raw) -> tuple[str, str, K | None]:
+        """Its key, version and value. A custom resource may hold anything, and then has none."""
+        try:
+            item = decode(data, self._kind)
+        except msgspec.ValidationError as error:
+            metadata = decode(data, Object).metadata
+            key = f"{metadata.namespace}/" * self._kind.namespaced + metadata.name
+            _log.error(
+                "an object is left out", kind=self._kind.__name__, name=key, error=str(error)
+            )
+            return key, metadata.resource_version, None
+        return item.key, item.metadata.resource_version, item
 
     def _change(self, key: str, new: K | None) -> None:
         old = self.objects.get(key)

@@ -117,7 +117,15 @@ class _Session:
                 raise
             await self._weed_out(truth, synced)
             reply = await self._send(truth, as_of)
-        return synced, _changed_nodes(reply, synced, set(ids.values()))
+        changed_nodes = _changed_nodes(reply, synced, set(ids.values()))
+        # What the service changed meanwhile has won. The cluster's facts must be told again.
+        for difference in reply.differences:
+            if difference.kind == pb.KIND_CLAIM:
+                self._inventory.claims.touch(difference.superseded, even_if_unchanged=True)
+            elif difference.kind == pb.KIND_ALLOCATION:
+                for allocation_id in difference.superseded:
+                    synced.pop(allocation_id, None)
+        return synced, changed_nodes
 
     def _facts(
         self, pods: Mapping[str, Pod], describe: Callable[..., AllocationReport | None]

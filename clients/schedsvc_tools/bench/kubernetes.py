@@ -6,11 +6,13 @@ For each measurement the pods are created first, and then a fresh scheduler is s
 import collections
 import contextlib
 import importlib.util
+import json
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -27,6 +29,7 @@ _PODS = "/api/v1/namespaces/default/pods"
 _DECISIONS = "scheduler_scheduling_algorithm_duration_seconds"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 _TIMEOUT_SECONDS = 300
+_WATCH_SECONDS = 60
 _NOTE = (
     "Bound pods/s counts from the first bind to the last, as a watch sees them, with etcd and the "
     "API server on the same cores. schedsvc may decide ahead of its first bind, and writes its "
@@ -86,22 +89,33 @@ class Fleet:
     def _measure(self, scenario: Scenario, scheduler_name: str, start: Scheduler) -> Binding:
         self._replace_pods(scenario, scheduler_name)
         version = self._api.call("GET", f"{_PODS}?limit=1")["metadata"]["resourceVersion"]
-        query = (
-            f"watch=1&fieldSelector=spec.nodeName%21%3D&resourceVersion={version}"
-            f"&timeoutSeconds={_TIMEOUT_SECONDS}"
-        )
-        times: list[float] = []
-        with self._api.connect(_TIMEOUT_SECONDS + 5) as connection:
-            watch = self._api.send(connection, "GET", f"{_PODS}?{query}", accept=_METADATA_ONLY)
+        with ThreadPoolExecutor(1) as watcher:
+            watching = watcher.submit(self._times_of_binds, version)
             launched = time.monotonic()
             with start():
-                while len(times) < self._pods and (line := watch.readline()):
-                    if line.startswith(b'{"type":"ADDED"'):
-                        times.append(time.monotonic())
+                times = watching.result()
         if len(times) < self._pods:
             raise ToolError(f"{scheduler_name} bound only {len(times)} of {self._pods} pods")
         self._check_constraint(scenario, scheduler_name)
         return Binding((self._pods - 1) / (times[-1] - times[0]), times[-1] - launched)
+
+    def _times_of_binds(self, version: str) -> list[float]:
+        """Resumes its watch, which the API server drops if a busy machine keeps it waiting."""
+        times: list[float] = []
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        while len(times) < self._pods and time.monotonic() < deadline:
+            query = f"fieldSelector=spec.nodeName%21%3D&resourceVersion={version}"
+            path = f"{_PODS}?watch=1&timeoutSeconds={_WATCH_SECONDS}&{query}"
+            with self._api.connect() as connection:
+                watch = self._api.send(connection, "GET", path, accept=_METADATA_ONLY)
+                while len(times) < self._pods and (line := watch.readline()):
+                    event = json.loads(line)
+                    if event["type"] == "ERROR":
+                        raise ToolError(f"the watch of pods failed: {event['object']['message']}")
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] == "ADDED":
+                        times.append(time.monotonic())
+        return times
 
     def _check_constraint(self, scenario: Scenario, scheduler_name: str) -> None:
         nodes = [pod["spec"]["nodeName"] for pod in self._api.call("GET", _PODS)["items"]]

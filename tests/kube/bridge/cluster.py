@@ -1,0 +1,160 @@
+"""A real API server as the bridge's tests use it. They stand in for kubelets and controllers."""
+
+import collections
+import contextlib
+import json
+import time
+from pathlib import Path
+
+import yaml
+
+from schedsvc_client.quantity import to_milli
+from schedsvc_tools.control_plane import RequestError
+
+SHIPPED = Path(__file__).parents[3] / "docs" / "kubernetes"
+PODS = "/api/v1/namespaces/default/pods"
+CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+_NAMESPACED = {"Pod", "PodGroup", "ResourceClaim", "PodDisruptionBudget", "ServiceAccount"}
+POD_GROUP_CRD = {
+    "apiVersion": "apiextensions.k8s.io/v1",
+    "kind": "CustomResourceDefinition",
+    "metadata": {"name": "podgroups.scheduling.x-k8s.io"},
+    "spec": {
+        "group": "scheduling.x-k8s.io",
+        "scope": "Namespaced",
+        "names": {"kind": "PodGroup", "plural": "podgroups"},
+        "versions": [
+            {
+                "name": "v1alpha1",
+                "served": True,
+                "storage": True,
+                "schema": {
+                    "openAPIV3Schema": {
+                        "type": "object",
+                        "x-kubernetes-preserve-unknown-fields": True,
+                    }
+                },
+            }
+        ],
+    },
+}
+
+
+def shipped(name):
+    return list(yaml.safe_load_all((SHIPPED / name).read_text()))
+
+
+def eventually(look, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+    return found
+
+
+def collection_of(item):
+    kind, version = item["kind"], item["apiVersion"]
+    namespace = item["metadata"].get("namespace", "default" * (kind in _NAMESPACED))
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    plural = kind.lower() + ("es" if kind.endswith("s") else "s")
+    return f"/{'api' if version == 'v1' else 'apis'}/{version}{scope}/{plural}"
+
+
+class Cluster:
+    def __init__(self, api):
+        self.api = api
+        self._collections = set()
+
+    def create(self, *items):
+        """Pods with no node are for the bridge, unless they name another scheduler."""
+        for item in items:
+            if item["kind"] == "Pod" and "nodeName" not in item["spec"]:
+                item["spec"].setdefault("schedulerName", "schedsvc")
+            self._collections.add(collection_of(item))
+            self.api.call("POST", f"{collection_of(item)}?fieldValidation=Strict", item)
+
+    def clear(self):
+        for claim in self.api.call("GET", CLAIMS)["items"]:
+            path = f"{CLAIMS}/{claim['metadata']['name']}"
+            self.api.call("PATCH", path, {"metadata": {"finalizers": None}})
+        for path in {*self._collections, "/api/v1/namespaces/default/events"}:
+            self.api.call("DELETE", f"{path}?gracePeriodSeconds=0")
+
+    def pod(self, name):
+        return self.api.call("GET", f"{PODS}/{name}")
+
+    def pods(self):
+        return self.api.call("GET", PODS)["items"]
+
+    def node(self, name):
+        return self.api.call("GET", f"/api/v1/nodes/{name}")
+
+    def claim(self, name):
+        return self.api.call("GET", f"{CLAIMS}/{name}")
+
+    def remove_pod(self, name):
+        self.api.call("DELETE", f"{PODS}/{name}?gracePeriodSeconds=0")
+
+    def bound(self):
+        pods = (pod for pod in self.pods() if "nodeName" in pod["spec"])
+        return {pod["metadata"]["name"]: pod["spec"]["nodeName"] for pod in pods}
+
+    def await_node(self, name):
+        return eventually(lambda: self.pod(name)["spec"].get("nodeName"))
+
+    def reason(self, name):
+        conditions = self.pod(name)["status"].get("conditions", [])
+        return "".join(c.get("message", "") for c in conditions if c["status"] == "False")
+
+    def await_reason(self, name, text):
+        eventually(lambda: text in self.reason(name))
+        assert "nodeName" not in self.pod(name)["spec"]
+
+    def await_event(self, name, reason):
+        query = f"fieldSelector=involvedObject.name={name},reason={reason}"
+        path = f"/api/v1/namespaces/default/events?{query}"
+        return eventually(lambda: self.api.call("GET", path)["items"])[0]["message"]
+
+    def lock(self, name):
+        return self.node(name)["metadata"].get("annotations", {}).get("hami.io/mutex.lock")
+
+    def serve_device_plugins(self):
+        """Releases the lock of each node whose holder has been bound there."""
+        bound = self.bound()
+        for node in self.api.call("GET", "/api/v1/nodes")["items"]:
+            metadata = node["metadata"]
+            lock = metadata.get("annotations", {}).get("hami.io/mutex.lock", "")
+            if bound.get(lock.split(",")[-1]) == metadata["name"]:
+                release = {
+                    "resourceVersion": metadata["resourceVersion"],
+                    "annotations": {"hami.io/mutex.lock": None},
+                }
+                with contextlib.suppress(RequestError):
+                    self.api.call(
+                        "PATCH", f"/api/v1/nodes/{metadata['name']}", {"metadata": release}
+                    )
+
+    def assert_nothing_is_overbooked(self):
+        """Counted from the API server's objects alone."""
+        left = collections.Counter()
+        for node in self.api.call("GET", "/api/v1/nodes")["items"]:
+            left[node["metadata"]["name"]] = to_milli(node["status"]["allocatable"]["cpu"])
+            cards = node["metadata"].get("annotations", {}).get("hami.io/node-nvidia-register")
+            left.update({card["id"]: card["devmem"] for card in json.loads(cards or "[]")})
+        for pod in self.pods():
+            if (name := pod["spec"].get("nodeName")) and pod["status"]["phase"] != "Succeeded":
+                requests = pod["spec"]["containers"][0]["resources"].get("requests", {})
+                left[name] -= to_milli(requests.get("cpu", 0))
+                shares = (
+                    pod["metadata"].get("annotations", {}).get("hami.io/vgpu-devices-allocated")
+                )
+                for share in filter(None, (shares or "").replace(";", "").split(":")):
+                    left[share.split(",")[0]] -= int(share.split(",")[2])
+        assert min(left.values(), default=0) >= 0, left
+        held = [
+            (result["pool"], result["device"])
+            for claim in self.api.call("GET", CLAIMS)["items"]
+            if "allocation" in claim["status"]
+            for result in claim["status"]["allocation"]["devices"].get("results", [])
+        ]
+        assert len(held) == len(set(held))

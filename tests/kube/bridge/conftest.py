@@ -1,0 +1,95 @@
+"""Every bridge here runs with the shipped RBAC, against an API server that the tests started."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import subprocess
+import sys
+
+import pytest
+
+from schedsvc_tools.control_plane import RequestError
+from tests.kube.bridge.cluster import POD_GROUP_CRD, Cluster, eventually, shipped
+from tests.kube.bridge.proxy import Proxy
+from tests.support.loop import LoopThread
+
+
+@pytest.fixture(scope="package")
+def kubeconfig(plane):
+    pytest.importorskip("kubernetes_asyncio", reason="the `kube` extra is not installed")
+    Cluster(plane.api).create(*shipped("rbac.yaml"), POD_GROUP_CRD)
+
+    def crd_is_served():
+        with contextlib.suppress(RequestError):
+            return plane.api.call("GET", "/apis/scheduling.x-k8s.io/v1alpha1/podgroups")
+
+    eventually(crd_is_served)
+    return plane.service_account_kubeconfig("schedsvc", "schedsvc")
+
+
+@pytest.fixture
+def cluster(plane, kubeconfig):
+    cluster = Cluster(plane.api)
+    yield cluster
+    try:
+        cluster.assert_nothing_is_overbooked()
+    finally:
+        cluster.clear()
+
+
+@pytest.fixture
+def proxy(plane, kubeconfig, tmp_path):
+    proxy = Proxy(plane.api)
+    config = json.loads(kubeconfig.read_text())
+    config["clusters"][0]["cluster"] = {"server": f"http://127.0.0.1:{proxy.server_port}"}
+    proxy.kubeconfig = tmp_path / "kubeconfig"
+    proxy.kubeconfig.write_text(json.dumps(config))
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture
+def bridge(cluster, server, kubeconfig):
+    """`with bridge():` runs one in this process."""
+    from schedsvc_kube.bridge.api import connect
+    from schedsvc_kube.bridge.process import Bridge
+
+    async def serve(config):
+        new_client = functools.partial(server.async_client, manager="kubernetes")
+        async with connect(config) as api:
+            await Bridge(new_client, "schedsvc").run_sessions(api)
+
+    async def start(config):
+        return asyncio.create_task(serve(config))
+
+    async def stop(task):
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    @contextlib.contextmanager
+    def running(config=kubeconfig):
+        with contextlib.closing(LoopThread()) as loop:
+            task = loop.call(start, config)
+            try:
+                yield
+            finally:
+                loop.call(stop, task)
+
+    return running
+
+
+@pytest.fixture
+def spawn_bridge(cluster, kubeconfig):
+    with contextlib.ExitStack() as stack:
+
+        def spawn(address, *flags, config=kubeconfig):
+            command = [sys.executable, "-m", "schedsvc", "kube-bridge", "--server", address]
+            process = stack.enter_context(
+                subprocess.Popen([*command, "--kubeconfig", config, *flags])
+            )
+            stack.callback(process.kill)
+            return process
+
+        yield spawn
