@@ -187,7 +187,11 @@ class Generator:
             return random.choice([0, -1, 99] if self._wild() else values)
         if self._wild():
             limit = 2**63 if field.cpp_type == Field.CPPTYPE_INT64 else 2**31
-            return random.choice([n for n in HOSTILE_NUMBERS if -limit <= n < limit])
+            numbers = [n for n in HOSTILE_NUMBERS if -limit <= n < limit]
+            if field.name.endswith("_ms") or "Job" in field.containing_type.name:
+                # These are valid, and would start a timer or thousands of replicas.
+                numbers = [n for n in numbers if not 0 < n < 2**20]
+            return random.choice(numbers)
         if field.name.endswith("_ms"):
             # No timer may fire during the run: a refused call is checked to change nothing.
             return random.choice([3_600_000, 7_200_000])

@@ -165,11 +165,7 @@ def changes_since(before, server):
 
 async def settled_state(engine):
     """The revision and every record, once the background work that is due has been done."""
-    while (
-        engine.writer.queue
-        or engine.writer.head.revision != engine.durable.revision
-        or busy(engine)
-    ):
+    while busy(engine):
         await asyncio.sleep(0.001)
     records = {(type(record), record.key): record for record in engine.durable.records()}
     return records | {"revision": engine.durable.revision}
@@ -178,4 +174,4 @@ async def settled_state(engine):
 def busy(engine):
     writer, now_ms = engine.writer, engine.options.clock()
     due = (controller.due_in_ms(writer.head, now_ms) for controller in writer._controllers)
-    return any(delay is not None and delay <= 0 for delay in due)
+    return writer._unanswered or any(delay is not None and delay <= 0 for delay in due)
