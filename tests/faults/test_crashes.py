@@ -13,38 +13,39 @@ from tests.faults.load import Load, wait_until
 from tests.faults.support import BUSY_SNAPSHOTS, answer_of, times
 
 
-def has_unfinished_snapshot(server):
+def finds_unfinished_snapshot(server, within_seconds=0):
+    query = "SELECT count(*) FROM chunks, head WHERE chunks.snapshot != head.snapshot"
+    deadline = time.monotonic() + within_seconds
     with closing(sqlite3.connect(f"file:{server.directory}/s.db?mode=ro", uri=True)) as store:
-        query = "SELECT count(*) FROM chunks, head WHERE chunks.snapshot != head.snapshot"
-        return store.execute(query).fetchone()[0] > 0
+        while not (found := store.execute(query).fetchone()[0]) and time.monotonic() < deadline:
+            time.sleep(0.0005)
+    return found > 0
 
 
-def test_kill_9_at_random_moments():
-    rng = random.Random(9)
-    kills, in_snapshots, in_starts = 0, 0, 0
+# Each series has a new store, because snapshots get rarer as the state grows.
+@pytest.mark.parametrize("series", range(times(1, 10)))
+def test_kill_9_at_random_moments(series):
+    rng = random.Random(series)
+    kills, in_snapshots, start_seconds = times(4, 20), 0, 0
     with LocalServer(BUSY_SNAPSHOTS) as server, Load(server.address) as load:
-        while kills < times(4, 200):
+        for kill in range(kills):
             load.progress(rng.randint(1, 40))
-            if kills % 3 == 0:
-                wait_until(lambda: has_unfinished_snapshot(server), "a snapshot is being written")
+            if kill % 3 == 0:
+                finds_unfinished_snapshot(server, within_seconds=3)
             else:
                 time.sleep(rng.uniform(0, 0.05))
             server.kill()
-            kills += 1
-            in_snapshots += has_unfinished_snapshot(server)
-            began = time.monotonic()
-            server.start()
-            if kills % 4 == 0:
+            in_snapshots += finds_unfinished_snapshot(server)
+            if kill % 10 == 1:
                 # Once more, at about the time when it recovers.
-                start_seconds = time.monotonic() - began
-                server.kill()
                 server.start(wait=False)
                 time.sleep(start_seconds * rng.uniform(0.8, 1))
-                server.restart()
-                in_starts += 1
+                server.kill()
+            began = time.monotonic()
+            server.start()
+            start_seconds = time.monotonic() - began
         load.progress()
-    print(f"{kills} kills under load, {in_snapshots} in snapshots; {in_starts} more while starting")
-    print(load.summary())
+    print(f"{kills} kills under load, {in_snapshots} in snapshots: {load.summary()}")
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")

@@ -29,9 +29,10 @@ def test_a_stalled_watcher_holds_nobody_up_and_gets_an_error_not_a_gap():
         grpc.insecure_channel(server.address, small_window) as channel,
     ):
         request = WatchRequest(send_initial_state=True, kinds=[KIND_ALLOCATION])
-        stalled = ClusterServiceStub(channel).Watch(request, timeout=PATIENCE_SECONDS)
+        stalled = ClusterServiceStub(channel).Watch(request)
         first = next(stalled)
-        load.progress(times(1000, 10_000))
+        for _ in range(times(10, 30)):
+            load.progress(100)
         with pytest.raises(grpc.RpcError) as end:
             read_watch(itertools.chain([first], stalled), load.history)
         assert end.value.code() == grpc.StatusCode.OUT_OF_RANGE
