@@ -63,6 +63,8 @@ class Outlook(Value, frozen=True, cache_hash=True):
     """Needs for several devices, each with the scarcity of room for it, in thousandths."""
     prices: tuple[tuple[str, int], ...] = ()
     """The scarcity of each model, in thousandths."""
+    turnover: bool = False
+    """Most of the work that has arrived has left again."""
 
 
 class Forecast(Record, frozen=True):
@@ -73,6 +75,8 @@ class Forecast(Record, frozen=True):
     """The number of remembered arrivals when the mix was taken."""
     priced_at: int
     """The same, for the scarcities."""
+    pending: int = 0
+    """The number of tasks that were waiting then."""
 
     @property
     def key(self) -> str:

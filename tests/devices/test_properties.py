@@ -204,6 +204,7 @@ def test_all_nodes_at_once_agree_with_one_at_a_time(rng):
                 assert [why for why, mask in failures if mask[row]] == (
                     [one.general()] if one else []
                 )
+                assert devices(shape, horizon).passes(cluster, state) == (one is None)
                 searched = DeviceCheck(shape, horizon).reject(cluster, state)
                 counted = devices(shape, horizon).reject(cluster, state)
                 assert (searched and searched.because("")) == (counted and counted.because(""))

@@ -7,14 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from schedsvc_tools.bench.fgd import place_by_fgd
+from schedsvc_tools.bench.pod_lists import DERIVED
 from schedsvc_tools.bench.suite import CannotRunError, Row, Run
 from schedsvc_tools.errors import ToolError
 from schedsvc_tools.local_server import LocalServer
-from schedsvc_tools.replay.run import Outcome, replay
+from schedsvc_tools.replay.run import Outcome, Point, Spot, replay
 from schedsvc_tools.replay.trace import Pod, TraceNode, gpu_capacity, read_nodes, read_pods
 
 _TARGETS = {"default": 96.0, "gpushare100": 87.8, "gpuspec33": 94.0}
-_BASELINE = "fgd"
 _SEEDS = 5
 _SPEEDUP = 10_000
 _INFLATED_LOAD = 1.3
@@ -27,15 +28,28 @@ def packing(run: Run) -> Iterator[Row]:
     seeds = range(run.scaled(_SEEDS))
     note = (
         f"The share of {len(nodes):,} nodes' GPUs that is allocated when the arrived load is 100%: "
-        f"the mean of seeds 0 to {seeds[-1]}, with the default policy. FGD runs seed 0 only."
+        f"the mean of seeds 0 to {seeds[-1]}, with the default policy. FGD is simulated, on seed "
+        "0, and knows the pod list beforehand."
     )
     for name, target in _TARGETS.items():
-        pods = read_pods(_folder(run) / f"openb_pod_list_{name}.csv")
-        runs = [arrivals(pods, gpu_capacity(nodes), seed) for seed in seeds]
-        ours = [_allocation(nodes, each, "") for each in runs]
-        mean, baseline = statistics.fmean(ours), _allocation(nodes, runs[0], _BASELINE)
+        pods = _pod_list(run, name)
+        runs = [_until_full(nodes, pods, seed) for seed in seeds]
+        ours = [_allocation(_replay(nodes, each, "")) for each in runs]
+        mean, baseline = statistics.fmean(ours), _allocation(_by_fgd(nodes, pods, runs[0]))
         measured = f"{mean:.2f}%; seed 0 {ours[0]:.2f}%, and with FGD {baseline:.2f}%"
         yield Row(f"Packing, {name}", measured, f"{target}%", mean >= target, note)
+
+
+def other_mixes(run: Run) -> Iterator[Row]:
+    nodes = _fleet(run)
+    note = "Pod lists drawn from the published ones in other proportions; seed 0, at 100% load."
+    for title, (source, derive) in DERIVED.items():
+        pods = derive(_pod_list(run, source))
+        arriving = _until_full(nodes, pods, seed=0)
+        ours = _allocation(_replay(nodes, arriving, ""))
+        baseline = _allocation(_by_fgd(nodes, pods, arriving))
+        measured = f"{ours:.2f}%; FGD {baseline:.2f}%"
+        yield Row(f"Packing, {title}", measured, "FGD's", ours > baseline, note)
 
 
 def departures(run: Run) -> Iterator[Row]:
@@ -74,13 +88,32 @@ def arrivals(pods: Sequence[Pod], capacity: int, seed: int) -> list[Pod]:
     return order
 
 
-def _allocation(nodes: Sequence[TraceNode], pods: Sequence[Pod], policy: str) -> float:
-    loads = itertools.accumulate(pod.demand for pod in pods)
+def _until_full(nodes: Sequence[TraceNode], pods: Sequence[Pod], seed: int) -> list[Pod]:
+    order = arrivals(pods, gpu_capacity(nodes), seed)
+    loads = itertools.accumulate(pod.demand for pod in order)
     last = _LAST_LOAD * gpu_capacity(nodes)
-    needed = [pod for pod, load in zip(pods, loads, strict=True) if load - pod.demand <= last]
-    outcome = _replay(nodes, needed, policy)
+    return [pod for pod, load in zip(order, loads, strict=True) if load - pod.demand <= last]
+
+
+def _allocation(outcome: Outcome) -> float:
     # On a very small fleet, one pod can carry the load past the 100% mark.
     return outcome.allocation_at(100) or outcome.percent(outcome.curve[-1].allocated)
+
+
+def _by_fgd(nodes: Sequence[TraceNode], trace: Sequence[Pod], pods: Sequence[Pod]) -> Outcome:
+    outcome = Outcome("fgd", gpu_capacity(nodes), pods, timed=False)
+    load = allocated = 0
+    for pod, spot in zip(pods, place_by_fgd(nodes, trace, pods), strict=True):
+        load += pod.demand
+        if spot:
+            outcome.spots[pod.name] = Spot("", *spot)
+            allocated += pod.demand
+        outcome.curve.append(Point(0, load, allocated))
+    return outcome
+
+
+def _pod_list(run: Run, name: str) -> list[Pod]:
+    return read_pods(_folder(run) / f"openb_pod_list_{name}.csv")
 
 
 def _replay(

@@ -51,11 +51,25 @@ class CountingCheck(DeviceCheck):
         seats = self._free_seats(node)
         return seats if isinstance(seats, Rejection) else None
 
+    def passes(self, cluster: Cluster, node: NodeState) -> bool:
+        lists, uses = node.node.device_lists, node.loads[self._horizon].devices
+        if self._any_health or closed_drivers(lists, uses):
+            return self.reject(cluster, node) is None
+        missing, shared = self._count, self._share is not None
+        for key, seat in offer_of(self._ask, lists).seats.items():
+            if (
+                key not in uses or (shared and seat.admits(uses[key]))
+            ) and not seat.device.unhealthy:
+                missing -= 1
+                if not missing:
+                    return True
+        return False
+
     def _free_seats(self, node: NodeState) -> list[Seat] | Rejection:
         lists, uses = node.node.device_lists, node.loads[self._horizon].devices
         offer, count, reasons = offer_of(self._ask, lists), self._count, self._ask.reasons
         if (present := len(offer.seats)) < count:
-            return never_fits(self._ask, offer, count, present).short(count, present)
+            return never_fits(self._ask, offer, count).short(count, present)
         if self._share is None:
             roomy = [seat for key, seat in offer.seats.items() if key not in uses]
         else:

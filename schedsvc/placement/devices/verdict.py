@@ -82,7 +82,10 @@ class Attempt:
 
         if never := shortfall(self._fixed, any_health=True):
             ask = never.option.ask
-            reason = never_fits(ask, offer_of(ask, self._lists), never.needed, never.available)
+            reason = never_fits(ask, offer_of(ask, self._lists), never.needed)
+            constrained = never.option.bindings or ask.request.same_numa_node
+            if constrained and never.available >= never.needed:
+                reason = ask.reasons.mismatch
             return _with_amounts(NAMED_MISMATCH if named else reason, never)
         if sick := shortfall(self._fixed, any_health=False):
             return _with_amounts(sick.option.ask.reasons.too_few_healthy, sick)
@@ -95,11 +98,11 @@ class Attempt:
         return _with_amounts(reason, found)
 
 
-def never_fits(ask: Ask, offer: Offer, needed: int, available: int) -> Rejection:
+def never_fits(ask: Ask, offer: Offer, needed: int) -> Rejection:
     """Why an ask is not met even with every device idle and healthy."""
     if offer.error:
         return ask.reasons.selector_failed.because(offer.error)
-    if available >= needed or offer.matching < needed <= offer.of_driver:
+    if offer.matching < needed <= offer.of_driver:
         return ask.reasons.mismatch
     return ask.reasons.too_few
 

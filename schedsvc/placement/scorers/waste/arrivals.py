@@ -4,9 +4,11 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 
+from schedsvc.model.base import T
 from schedsvc.model.device import Device, DeviceRequest
 from schedsvc.model.forecast import (
     PAIRED_RESOURCES,
@@ -30,7 +32,7 @@ from schedsvc.state.table import NodeTable
 MAX_NEEDS = 512
 MAX_ARRIVALS = 16_384
 """At this many, all counts are halved, so the history follows a workload that changes."""
-_WORKLOADS_PER_NOTE = 25
+_ARRIVALS_PER_NOTE = 25
 _MIX_GROWTH = 1.5
 _PRICINGS_PER_FLEET = 100
 _MIN_ARRIVALS_PER_PRICING = 8
@@ -38,6 +40,8 @@ _MAX_PIECES = 96
 _MAX_CELLS = 256
 _CELLS_PER_DEVICE = 12
 _MAX_LARGE_NEEDS = 16
+_SPARE_TASKS = 2
+"""Large tasks come in bursts, so room is kept for this many more than are expected."""
 _MAX_MODEL_SETS = 32
 
 Counts = Mapping[Need, int]
@@ -76,11 +80,20 @@ def note_arrivals(draft: Draft, shapes: Iterable[Shape]) -> None:
 
 
 def noting_arrivals(draft: Draft, workloads: Sequence[WorkloadSpec]) -> Iterator[WorkloadSpec]:
-    """The workloads in turn, each few counted once they have been dealt with."""
-    for start in range(0, len(workloads), _WORKLOADS_PER_NOTE):
-        few = workloads[start : start + _WORKLOADS_PER_NOTE]
-        yield from few
-        note_arrivals(draft, [task.shape for workload in few for task in workload.tasks])
+    """The workloads in turn, counted a few at a time once they have been dealt with."""
+    uncounted: list[Shape] = []
+    for workload in workloads:
+        yield workload
+        for task in workload.tasks:
+            if task.shape.devices:
+                uncounted.append(task.shape)
+        if uncounted:
+            # While little is known, each arrival tells much.
+            known = sum([each.priced_at for each in draft.cluster.forecasts.values()])
+            if len(uncounted) >= min(known // 4, _ARRIVALS_PER_NOTE):
+                note_arrivals(draft, uncounted)
+                uncounted.clear()
+    note_arrivals(draft, uncounted)
 
 
 @lru_cache(maxsize=2048)
@@ -117,6 +130,23 @@ def _coarse(amount: int) -> int:
     return amount >> spare_bits << spare_bits
 
 
+def note_progress(draft: Draft) -> None:
+    """Call it as enqueued tasks are placed: what is scarce changes although nothing arrives."""
+    cluster = draft.cluster
+    served = {
+        driver
+        for driver, forecast in cluster.forecasts.items()
+        if forecast.pending - len(cluster.pending) >= _pricing_interval(cluster.table(), driver)
+    }
+    if served:
+        _renew_forecasts(draft, served)
+
+
+def _pricing_interval(table: NodeTable, driver: str) -> int:
+    devices = fleet.stock_of(table, driver).size
+    return max(devices // _PRICINGS_PER_FLEET, _MIN_ARRIVALS_PER_PRICING)
+
+
 def _renew_forecasts(draft: Draft, drivers: set[str]) -> None:
     records = draft.cluster.arrivals
     if len(records) > MAX_NEEDS or sum([each.count for each in records.values()]) > MAX_ARRIVALS:
@@ -144,26 +174,40 @@ def _forget(draft: Draft) -> None:
 def _renew_forecast(draft: Draft, driver: str, records: list[ArrivalCount]) -> None:
     table, old = draft.cluster.table(), draft.cluster.forecasts.get(driver)
     total = sum([each.count for each in records])
-    interval = max(
-        fleet.stock_of(table, driver).size // _PRICINGS_PER_FLEET, _MIN_ARRIVALS_PER_PRICING
-    )
+    interval = _pricing_interval(table, driver)
     same_mix = old and old.mixed_at <= total < old.mixed_at * _MIX_GROWTH
-    if old and same_mix and abs(total - old.priced_at) < interval:
+    pending = len(draft.cluster.pending)
+    if old and same_mix and abs(total - old.priced_at) + max(old.pending - pending, 0) < interval:
         return
     counts = {each.need: each.count for each in sorted(records, key=lambda each: each.name)}
-    mix = old.outlook.mix if old and same_mix else _mix(table, driver, counts)
+    mix = old.outlook.mix if old and same_mix else _interned(_mix(table, driver, counts))
+    outlook = _interned(_outlook(table, driver, counts, mix))
+    draft.put(Forecast(outlook, old.mixed_at if old and same_mix else total, total, pending))
+
+
+def _outlook(table: NodeTable, driver: str, counts: Counts, mix: Mix) -> Outlook:
     usable = fleet.usable_column(table, driver, Horizon.LATER, usable_table(mix.fractions))
     models = fleet.nodes_by_model(table, driver)
     by_model = np.bincount(models.values, usable, len(models.distinct)).tolist()
     free = {m: u / FINE for m, u in zip(models.distinct, by_model, strict=True) if m is not None}
-    # The free devices for each percent of a device that has been asked for.
-    scale = int(usable.sum()) / FINE / sum(need.demand * n for need, n in counts.items())
-    outlook = Outlook(
-        driver, mix, _large_needs(table, driver, counts, scale), _prices(counts, free, scale)
-    )
-    if old and outlook == old.outlook:
-        outlook = old.outlook
-    draft.put(Forecast(outlook, old.mixed_at if old and same_mix else total, total))
+    all_free = int(usable.sum()) / FINE
+    arrived = sum(need.demand * count for need, count in counts.items())
+    waiting = arrived * len(table.cluster.pending) / sum(counts.values())
+    present = waiting + 100 * (fleet.stock_of(table, driver).size - all_free)
+    # Free devices are expected to go to each need as its demand has arrived.
+    scale = all_free / arrived
+    large_needs, prices = _large_needs(table, driver, counts, scale), _prices(counts, free, scale)
+    return Outlook(driver, mix, large_needs, prices, bool(large_needs) and present < arrived / 2)
+
+
+def _interned(value: T) -> T:
+    """Equal values become one object, so that caches need not compare their contents."""
+    return cast(T, _first_seen(value))
+
+
+@lru_cache(maxsize=64)
+def _first_seen(value: object) -> object:
+    return value
 
 
 def _mix(table: NodeTable, driver: str, counts: Counts) -> Mix:
@@ -207,10 +251,10 @@ def _large_needs(
     idle = fleet.idle_nodes(table, driver, Horizon.LATER)
     numbers = np.bincount(idle.values, minlength=len(idle.distinct)).tolist()
     nodes = [(node, n) for node, n in zip(idle.distinct, numbers, strict=True) if node and n]
-    scarcities = [
-        (need, _scarcity(demand * scale, sum(node.capacity_for(need) * n for node, n in nodes)))
-        for need, demand in large.most_common(_MAX_LARGE_NEEDS)
-    ]
+    scarcities = []
+    for need, demand in large.most_common(_MAX_LARGE_NEEDS):
+        supply = sum(node.capacity_for(need) * number for node, number in nodes)
+        scarcities.append((need, _scarcity(demand * scale + _SPARE_TASKS * need.count, supply)))
     return tuple(sorted(pair for pair in scarcities if pair[1]))
 
 

@@ -6,17 +6,17 @@
 - a scarce model spent on a task that could use another.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from schedsvc.model.device import UNUSED, DeviceRequest, DeviceUse
-from schedsvc.model.forecast import PAIRED_RESOURCES, Mix, Outlook
+from schedsvc.model.device import Device, DeviceKey, DeviceRequest, DeviceUse
+from schedsvc.model.forecast import PAIRED_RESOURCES, Outlook
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import Seat, ask_of, offer_of
+from schedsvc.placement.devices.asks import Seat, ask_of, inventory, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder, DeviceScore, fullest_first
 from schedsvc.placement.devices.columns import device_layout, device_room, free_percent
 from schedsvc.placement.devices.counting import supply_of
@@ -25,25 +25,18 @@ from schedsvc.placement.plugins.resources import free_column
 from schedsvc.placement.scorers.fullness import binpack
 from schedsvc.placement.scorers.waste import fleet
 from schedsvc.placement.scorers.waste.arrivals import main_request
-from schedsvc.placement.scorers.waste.tables import (
-    FINE,
-    ROW,
-    TABLE_DEVICES,
-    stranding_table,
-    usable_table,
-    waste_table,
-)
+from schedsvc.placement.scorers.waste.formula import IDLE_SEAT, Formula, Number, formula_of
+from schedsvc.placement.scorers.waste.tables import FINE
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Ints, Mask, NodeTable
 
-_STRANDING_WEIGHT = 0.7
 _OPENING_WEIGHT = 0.2
-_PRICE_WEIGHT = 1.0
 _FULLER_FIRST = 1e-5
+_FULLER_FIRST_WITH_TURNOVER = 0.03
 _TIE_BREAK = 1e-7
-_NO_SEAT = 2**62 + 100 * 128 + 100
+_NOTHING = (0,) * len(PAIRED_RESOURCES)
 
 
 def expected_waste(shape: Shape, horizon: Horizon) -> Score:
@@ -53,59 +46,45 @@ def expected_waste(shape: Shape, horizon: Horizon) -> Score:
     return binpack(shape, horizon) if shape.claims else _PlainTask(shape, horizon)
 
 
-class _Formula:
-    """Written once, for one node's numbers and for columns alike, so both agree to the last bit."""
+class _Standing(NamedTuple):
+    """What a node has left, whatever the task."""
 
-    def __init__(self, mix: Mix, columns: bool) -> None:
-        hold: Callable[[Any], Any] = np.asarray if columns else memoryview
-        self.least: Callable[[Any, Any], Any] = np.minimum if columns else min
-        self.most: Callable[[Any, Any], Any] = np.maximum if columns else max
-        self.usable, self.waste = (
-            hold(usable_table(mix.fractions)),
-            hold(waste_table(mix.fractions)),
-        )
-        self._stranding = []
-        for appetite in mix.appetites:
-            table = stranding_table(appetite)
-            slope = np.diff(table, axis=0) / ROW
-            self._stranding.append(
-                (appetite.cell, appetite.cells, hold(table.ravel()), hold(slope.ravel()))
-            )
-
-    def seat_mark(self, free: Any, percent: Any) -> Any:
-        """Orders seats by the waste that they add, then the tightest first. It holds both sizes."""
-        added = self.waste[self.most(free - percent, 0)] - self.waste[free]
-        return ((added * FINE // 1 + 8 * FINE) * 128 + free) * 128 + percent
-
-    def with_seats(self, usable: Any, mark: Any, count: int) -> tuple[Any, Any, Any]:
-        """The waste added on the devices, the node's usable rest, and the devices taken."""
-        free, percent = mark >> 7 & 127, mark & 127
-        left = self.most(free - percent, 0)
-        rest = self.most(usable - count * (self.usable[free] - self.usable[left]), 0)
-        waste = count * (self.waste[left] - self.waste[free]) * (percent < 100)
-        return waste, rest, percent * (count / 100)
-
-    def stranding(self, usable: Any, rest: Any, free: Sequence[Any], asked: Sequence[int]) -> Any:
-        parts = self.most(usable, rest) // (TABLE_DEVICES * FINE + 1) + 1
-        row, within = divmod(usable // parts, ROW)
-        next_row, next_within = divmod(rest // parts, ROW)
-        added: Any = 0.0
-        for (cell, cells, base, slope), have, need in zip(
-            self._stranding, free, asked, strict=True
-        ):
-            cell = cell * parts
-            before = row * cells + self.least(have // cell, cells - 1)
-            after = next_row * cells + self.least(self.most(have - need, 0) // cell, cells - 1)
-            added += (base[after] + slope[after] * next_within) - (
-                base[before] + slope[before] * within
-            )
-        return added * parts * _STRANDING_WEIGHT + rest * (_FULLER_FIRST / FINE)
+    usable: int
+    free: Sequence[int]
+    stranded: float
+    openings: Sequence[tuple[DeviceKey, DeviceUse | None, int]]
+    """The devices with room, one of each sort, with their use and free percent."""
 
 
-_formula = lru_cache(maxsize=16)(_Formula)
+_last_standing: tuple[NodeState, tuple[Formula, str, Horizon], _Standing] | None = None
 
 
-def _rating(cost: Any) -> Any:
+def _standing(formula: Formula, driver: str, horizon: Horizon, node: NodeState) -> _Standing:
+    """The last answer is kept: a node that has changed is rated for one shape after another."""
+    global _last_standing
+    last, question = _last_standing, (formula, driver, horizon)
+    if last and last[0] is node and last[1] == question:
+        return last[2]
+    uses, usable, sorts = node.loads[horizon].devices, 0, {}
+    for key, device in inventory(node.node.device_lists).items():
+        if driver in ("", key[0]) and not device.unhealthy:
+            use = uses.get(key)
+            percent = free_percent(device, use) if use else 100
+            usable += formula.usable[percent]
+            size = (device.memory_bytes, device.compute_milli, device.share_slots)
+            sorts[key[0], device.model, size, use] = (key, use, percent)
+    free = fleet.free_amounts(node, horizon)
+    standing = _Standing(usable, free, formula.stranded(usable, free, _NOTHING), [*sorts.values()])
+    _last_standing = (node, question, standing)
+    return standing
+
+
+def _room_cost(outlook: Outlook) -> float:
+    """Where work comes and goes, filling the fuller nodes lets the others empty for large tasks."""
+    return (_FULLER_FIRST_WITH_TURNOVER if outlook.turnover else _FULLER_FIRST) / FINE
+
+
+def _rating(cost: Number) -> Number:
     return 0.5 - 0.5 * cost / (1 + abs(cost))
 
 
@@ -133,16 +112,6 @@ class _Task(DeviceScore):
 
     def device_order(self, cluster: Cluster, node: NodeState) -> DeviceOrder:
         return fullest_first
-
-    def _usable(self, formula: _Formula, driver: str, node: NodeState) -> int:
-        uses, usable, total = node.loads[self._horizon].devices, formula.usable, 0
-        for each in node.node.device_lists:
-            if driver in ("", each.driver):
-                for device in each.devices:
-                    total += usable[
-                        free_percent(device, uses.get((each.driver, device.id), UNUSED))
-                    ]
-        return total
 
     def _free_columns(self, table: NodeTable) -> list[Ints]:
         return [free_column(table, name, self._horizon) for name in PAIRED_RESOURCES]
@@ -176,10 +145,11 @@ class _PlainTask(_Task):
             return packed
         cost = -_TIE_BREAK * packed
         for outlook in self._outlooks(cluster):
-            formula = _formula(outlook.mix, False)
-            if usable := self._usable(formula, outlook.driver, node):
-                free = fleet.free_amounts(node, self._horizon)
-                cost += formula.stranding(usable, usable, free, self._asked)
+            formula = formula_of(outlook.mix, False)
+            usable, free, before, _ = _standing(formula, outlook.driver, self._horizon, node)
+            if usable:
+                cost += formula.stranded(usable, free, self._asked) - before
+                cost += usable * _room_cost(outlook)
                 cost += self._opening(outlook, node, self._asked)
         return float(_rating(cost))
 
@@ -189,9 +159,12 @@ class _PlainTask(_Task):
             return packed
         cost = -_TIE_BREAK * packed
         for outlook in self._outlooks(cluster):
-            formula = _formula(outlook.mix, True)
+            formula = formula_of(outlook.mix, True)
             usable = fleet.usable_column(table, outlook.driver, self._horizon, formula.usable)
-            cost += formula.stranding(usable, usable, self._free_columns(table), self._asked)
+            free = self._free_columns(table)
+            before = formula.stranded(usable, free, _NOTHING)
+            cost += formula.stranded(usable, free, self._asked) - before
+            cost += usable * _room_cost(outlook)
             cost += self._openings(outlook, table, self._asked)
         ratings: Floats = _rating(cost)
         return ratings
@@ -206,7 +179,8 @@ class _DeviceTask(_Task):
         assert main is not None
         request, self._count = main
         self._driver, self._share = request.driver, request.share
-        self._ask = ask_of(plain_form(request), "")
+        self._percents: dict[tuple[int, int], int] = {}
+        self._ask = ask_of(_plain_form(request), "")
 
     def _outlook(self, cluster: Cluster) -> Outlook | None:
         forecast = cluster.forecasts.get(self._driver)
@@ -216,49 +190,53 @@ class _DeviceTask(_Task):
         outlook = self._outlook(cluster)
         if outlook is None:
             return fullest_first
-        formula = _formula(outlook.mix, False)
+        formula = formula_of(outlook.mix, False)
 
         def order(seat: Seat, use: DeviceUse) -> float:
-            percent = fleet.percent_of(self._share, seat.device)
-            return float(formula.seat_mark(free_percent(seat.device, use), percent))
+            device = seat.device
+            mark: float = formula.seat_mark(free_percent(device, use), self._percent(device))
+            return mark
 
         return order
 
-    def _best_mark(self, formula: _Formula, node: NodeState) -> int:
-        if self._share is None:
-            return _NO_SEAT
-        uses, sizes = node.loads[self._horizon].devices, set()
-        for key, seat in offer_of(self._ask, node.node.device_lists).seats.items():
-            if seat.admits(use := uses.get(key)) and not seat.device.unhealthy:
-                device = seat.device
-                sizes.add(
-                    (free_percent(device, use or UNUSED), fleet.percent_of(self._share, device))
-                )
-        return min([int(formula.seat_mark(*pair)) for pair in sizes], default=_NO_SEAT)
+    def _percent(self, device: Device) -> int:
+        size = (device.memory_bytes, device.compute_milli)
+        if size not in self._percents:
+            self._percents[size] = fleet.percent_of(self._share, device)
+        return self._percents[size]
 
-    def _best_marks(self, formula: _Formula, table: NodeTable) -> Ints | int:
+    def _best_mark(self, formula: Formula, node: NodeState, standing: _Standing) -> int:
+        best = IDLE_SEAT
+        if self._share is not None:
+            seats = offer_of(self._ask, node.node.device_lists).seats
+            for key, use, free in standing.openings:
+                if (seat := seats.get(key)) and seat.admits(use):
+                    best = min(best, formula.seat_mark(free, self._percent(seat.device)))
+        return int(best)
+
+    def _best_marks(self, formula: Formula, table: NodeTable) -> Ints | int:
         if self._share is None:
-            return _NO_SEAT
+            return IDLE_SEAT
         layout, room, ask = device_layout(table), device_room(table, self._horizon), self._ask
-        percents = np.array([fleet.percent_of(self._share, device) for _, device in layout.kinds])
+        percents = np.array([self._percent(device) for _, device in layout.kinds])
         marks = formula.seat_mark(np.arange(101), percents.reshape(-1, 1)).astype(np.int64)
         supply = supply_of(table, ask)
         open_to_it = supply.values & room.admitting(self._share)
         if supply.healthy is not None:
             open_to_it &= supply.healthy
         each = marks.ravel()[layout.values * 101 + room.values[room.PERCENT]]
-        return layout.per_node(np.where(open_to_it, each, _NO_SEAT), np.minimum)
+        return layout.per_node(np.where(open_to_it, each, IDLE_SEAT), np.minimum)
 
     def rate(self, cluster: Cluster, node: NodeState) -> float:
         outlook = self._outlook(cluster)
         if outlook is None:
             return self._binpack.rate(cluster, node)
-        formula = _formula(outlook.mix, False)
-        usable = self._usable(formula, self._driver, node)
-        cost, rest, taken = formula.with_seats(usable, self._best_mark(formula, node), self._count)
-        cost += formula.stranding(
-            usable, rest, fleet.free_amounts(node, self._horizon), self._asked
-        )
+        formula = formula_of(outlook.mix, False)
+        standing = _standing(formula, self._driver, self._horizon, node)
+        mark = self._best_mark(formula, node, standing)
+        cost, rest, taken = formula.with_seats(standing.usable, mark, self._count)
+        cost += formula.stranded(rest, standing.free, self._asked) - standing.stranded
+        cost += rest * _room_cost(outlook)
         cost += self._opening(outlook, node, None)
         if outlook.prices:
             cost += taken * _price(outlook, fleet.model_of(self._driver, node))
@@ -266,14 +244,19 @@ class _DeviceTask(_Task):
 
     def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
         outlook, table = self._outlook(cluster), cluster.table()
-        if outlook is None or not feasible.any():
+        if not feasible.any():
+            return np.zeros(len(table))
+        if outlook is None:
             return self._binpack.rate_all(cluster, feasible)
-        formula = _formula(outlook.mix, True)
+        formula = formula_of(outlook.mix, True)
         usable = fleet.usable_column(table, self._driver, self._horizon, formula.usable)
         cost, rest, taken = formula.with_seats(
             usable, self._best_marks(formula, table), self._count
         )
-        cost = cost + formula.stranding(usable, rest, self._free_columns(table), self._asked)
+        free = self._free_columns(table)
+        before = formula.stranded(usable, free, _NOTHING)
+        cost = cost + (formula.stranded(rest, free, self._asked) - before)
+        cost += rest * _room_cost(outlook)
         cost += self._openings(outlook, table, None)
         if outlook.prices:
             models = fleet.nodes_by_model(table, self._driver)
@@ -282,11 +265,11 @@ class _DeviceTask(_Task):
         return ratings
 
 
-def plain_form(request: DeviceRequest) -> DeviceRequest:
+def _plain_form(request: DeviceRequest) -> DeviceRequest:
     """The request without the tests that the device columns cannot answer."""
     return replace(request, count=1, device_ids=(), excluded_device_ids=(), selectors=())
 
 
 @lru_cache(maxsize=256)
 def _price(outlook: Outlook, model: str | None) -> float:
-    return dict(outlook.prices).get(model or "", 0) * _PRICE_WEIGHT / 1000
+    return dict(outlook.prices).get(model or "", 0) / 1000

@@ -17,6 +17,8 @@ _PERCENTS = np.arange(101)
 _GIVE_UP = 0.1
 _MIN_TASKS_TO_FIT = 30
 _FIT_ROUNDS = 150
+_WEIGHT_RANGE = (1e-9, 10.0)
+"""Within it no series overflows."""
 _STRANDING_RATE = 0.2
 
 Fractions = tuple[tuple[int, int], ...]
@@ -64,7 +66,9 @@ def waste_table(fractions: Fractions) -> Floats:
         worth = np.convolve(ways, tolerance)[:101]
         used = weights * np.convolve(ways, worth)[100 - sizes] / worth[100]
         tasks = used.sum()
-        weights = weights * (often * tasks / used) ** 0.4 * worth[100] ** (-0.5 / tasks)
+        # Small sizes multiply a change of weight a hundredfold, so their steps are kept short.
+        scale = worth[100] ** (-0.5 / max(tasks, 100 / (often @ sizes)))
+        weights = np.clip(weights * (often * tasks / used) ** 0.4 * scale, *_WEIGHT_RANGE)
     return -0.02 * np.log(np.convolve(_exact_fills(sizes, weights), tolerance)[:101])
 
 
@@ -74,7 +78,7 @@ def _exact_fills(sizes: Ints, weights: Floats) -> Floats:
     power[sizes] = weights
     ways = np.zeros(101)
     ways[0] = 1
-    while power.any():
+    for _ in range((100).bit_length()):
         ways = ways + np.convolve(ways, power)[:101]
         power = np.convolve(power, power)[:101]
     return ways
