@@ -57,6 +57,11 @@ def from_allocation(cluster: "Cluster", old: Allocation | None, new: Allocation 
         _count_allocation(cluster, old, -1)
     if new is not None:
         _count_allocation(cluster, new, 1)
+    if old is None or new is None or old.task is not new.task:
+        if old is not None and old.task.name[-1:] == "]":
+            _count_replica_name(cluster, old.task.key, -1)
+        if new is not None and new.task.name[-1:] == "]":
+            _count_replica_name(cluster, new.task.key, 1)
 
 
 def from_claim(cluster: "Cluster", old: Claim | None, new: Claim | None) -> None:
@@ -154,8 +159,6 @@ def _index_name(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
     else:
         namesakes = (allocation,)
     cluster.names = cluster.names.set(key, namesakes) if namesakes else cluster.names.delete(key)
-    if key[-1] == "]":
-        _count_replica_name(cluster, key, sign)
 
 
 def _count_replica_name(cluster: "Cluster", task_key: str, sign: int) -> None:

@@ -1,7 +1,18 @@
 """Scaling, failures, evictions, drains, lost nodes and namesakes, through a real server."""
 
 from schedsvc.v1.cluster_service_pb2 import KIND_JOB
-from schedsvc_client import assignment, assignment_of, evict, node, queue, report, task, workload
+from schedsvc_client import (
+    assignment,
+    assignment_of,
+    evict,
+    job,
+    job_group,
+    node,
+    queue,
+    report,
+    task,
+    workload,
+)
 from tests.jobs.support import HOUR, Fleet, ids, web
 from tests.support.loop import wait_until
 
@@ -76,6 +87,19 @@ def test_an_evicted_replica_comes_back_and_has_not_finished(fleet):
     fleet.converge()
     assert fleet.replica(0).id != victim.id
     assert fleet.counts().finished == 0
+
+
+def test_a_replica_preempts_and_the_replica_that_it_evicted_comes_back(bare_fleet):
+    fleet = bare_fleet
+    fleet.add_nodes(1, cpu=2)
+    fleet.run(job("low", job_group("app", 2, task(cpu=1), payload={"image": "low"})))
+    fleet.run(web(count=1, terms={"priority": 5}))
+    assert (fleet.counts("low").placed, fleet.counts("low").pending) == (1, 1)
+    fleet.run(web(count=1, each=task(cpu=2), terms={"priority": 5}))
+    assert (fleet.counts("low").pending, fleet.counts().rolled_out) == (2, 1)
+    fleet.client.stop_job("web")
+    fleet.converge()
+    assert fleet.replicas() == ["0:low", "1:low"]
 
 
 def test_a_refused_eviction_leaves_one_holder(fleet):

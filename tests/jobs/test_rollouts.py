@@ -240,6 +240,15 @@ def test_a_failed_rollout_reverts_and_restarts_only_what_it_had_changed(fleet):
     assert ids(fleet.allocations())[1:] == good[1:]
 
 
+def test_a_revert_that_only_takes_a_new_group_away_ends_the_failure(fleet):
+    fleet.run(web())
+    fleet.client.put_job(
+        job("web", [*web().groups, job_group("bad", 1, update={"auto_revert": True})])
+    )
+    fleet.wait(600)
+    assert (fleet.status().version, fleet.status().rollout) == (3, pb.ROLLOUT_STATE_SUCCEEDED)
+
+
 def test_the_deadline_does_not_run_while_it_is_a_persons_turn_or_the_service_is_down(fleet):
     fleet.run(web("v1"))
     fleet.run(web("v2", canaries=1, progress_deadline_ms=HOUR * 1000))

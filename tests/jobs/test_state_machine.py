@@ -283,7 +283,8 @@ class Jobs(RuleBasedStateMachine):
         for name, group in fresh.groups.items():
             assert kept.groups[name].verdicts == group.verdicts
             assert +kept.groups[name].counts == +group.counts
-            assert not [why for why in kept.groups[name].blocked.values() if "is taken" in why]
+            refused = [why for why in kept.groups[name].blocked.values() if "is taken" in why]
+            assert not refused, "the reconciler asked for a name that is held"
 
     @invariant()
     def names_are_unique(self):
@@ -367,12 +368,23 @@ def count_one_holder_at_most(monkeypatch):
     monkeypatch.setattr(seats.Name, "holders", lambda self, canary: holders(self, canary)[:1])
 
 
+def lose_names_beyond_the_count(monkeypatch):
+    monkeypatch.setattr("schedsvc.state.derive._count_replica_name", lambda *_: None)
+    monkeypatch.setattr("schedsvc.state.audit._Recount._add_replica_name", lambda *_: None)
+
+
 def ignore_the_budget(monkeypatch):
     monkeypatch.setattr("schedsvc.planning.jobs.reconcile._has_budget", lambda *_: True)
 
 
 @pytest.mark.parametrize(
-    "fault", [overlook_waiting_holders, count_one_holder_at_most, ignore_the_budget]
+    "fault",
+    [
+        overlook_waiting_holders,
+        count_one_holder_at_most,
+        lose_names_beyond_the_count,
+        ignore_the_budget,
+    ],
 )
 def test_the_machine_catches_a_broken_reconciler(fault, monkeypatch):
     fault(monkeypatch)

@@ -46,7 +46,7 @@ def put(
     rollouts = [_next_rollout(draft.cluster, running, group, version) for group in spec.groups]
     state = RolloutState.SUCCEEDED if spec.batch else RolloutState.RUNNING
     job = Job(spec, version, tuple(rollouts), state, manager=manager, message=message)
-    if running and all(rollout.version < version for rollout in rollouts):
+    if running and _continues(running, job):
         job = replace(job, state=running.state, message=message or running.message)
     elif old:
         _forget_progress(draft, old)
@@ -57,6 +57,14 @@ def put(
     stable = job.state is RolloutState.SUCCEEDED
     kept = _add_version(draft, old, JobVersion(spec, version, draft.now_ms, stable))
     return draft.put(job, history=kept)
+
+
+def _continues(old: Job, new: Job) -> bool:
+    """Scaling and policies leave a rollout as it is. So does taking a group away, unless the
+    rollout has failed: that group may have been the cause."""
+    if any(rollout.version == new.version for rollout in new.rollouts):
+        return False
+    return old.state is not RolloutState.FAILED or len(new.rollouts) == len(old.rollouts)
 
 
 def _next_rollout(

@@ -14,6 +14,9 @@ from schedsvc.planning.jobs.seats import Line, Mark, Name, Refit, Retire, Step
 from schedsvc.planning.jobs.steps import take
 from schedsvc.state.draft import Draft
 
+_STEPS_PER_OBSTACLE = 10
+"""A step that fails may have searched for victims first."""
+
 
 class Pass:
     """Takes at most so many steps, over any number of jobs."""
@@ -52,6 +55,7 @@ class Pass:
             yield from self._rosters.current(draft.cluster, group.goal.job, draft.now_ms)
         elif not isinstance(step, Refit):
             group.blocked[seat] = obstacle
+            self.steps_left -= _STEPS_PER_OBSTACLE
         elif seat.canary:
             yield from self._take(group, seat, Retire(step.allocation, obstacle))
         else:

@@ -7,9 +7,8 @@ a change to one replica costs the same in a group of any size.
 import enum
 from typing import TypeAlias
 
-import msgspec
-
 from schedsvc.model.allocation import Allocation, State
+from schedsvc.model.base import Value
 from schedsvc.model.job import Exit, Release
 from schedsvc.model.task import Task, Terms
 from schedsvc.model.workload import CANARY_SUFFIX, PendingTask
@@ -17,23 +16,23 @@ from schedsvc.planning.jobs.goal import Goal, version_of
 from schedsvc.state.cluster import Cluster
 
 
-class Launch(msgspec.Struct, frozen=True):
+class Launch(Value, frozen=True):
     task: Task
     terms: Terms
     avoid: str = ""
     """The node on which it last failed."""
 
 
-class Retire(msgspec.Struct, frozen=True):
+class Retire(Value, frozen=True):
     allocation: Allocation
     why: str
 
 
-class Discard(msgspec.Struct, frozen=True):
+class Discard(Value, frozen=True):
     record: PendingTask | Exit
 
 
-class Replace(msgspec.Struct, frozen=True):
+class Replace(Value, frozen=True):
     """Stops an allocation and places its successor, both or neither."""
 
     allocation: Allocation
@@ -42,7 +41,7 @@ class Replace(msgspec.Struct, frozen=True):
     why: str
 
 
-class Refit(msgspec.Struct, frozen=True):
+class Refit(Value, frozen=True):
     """Changes an allocation as it runs."""
 
     allocation: Allocation
@@ -50,7 +49,7 @@ class Refit(msgspec.Struct, frozen=True):
     terms: Terms
 
 
-class Promote(msgspec.Struct, frozen=True):
+class Promote(Value, frozen=True):
     canary: Allocation
     namesake: Allocation | None
 
@@ -94,7 +93,7 @@ class Mark(enum.IntEnum):
 _MISSING = (Mark.UNSETTLED, Mark.DOWN, Mark.IDLE)
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class Verdict(Value, frozen=True):
     marks: tuple[Mark, ...] = ()
     step: Step | None = None
     line: Line = Line.MEND
