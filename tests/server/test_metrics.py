@@ -1,10 +1,13 @@
+import re
 from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from schedsvc.server import metrics
 from schedsvc.server.errors import StartupError
-from schedsvc_client import GPU, NotFoundError, node, place, report, task
+from schedsvc_client import GPU, NotFoundError, node, place, queue, report, task, workload
 from tests.support.loop import wait_until
 
 pytestmark = pytest.mark.server(metrics_listen="127.0.0.1:0")
@@ -68,6 +71,26 @@ def test_metrics_follow_what_happens(server, client):
     seen = scrape(server)
     assert (seen["cycles",], seen["resource_used", GPU]) == (0, 0)
     assert ("resource_capacity", odd) not in seen
+
+
+def test_pending_work_is_counted_by_queue_and_reason(server, client):
+    client.register_nodes(node("a", cpu=4))
+    client.put_queues([queue("team", quota={"cpu": 2}), queue("idle")])
+    client.enqueue(
+        workload("w", [task(f"t{i}", cpu=3) for i in range(3)], queue="team", min_tasks=1)
+    )
+    wait_until(lambda: client.get_workload("w").reason.counts)
+    seen = scrape(server)
+    assert (seen["pending_tasks", "team"], seen["pending_tasks", "idle"]) == (2, 0)
+    assert seen["pending_workloads", "insufficient_resource"] == 1
+    assert (seen["queue_used", "team", "cpu"], seen["queue_quota", "team", "cpu"]) == (3000, 2000)
+
+
+def test_the_manual_lists_every_metric():
+    page = (Path(__file__).parents[2] / "docs" / "observability.md").read_text()
+    listed = re.findall(r"^\| `schedsvc_(\w+?)(?:_total|_seconds)?` ", page, re.MULTILINE)
+    recorded = {"call_duration", "streams", "commit_duration", "leadership_terms"}
+    assert set(listed) == recorded | metrics._SAMPLED.keys()
 
 
 def test_metrics_are_off_unless_they_have_an_address(start_server):

@@ -55,6 +55,7 @@ def every_rpc():
         for module in (*modules, health_pb2, reflection_pb2)
         for service in module.DESCRIPTOR.services_by_name.values()
         for rpc in service.methods
+        if rpc.full_name != "grpc.health.v1.Health.List"  # Optional, and not served.
     ]
 
 
@@ -75,12 +76,6 @@ def call(channel, rpc, messages):
         return StatusCode.OK, list(result) if rpc.server_streaming else [result]
     except grpc.RpcError as error:
         return error.code(), error.details()
-
-
-def served_rpcs(server):
-    with grpc.insecure_channel(server.address) as channel:
-        codes = {rpc: call(channel, rpc, [b"\xff"])[0] for rpc in every_rpc()}
-    return [rpc for rpc, code in codes.items() if code != StatusCode.UNIMPLEMENTED]
 
 
 def requests_for(generator, rpc):
@@ -116,10 +111,10 @@ def mend_fleet(client):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_no_message_breaks_the_server_and_no_refusal_changes_the_state(start_server, seed):
+def test_no_message_breaks_the_server_and_no_refusal_changes_the_state(start_server, log, seed):
     # The clock stands still, so that only the calls can change the state.
     server = start_server(clock=lambda: 1_700_000_000_000)
-    generator, rpcs = Generator(Random(seed)), served_rpcs(server)
+    generator, rpcs = Generator(Random(seed)), every_rpc()
     random, accepted, client = generator.random, Counter(), server.client()
     drawn = rpcs + random.choices(rpcs, [WEIGHTS.get(rpc.name, 2) for rpc in rpcs], k=CALLS)
     with grpc.insecure_channel(server.address) as channel:
@@ -133,17 +128,19 @@ def test_no_message_breaks_the_server_and_no_refusal_changes_the_state(start_ser
                 messages[-1] = generator.damage(messages[-1])
             before = server.call(settled_state, server.engine)
             code, answer = call(channel, rpc, messages)
-            story = f"step {step}, {rpc.name}: {answer}\n{requests}\n{messages}"
+            story = (step, rpc.name, answer, requests, messages)
             if code == StatusCode.OK:
                 accepted[rpc.name] += 1
                 for reply in answer:
                     generator.learn(reply)
                     accepted["placements"] += len(getattr(reply, "placements", ()))
             else:
-                assert code in REFUSALS, story
+                assert code in REFUSALS, (log.lines("call failed"), story)
             if code != StatusCode.OK or is_read(rpc.name):
-                assert not (changes := changes_since(before, server)), f"{changes}\n{story}"
+                assert not (changes := changes_since(before, server)), (changes, story)
 
+    # A fault in background work reaches no caller.
+    assert not [line for line in log.getvalue().splitlines() if '"level": "error"' in line]
     # If the generator stopped getting past validation, the checks above would show little.
     assert sum(rpc.name in accepted for rpc in rpcs) >= 0.7 * len(rpcs)
     assert accepted["placements"] >= 5
