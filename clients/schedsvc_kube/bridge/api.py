@@ -7,6 +7,8 @@ bypassed: building them costs far more than all else that the bridge does with a
 import asyncio
 import contextlib
 import os
+import urllib.parse
+import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,6 +56,9 @@ class ConfigurationError(Exception):
 class Api:
     def __init__(self, configuration: client.Configuration) -> None:
         configuration.connection_pool_maxsize = MAX_REQUESTS_IN_FLIGHT + _MAX_WATCHES
+        # Left to aiohttp, the environment's proxy is looked up for each request, in a thread.
+        configuration.trust_env = False
+        configuration.proxy = configuration.proxy or _proxy_for(configuration.host or "")
         self._configuration = configuration
         self._rest: Any = RESTClientObject(configuration)
         self._slots = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
@@ -196,6 +201,14 @@ async def insist(request: Callable[[], Awaitable[T]]) -> T:
 def pod_path(key: str) -> str:
     namespace, _, name = key.partition("/")
     return f"/api/v1/namespaces/{namespace}/pods/{name}"
+
+
+def _proxy_for(server: str) -> str | None:
+    """As in kubectl, HTTPS_PROXY and NO_PROXY apply, and loopback is always reached directly."""
+    url = urllib.parse.urlsplit(server)
+    if url.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.netloc):
+        return None
+    return urllib.request.getproxies().get(url.scheme)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from schedsvc_kube.objects import Object
 
 PAGE_SIZE = 1000
 WATCH_SECONDS = 300
-ABSENT_KIND_SECONDS = 10
+ABSENT_KIND_SECONDS = 5
 _MAX_PAUSE_SECONDS = 15
 _log = structlog.get_logger()
 

@@ -88,6 +88,7 @@ class Inventory:
         self.claims = Feed(self._claim, client.put_claims, self._remove_claims)
         self._slices: dict[tuple[str, str], dict[str, ResourceSlice]] = {}
         self._node_pools: dict[str, set[tuple[str, str]]] = collections.defaultdict(set)
+        self._lately_removed: collections.deque[str] = collections.deque(maxlen=1000)
         cluster.namespaces.listeners.append(self._toucher(self.namespaces))
         cluster.classes.listeners.append(self._toucher(self.classes))
         cluster.nodes.listeners.append(self._toucher(self.nodes))
@@ -153,8 +154,11 @@ class Inventory:
             self._node_pools[name] = pools
         found, before = self._cluster.nodes.objects.get(name), self.nodes.sent.get(name)
         if found is None:
+            if before:
+                self._lately_removed.append(name)
             return None
-        if before and before.uid != found.metadata.uid:
+        replaced = before.uid != found.metadata.uid if before else self._has_old_pods(name)
+        if replaced:
             raise NodeReplacedError(f"node {name} was replaced")
         notes: list[str] = []
         slices = (each for pool in pools for each in self._slices[pool].values())
@@ -172,6 +176,11 @@ class Inventory:
             for note in dict.fromkeys(notes):
                 _log.warning(note, node=name)
         return node
+
+    def _has_old_pods(self, name: str) -> bool:
+        """Their allocations ended with the old node, and may not have been reported again yet."""
+        pods = self._cluster.pods.objects.values()
+        return name in self._lately_removed and any(pod.spec.node_name == name for pod in pods)
 
 
 def namespaced_name(key: str) -> NamespacedName:

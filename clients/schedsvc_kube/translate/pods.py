@@ -44,6 +44,8 @@ class Surroundings:
 
 def claim_names(pod: Pod) -> list[str]:
     """The names of its claims, as far as those from templates have been made."""
+    if not pod.spec.resource_claims:
+        return []
     made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
     names = (each.resource_claim_name or made.get(each.name) for each in pod.spec.resource_claims)
     return list(dict.fromkeys(name for name in names if name))

@@ -48,7 +48,7 @@ def eventually(look, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := look()):
         assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return found
 
 

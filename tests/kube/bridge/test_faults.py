@@ -11,6 +11,7 @@ from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_RUNNING as RUNNING
 from schedsvc_tools.control_plane import free_ports
 from tests.kube.bridge.cluster import Cluster, collection_of, eventually, shipped
 from tests.kube.objects import (
+    GROUP,
     card,
     claim,
     device_class,
@@ -144,6 +145,18 @@ def test_what_happened_while_a_watch_was_down_is_caught_up(cluster, bridge, prox
     assert not expiries
 
 
+def test_optional_apis_are_picked_up_when_they_appear(cluster, bridge, proxy):
+    cluster.create(node("a"), pod("plain"), pod_group("g", 1), pod("member", labels={GROUP: "g"}))
+    proxy.intercept = lambda request: (
+        request.path.startswith(("/apis/scheduling", "/apis/resource")) and request.answer(404, {})
+    )
+    with bridge(proxy.kubeconfig):
+        cluster.await_node("plain")
+        cluster.await_reason("member", "PodGroup default/g was not found")
+        proxy.intercept = lambda request: False
+        cluster.await_node("member")
+
+
 def test_a_place_chosen_while_the_bridge_was_away_is_checked_again(cluster, bridge, client):
     cluster.create(node("a", unschedulable=True), pod("p", {"cpu": 4}), pod("gone", {"cpu": 9}))
     with bridge():
@@ -171,12 +184,14 @@ def test_a_service_that_lost_its_store_is_synced_again(cluster, bridge, server, 
         cluster.await_reason("big", "insufficient cpu")
 
 
-def test_pods_still_count_on_a_node_that_was_deleted_and_came_back(cluster, bridge):
-    cluster.create(node("a"), pod("first", {"cpu": 3}))
+@pytest.mark.parametrize("at_once", [False, True])
+def test_pods_still_count_on_a_node_that_came_back(cluster, bridge, client, at_once):
+    cluster.create(node("a"), pod("first", {"cpu": 3}, nodeName="a"), pod("big", {"cpu": 3}))
     with bridge():
-        cluster.await_node("first")
+        cluster.await_reason("big", "insufficient cpu")
         cluster.api.call("DELETE", "/api/v1/nodes/a")
-        cluster.create(node("a", "5"), pod("big", {"cpu": 3}), pod("small", {"cpu": 2}))
+        eventually(lambda: at_once or not client.list_nodes())
+        cluster.create(node("a", "5"), pod("small", {"cpu": 2}))
         cluster.await_node("small")
         cluster.await_reason("big", "insufficient cpu")
 
@@ -275,3 +290,14 @@ async def test_a_kubeconfig_that_cannot_be_used_is_refused_and_not_quoted(tmp_pa
         async with api.connect(tmp_path / "config"):
             pass
     assert "secret" not in str(refusal.value)
+
+
+def test_pods_still_count_on_a_node_that_was_replaced_unseen(cluster, bridge):
+    cluster.create(node("a"), pod("first", {"cpu": 3}, nodeName="a"), pod("big", {"cpu": 3}))
+    with bridge():
+        cluster.await_reason("big", "insufficient cpu")
+    cluster.api.call("DELETE", "/api/v1/nodes/a")
+    cluster.create(node("a", "5"), pod("small", {"cpu": 2}))
+    with bridge():
+        cluster.await_node("small")
+    assert "big" not in cluster.bound()

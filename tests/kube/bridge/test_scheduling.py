@@ -160,6 +160,39 @@ def test_a_claim_is_allocated_reserved_and_shared(cluster, bridge):
         assert cluster.await_node("r") == "b"
 
 
+def test_claims_from_templates_with_alternatives_or_with_no_requests(cluster, bridge):
+    choices = [
+        {"name": "many", "deviceClassName": "gpu", "count": 2},
+        {"name": "one", "deviceClassName": "gpu"},
+    ]
+    made, empty = claim("p-gpu-x7"), claim("empty") | {"spec": {}}
+    made["spec"]["devices"]["requests"] = [{"name": "gpus", "firstAvailable": choices}]
+    references = [{"name": "gpu", "resourceClaimTemplateName": "usual"}, *using("empty")]
+    cluster.create(node("a"), device_class(), resource_slice("a", "x", pool="rack/a", name="s"))
+    cluster.create(made, empty, pod("p", resourceClaims=references))
+    with bridge():
+        cluster.await_reason("p", "template usual")
+        statuses = [{"name": "gpu", "resourceClaimName": "p-gpu-x7"}]
+        cluster.api.call(
+            "PATCH", f"{PODS}/p/status", {"status": {"resourceClaimStatuses": statuses}}
+        )
+        cluster.await_node("p")
+    assert cluster.claim("p-gpu-x7")["status"]["allocation"]["devices"]["results"] == [
+        {"request": "gpus/one", "driver": DRIVER, "pool": "rack/a", "device": "x"}
+    ]
+    assert cluster.claim("empty")["status"]["reservedFor"][0]["name"] == "p"
+
+
+def test_a_withdrawn_driver_takes_no_more_claims(cluster, bridge, client):
+    cluster.create(node("a"), device_class(), resource_slice("a", "x", name="s"), claim("c"))
+    with bridge():
+        eventually(lambda: [each for each in client.list_nodes() if each.node.device_lists])
+        cluster.api.call("DELETE", "/apis/resource.k8s.io/v1/resourceslices/s")
+        eventually(lambda: not client.get_node("a").node.device_lists)
+        cluster.create(pod("p", resourceClaims=using("c")))
+        cluster.await_reason("p", "0/1 nodes fit")
+
+
 def test_a_preemptor_is_bound_only_once_its_victim_has_gone(cluster, bridge):
     cluster.create(node("a"), pod("victim", {"cpu": 4}))
     cluster.api.call("POST", "/apis/scheduling.k8s.io/v1/priorityclasses", priority_class("hi", 9))
