@@ -1,11 +1,11 @@
 """The devices plugin."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
-from schedsvc.model.device import DeviceGrant
+from schedsvc.model.device import DeviceGrant, DeviceKey, DeviceUse
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices.asks import DeviceLists, inventory
@@ -95,25 +95,28 @@ class DeviceCheck(Check):
                     yield rejection, verdicts.values == code
 
     def _attempt(self, cluster: Cluster, node: NodeState, needs: Needs) -> Attempt | Rejection:
+        lists, empty = node.node.device_lists, self._horizon is Horizon.EMPTY
         if not needs.held:
-            return _unshared_attempt(needs.demand, self._horizon, node)
+            return Attempt(needs.demand, lists, node.loads[self._horizon].devices, {}, empty)
         for claim in needs.held:
             if claim.node != node.name:
                 return allocated_elsewhere(claim)
         uses = uses_beside(cluster, node, needs.held, self._horizon)
         if isinstance(uses, Rejection):
             return uses
-        fixed, empty = with_claims({}, needs.held), self._horizon is Horizon.EMPTY
-        return Attempt(needs.demand, node.node.device_lists, uses, fixed, empty)
-
-
-def _unshared_attempt(demand: Demand, horizon: Horizon, node: NodeState) -> Attempt:
-    uses = node.loads[horizon].devices
-    return Attempt(demand, node.node.device_lists, uses, {}, horizon is Horizon.EMPTY)
+        return Attempt(needs.demand, lists, uses, with_claims({}, needs.held), empty)
 
 
 def _general_verdict(demand: Demand, horizon: Horizon, node: NodeState) -> Rejection | None:
-    rejection = _unshared_attempt(demand, horizon, node).rejection()
+    uses = frozenset(node.loads[horizon].devices.items())
+    return _verdict_of_like_nodes(demand, node.node.device_lists, uses, horizon is Horizon.EMPTY)
+
+
+@lru_cache(maxsize=1024)
+def _verdict_of_like_nodes(
+    demand: Demand, lists: DeviceLists, uses: frozenset[tuple[DeviceKey, DeviceUse]], empty: bool
+) -> Rejection | None:
+    rejection = Attempt(demand, lists, dict(uses), {}, empty).rejection()
     return rejection and rejection.general()
 
 
