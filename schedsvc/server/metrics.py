@@ -85,12 +85,11 @@ class Metrics:
         terms = meter.create_counter("schedsvc.leadership_terms", "", "Times it began to serve")
         engine.on_serving_change.append(lambda serving: terms.add(int(serving)))
         for name, sampled in _SAMPLED.items():
-            create = (
-                meter.create_observable_counter
-                if sampled.counter
-                else meter.create_observable_gauge
-            )
-            create(f"schedsvc.{name}", [self._observer(name)], "", sampled.description)
+            arguments = (f"schedsvc.{name}", [self._observer(name)], "", sampled.description)
+            if sampled.counter:
+                meter.create_observable_counter(*arguments)
+            else:
+                meter.create_observable_gauge(*arguments)
 
     def listen(self, address: TcpAddress) -> TcpAddress:
         """Serves scrapes from a thread, and returns the real address."""
