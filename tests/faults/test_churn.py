@@ -10,16 +10,16 @@ from tests.faults.support import LONG, times
 _NODES = 100
 _TASKS_PER_ROUND = 50
 _LIVE_ROUNDS = 10
-# What the server keeps on purpose has bounds, and a short run must reach them too.
-_SMALL_BOUNDS = [
-    *("--max-receipts", "50"),
-    *("--max-tombstones", "500"),
-    *("--max-watch-events", "500"),
-    *("--max-cycles", "10"),
-    *("--snapshot-min-log-bytes", "100000"),
-]
-# A slow machine needs more than ten minutes to send as many requests as are remembered by default.
-_LONG_BOUNDS = ["--max-receipts", "5000"]
+# What the server remembers on purpose has bounds. They are lowered so that even a slow machine
+# reaches them early in the run, and any growth after that is a leak.
+_SCALE = times(1, 20)
+_BOUNDS = {
+    "max-receipts": 50,
+    "max-tombstones": 500,
+    "max-watch-events": 500,
+    "max-cycles": 10,
+    "snapshot-min-log-bytes": 100_000,
+}
 
 
 def fleet_node(number):
@@ -50,7 +50,8 @@ def churn(client):
 
 def test_memory_and_store_size_level_off():
     samples = []
-    with LocalServer(times(_SMALL_BOUNDS, _LONG_BOUNDS)) as server, server.client() as client:
+    flags = [f"--{name}={bound * _SCALE}" for name, bound in _BOUNDS.items()]
+    with LocalServer(flags) as server, server.client() as client:
         began = time.monotonic()
         for rounds, _ in enumerate(churn(client), 1):
             stored = sum(path.stat().st_size for path in server.directory.glob("s.db*"))
