@@ -6,14 +6,17 @@ from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.model.device import Claim
-from schedsvc.model.node import Node
+from schedsvc.model.node import Namespace, Node
 from schedsvc.model.rejection import Rejection
 from schedsvc.placement import lifecycle
+from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NODE_NOT_FOUND, name_taken
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
+
+_DEADLOCKED = "it waits only for work that waits too"
 
 
 def settle_promises(draft: Draft, rules: Rules, changes: Sequence[Change]) -> Steps[None]:
@@ -21,29 +24,40 @@ def settle_promises(draft: Draft, rules: Rules, changes: Sequence[Change]) -> St
     was made, and are not asked again."""
     if not draft.cluster.promises:
         return
-    broken, touched, freed = _effects(changes)
+    broken, touched, stirred = _effects(changes)
+    if not stirred:
+        return
+    changes_before = len(draft.changes)
     for promise in sorted(draft.cluster.promises, key=_age):
         members = _members(draft.cluster, promise)
         if promise in broken:
             _withdraw(draft, members, broken[promise])
-            continue
-        disturbed = any(member.node in touched for member in members)
-        if not (freed or disturbed):
-            continue
-        if _room_is_free(draft.cluster, members):
-            trial = draft.trial()
-            if (yield from _verify_again(trial, rules, members, Horizon.NOW)) is None:
-                draft.adopt(trial)
-                continue
-        elif not disturbed:
-            continue
-        if rejection := (yield from _verify_again(draft.trial(), rules, members, Horizon.LATER)):
-            _withdraw(draft, members, rejection.message)
+        else:
+            disturbed = any(member.node in touched for member in members)
+            yield from _settle(draft, rules, members, disturbed)
+    if len(draft.changes) == changes_before and not draft.cluster.stopping:
+        # Nothing is left to wait for, and none of them can go first.
+        for promise in sorted(draft.cluster.promises, key=_age):
+            _withdraw(draft, _members(draft.cluster, promise), _DEADLOCKED)
 
 
-def _age(identifier: str) -> tuple[int, str]:
-    """Orders the ids of one commit as they were given out."""
-    return len(identifier), identifier
+def _settle(
+    draft: Draft, rules: Rules, members: Sequence[Allocation], disturbed: bool
+) -> Steps[None]:
+    if _room_is_free(draft.cluster, members):
+        if (yield from _verify_again(draft, rules, members, Horizon.NOW)) is None:
+            for member in members:
+                draft.put(member, state=State.ASSIGNED, promise="", start_ms=draft.now_ms)
+            return
+    elif not disturbed:
+        return
+    if rejection := (yield from _verify_again(draft, rules, members, Horizon.LATER)):
+        _withdraw(draft, members, rejection.message)
+
+
+def _age(identifier: str) -> list[tuple[int, str]]:
+    """Orders the ids of one epoch as they were given out."""
+    return [(len(part), part) for part in identifier.split("-")]
 
 
 def _members(cluster: Cluster, promise: str) -> list[Allocation]:
@@ -52,31 +66,33 @@ def _members(cluster: Cluster, promise: str) -> list[Allocation]:
 
 def _effects(changes: Sequence[Change]) -> tuple[dict[str, str], set[str], bool]:
     """The promises that are broken, and why; the nodes whose room may have shrunk; and whether
-    any room was freed."""
+    anything happened that could decide a promise, which through affinity may be on any node."""
     broken: dict[str, str] = {}
     touched: set[str] = set()
-    freed = False
+    stirred = False
     for old, new in changes:
         record = new or old
-        if isinstance(record, Node):
-            touched.add(record.name)
-        elif isinstance(record, Claim):
-            freed = True
-            touched.add(record.node)
-        elif isinstance(new, Allocation):
+        if isinstance(new, Allocation):
             before = old if isinstance(old, Allocation) else None
-            freed |= new.state is State.ENDED or (before is not None and before.node != new.node)
             if why := _breach(before, new):
                 broken.setdefault(before.promise if before else "", why)
-            if new.acknowledged and _takes_more(before, new):
+            if _takes_more(before, new):
                 touched.add(new.node)
-    return broken, touched, freed
+            stirred |= new.state in (State.ENDED, State.WAITING)
+            stirred |= before is not None and before.state is State.WAITING
+        elif isinstance(record, Node):
+            touched.add(record.name)
+        elif isinstance(record, Claim):
+            touched.add(record.node)
+        elif isinstance(record, Namespace):
+            stirred = True
+    return broken, touched, stirred or bool(touched)
 
 
 def _breach(before: Allocation | None, after: Allocation) -> str:
     if before is None or not before.promise:
         return ""
-    if before.state is State.WAITING and after.state is State.ENDED:
+    if before.state is State.WAITING and after.state in (State.STOPPING, State.ENDED):
         return f"{before.task.key}, of the same group, has ended"
     if before.state is State.STOPPING and after.state in (State.ASSIGNED, State.RUNNING):
         return f"the eviction of {before.task.key} was refused"
@@ -86,12 +102,12 @@ def _breach(before: Allocation | None, after: Allocation) -> str:
 def _takes_more(before: Allocation | None, after: Allocation) -> bool:
     """Whether a fact may have taken room that was promised."""
     if after.state is State.ENDED:
-        return False
-    return (
-        before is None
-        or (before.state is State.STOPPING and after.state is not State.STOPPING)
-        or (before.node, before.task, before.devices) != (after.node, after.task, after.devices)
-    )
+        return bool(after.task.shape.claims)  # A reported claim can outlast its last user.
+    if before is None:
+        return bool(after.acknowledged)
+    if before.state is State.STOPPING and after.state is not State.STOPPING:
+        return True
+    return (before.node, before.task, before.devices) != (after.node, after.task, after.devices)
 
 
 def _room_is_free(cluster: Cluster, members: Sequence[Allocation]) -> bool:
@@ -111,11 +127,23 @@ def _room_is_free(cluster: Cluster, members: Sequence[Allocation]) -> bool:
 
 
 def _verify_again(
-    trial: Draft, rules: Rules, members: Sequence[Allocation], horizon: Horizon
+    draft: Draft, rules: Rules, members: Sequence[Allocation], horizon: Horizon
 ) -> Steps[Rejection | None]:
-    """Check each member beside those before it, and assign it if the horizon is NOW."""
-    # The members are taken out on a scratch fork, so that watchers see one change for each.
-    scratch = trial.trial()
+    """It leaves the draft as it was."""
+    rejection = yield from _verify_in_turn(draft.trial(), rules, members, horizon)
+    if rejection and rejection.code == SPREAD_EXCEEDED and len(members) > 1:
+        # Work placed since has counted on all of them, so the spread may be even only with all.
+        scratch = draft.trial()
+        for member in members:
+            if rejection := (yield from _verify_in_turn(scratch, rules, [member], horizon)):
+                break
+    return rejection
+
+
+def _verify_in_turn(
+    scratch: Draft, rules: Rules, members: Sequence[Allocation], horizon: Horizon
+) -> Steps[Rejection | None]:
+    """Take the members out, and put each back if it fits beside those before it."""
     for member in members:
         scratch.remove(member)
     unallocated = _unallocate_claims(scratch, members)
@@ -134,7 +162,6 @@ def _verify_again(
             if key in unallocated:
                 scratch.put(unallocated.pop(key))
         scratch.put(member, state=state)
-        trial.put(member, state=State.ASSIGNED, promise="", start_ms=trial.now_ms)
         yield
     return None
 

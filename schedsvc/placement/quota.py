@@ -16,6 +16,11 @@ def missing_queue(cluster: Cluster, terms: Terms) -> Rejection | None:
     return Rejection(APPLIER, "queue_not_found", phrase, terms.queue, Remedy.TIME)
 
 
+def is_bounded(cluster: Cluster, terms: Terms) -> bool:
+    queues = filter(None, map(cluster.queues.get, cluster.lineage(terms.queue)))
+    return terms.non_preemptible or any(queue.limit for queue in queues)
+
+
 def over_quota(cluster: Cluster, terms: Terms, charge: Mapping[str, int]) -> Rejection | None:
     """Why a queue cannot take this much more. Only amounts that the charge names are looked at."""
     for name in cluster.lineage(terms.queue):

@@ -11,7 +11,7 @@ from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.task import Shape, Task
 from schedsvc.placement import lifecycle
 from schedsvc.placement.plugins.holds import hold_checks
-from schedsvc.placement.quota import missing_queue, over_quota
+from schedsvc.placement.quota import is_bounded, missing_queue, over_quota
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.state.cluster import Cluster
@@ -97,7 +97,7 @@ def _admit(
     cycle = rules.cycle(shape, Horizon.LATER if state is State.WAITING else Horizon.NOW)
     holds = hold_checks(cluster, assignment.workload, terms, draft.now_ms)
     grants = cycle.fit(cluster, node, assignment.devices, holds)
-    if isinstance(grants, Rejection) or not cluster.queues:
+    if isinstance(grants, Rejection) or not (cluster.queues and is_bounded(cluster, terms)):
         return grants
     return over_quota(cluster, terms, quota_charge(cluster, shape, grants)) or grants
 
@@ -132,25 +132,27 @@ def apply_group(
         states = [State.RESERVED]
     else:
         states = [State.ASSIGNED, State.WAITING] if stops or group.may_wait else [State.ASSIGNED]
+    promise, stopped = draft.next_id(), draft.trial() if stops else draft
+    for index, operation in enumerate(group.operations if stops else ()):
+        if isinstance(operation, Stop):
+            if rejection := _stop(stopped, operation, manager, promise):
+                return Refusal(index, rejection)
+            yield
     for state in states:
-        trial = draft.trial()
-        result = yield from _apply_operations(trial, rules, group, manager, state)
+        trial, own_promise = stopped.trial(), promise if state is State.WAITING else ""
+        result = yield from _place_all(trial, rules, group, manager, state, own_promise)
         if not isinstance(result, Refusal):
-            draft.adopt(trial)
+            stopped.adopt(trial)
+            if stops:
+                draft.adopt(stopped)
             break
     return result
 
 
-def _apply_operations(
-    trial: Draft, rules: Rules, group: Group, manager: str, state: State
+def _place_all(
+    trial: Draft, rules: Rules, group: Group, manager: str, state: State, promise: str
 ) -> Steps[list[Allocation] | Refusal]:
-    promise = trial.next_id() if state is State.WAITING else ""
     lapse_ms = None if group.reserve_ms is None else trial.now_ms + group.reserve_ms
-    for index, operation in enumerate(group.operations):
-        if isinstance(operation, Stop):
-            if rejection := _stop(trial, operation, manager, promise):
-                return Refusal(index, rejection)
-            yield
     placed = []
     for index, operation in enumerate(group.operations):
         if isinstance(operation, Assignment):

@@ -4,6 +4,7 @@ A hold lasts as long as its workload has waited, so one that was too short is fo
 one. In between, its nodes rest for half as long, and nobody may hold them.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -159,18 +160,21 @@ def _room_now(cluster: Cluster, kinds: Sequence[Kind], rows: list[int]) -> float
 def _nodes_to_clear(
     draft: Draft, placer: Placer, kinds: Sequence[Kind], work: Work, rows: list[int]
 ) -> Steps[tuple[str, ...]]:
-    """Where the minimum would go if the emptiest nodes emptied: one, two, four and so on."""
-    states = list(draft.cluster.table().states)
+    """Where the minimum would go if the fewest nodes that could do emptied, or twice as many."""
+    cluster = draft.cluster
+    states = list(cluster.table().states)
+    fewest = bisect_left(
+        range(len(rows)), work.needed, key=lambda n: _capacity(cluster, kinds, rows[:n])
+    )
     cleared, done = draft, 0
     while done < min(len(rows), 2 * work.needed + _MAX_SPARE_NODES_CLEARED):
-        more = rows[done : 2 * done + 1]
+        more = rows[done : max(2 * done, fewest, 1)]
         done += len(more)
         leaving = [each for row in more for _, each in sorted(states[row].allocations.items())]
         cleared = yield from without(cleared, [e for e in leaving if e.workload != work.name])
-        if _capacity(draft.cluster, kinds, rows[:done]) >= min(work.needed, done):
-            placed = yield from place_together(cleared.trial(), placer, kinds, work.needed)
-            if isinstance(placed, list):
-                return tuple(sorted({each.node for each in placed}))
+        placed = yield from place_together(cleared.trial(), placer, kinds, work.needed)
+        if isinstance(placed, list):
+            return tuple(sorted({each.node for each in placed}))
     return ()
 
 

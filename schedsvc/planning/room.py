@@ -8,6 +8,7 @@ import numpy as np
 from schedsvc.model.base import Amounts
 from schedsvc.model.task import Shape
 from schedsvc.placement.plugins.resources import free_column
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Ints, NodeTable
@@ -66,3 +67,22 @@ def roominess(table: NodeTable, shape: Shape, horizon: Horizon) -> Floats:
     for name, amount in size_of(shape):
         np.minimum(counts, free(table, name, horizon) / amount, out=counts)
     return counts
+
+
+class Largest:
+    """The most that any one of some nodes, or of all, has free. Ask it about one state only."""
+
+    def __init__(self, nodes: Iterable[str] | None = None) -> None:
+        self._nodes = nodes
+        self._most: dict[str, int] = {}
+
+    def could_take(self, cluster: Cluster, size: Amounts) -> bool:
+        for name, amount in size:
+            if name not in self._most:
+                table = cluster.table()
+                amounts = free(table, name, Horizon.NOW)
+                chosen = amounts if self._nodes is None else amounts[table.named(self._nodes)]
+                self._most[name] = int(chosen.max(initial=0))
+            if amount > self._most[name]:
+                return False
+        return True

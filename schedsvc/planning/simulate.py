@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
-from schedsvc.model.plan import Group, Outcome, Stop, Unplaced
+from schedsvc.model.plan import Group, Outcome, Refusal, Stop, Unplaced
 from schedsvc.model.rejection import Remedy, Summary
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import lifecycle
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.verify import NOT_PREEMPTIBLE
+from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
 from schedsvc.planning.schedule import place_work
 from schedsvc.planning.victims.eviction import SEARCH_STEPS, Rights, assignments_of
 from schedsvc.planning.victims.pool import cost_of
 from schedsvc.planning.work import Work, work_of
 from schedsvc.planning.workloads import members_of
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
 # No write waits for a simulation, so it may search for longer.
@@ -68,12 +71,13 @@ class Simulation:
             works.append(work_of(trial.cluster, spec, self._manager))
             steps.append(Outcome())
             yield from place_work(trial, self._rules, works[-1], steps[-1], self._rights)
-        for step in (yield from self._regrouped(works, steps)) or steps:
+        regrouped = yield from self._regrouped(works, steps)
+        for step in regrouped or (yield from self._trimmed(steps, trial.cluster)):
             self._record(step)
 
     def _regrouped(self, works: list[Work], steps: list[Outcome]) -> Steps[list[Outcome] | None]:
         """Taken as one gang, a few workloads may all fit, or fit with fewer victims."""
-        kinds = {(w.terms.queue, w.terms.non_preemptible, w.topology) for w in works}
+        kinds = {(work.terms.queue, work.topology) for work in works}
         few = sum(len(work.members) for work in works) <= _MAX_TASKS_REGROUPED
         if not few or len(works) < 2 or len(kinds) > 1 or works[0].topology:
             return None
@@ -86,7 +90,7 @@ class Simulation:
                 out = set() if joins else {each.task for each in step.unplaced}
                 members += [member for member in work.members if member.task not in out]
                 rest.unplaced += () if joins else step.unplaced
-            joint = (yield from self._as_one(members)) if added or len(evicted) > 1 else None
+            joint = (yield from self._as_one(members)) if added or evicted else None
             if joint and (added or _price(joint.evicted) < _price(evicted)):
                 return [joint, rest]
         return None
@@ -99,15 +103,42 @@ class Simulation:
         yield from place_work(self._draft.trial(), self._rules, work, outcome, rights)
         return None if outcome.unplaced else outcome
 
+    def _trimmed(self, steps: list[Outcome], after: Cluster) -> Steps[list[Outcome]]:
+        """The victims of a later workload may leave room for an earlier one where it stands."""
+        victims = [victim for step in steps for victim in step.evicted]
+        placed = [each for step in steps for each in step.placed]
+        several = sum(bool(step.evicted) for step in steps) > 1
+        if not several or max(len(victims), len(placed)) > _MAX_TASKS_REGROUPED:
+            return steps
+        unplaced = [each for step in steps for each in step.unplaced]
+        batches: dict[str, list[Allocation]] = {}
+        for victim in sorted(victims, key=lambda victim: -victim.terms.priority):
+            whole = victim.terms.min_tasks != 1 and not members_of(
+                after, victim.workload, victim.manager
+            )
+            batches.setdefault((whole and victim.workload) or victim.id, []).append(victim)
+        assignments = [replace(each, devices=()) for each in assignments_of(placed)]
+        for batch in batches.values():
+            rest = [victim for victim in victims if victim not in batch]
+            group = Group((*map(_stop_of, rest), *assignments), may_wait=True)
+            result = yield from apply_group(self._draft.trial(), self._rules, group, self._manager)
+            if not isinstance(result, Refusal):
+                victims, steps = rest, [Outcome(result, unplaced, rest)]
+        return steps
+
     def _record(self, step: Outcome) -> None:
         self.outcome.placed += step.placed
         self.outcome.unplaced += step.unplaced
         self.outcome.evicted += step.evicted
-        stops = [Stop(v.id, not v.terms.non_preemptible, v.message) for v in step.evicted]
+        stops = [_stop_of(victim) for victim in step.evicted]
         placements = assignments_of([e for e in step.placed if e.manager == self._manager])
         if stops or placements:
             waits = any(each.state is State.WAITING for each in step.placed)
             self.groups.append(Group((*stops, *placements), may_wait=waits))
+
+
+def _stop_of(victim: Allocation) -> Stop:
+    return Stop(victim.id, not victim.terms.non_preemptible, victim.message)
 
 
 def _came_close(work: Work, step: Outcome) -> bool:

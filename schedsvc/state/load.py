@@ -101,7 +101,8 @@ class Load(msgspec.Struct, frozen=True, gc=False):
         for name, amount in other.resources.items():
             resources[name] = max(amount, resources.get(name, 0))
         for key, use in other.devices.items():
-            devices[key] = use.peak(devices.get(key, UNUSED))
+            if (own := devices.setdefault(key, use)) != use:
+                devices[key] = use.peak(own)
         return Load(resources, devices, {**self.ports, **other.ports})
 
 

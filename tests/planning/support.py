@@ -19,6 +19,7 @@ from schedsvc.planning.workloads import enqueue
 from schedsvc.state.audit import audit
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
+from schedsvc_client import task, workload
 from schedsvc_client.methods.scheduler import as_workloads
 
 HOUR_MS = 3_600_000
@@ -115,3 +116,24 @@ class World:
 
 def names(records):
     return sorted(each.task.name for each in records)
+
+
+def lone(name, queue="", priority=0, terms=None, **spec):
+    """A workload of one task, both with this name."""
+    return workload(name, task(name, **spec), queue=queue, priority=priority, **terms or {})
+
+
+def several(prefix, count, **options):
+    return [lone(f"{prefix}{index}", **options) for index in range(count)]
+
+
+def gang(name, count, spec, **options):
+    return workload(name, [task(f"{name}{index}", **spec) for index in range(count)], **options)
+
+
+def evicted(reply):
+    return sorted(each.name for each in reply.evictions)
+
+
+def where(reply):
+    return {each.name: each.node for each in reply.placements}

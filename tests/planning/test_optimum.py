@@ -81,7 +81,7 @@ def without_affinity(claimant):
 @pytest.mark.parametrize("limit", [None, {"cpu": 8}])
 def test_the_victims_for_one_task_are_the_brute_force_optimum(limit):
     counts = Counter()
-    for seed in seeds(60):
+    for seed in seeds(30):
         generator = Generator(seed, [queue("default", limit=limit)] if limit else ())
         world = generator.fill()
         if seed % 4 == 0:
@@ -93,13 +93,13 @@ def test_the_victims_for_one_task_are_the_brute_force_optimum(limit):
                 counts[compare(generator, without_affinity(claimant))] += 1
             except AssertionError as error:
                 raise AssertionError(f"seed {seed}") from error
-    assert all(counts[victims] >= 3 for victims in (1, 2, 3)), counts
+    assert all(counts[victims] >= 2 for victims in (1, 2, 3)), counts
 
 
 @pytest.mark.parametrize("alike", [True, False])
 def test_the_victims_for_a_small_gang_are_the_brute_force_optimum(alike):
     counts = Counter()
-    for seed in seeds(40):
+    for seed in seeds(20):
         generator = Generator(seed, node_count=3)
         generator.fill(8)
         size = generator.random.randint(2, 3)

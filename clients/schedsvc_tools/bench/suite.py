@@ -23,7 +23,10 @@ BENCHMARKS = {
     "rollout": "rollout:rollout",
     "postgres": "throughput:postgres",
     "tracing": "throughput:tracing",
+    "reclaim": "queues:reclaim",
+    "backlog": "queues:backlog",
     "packing": "packing:packing",
+    "mixes": "packing:other_mixes",
     "departures": "packing:departures",
     "bridge": "kubernetes:bridge",
 }

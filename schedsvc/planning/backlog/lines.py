@@ -44,6 +44,8 @@ class Line:
         self._order: list[Rank] = []
         self.failure: Failure | None = None
         """Of the last full attempt."""
+        self.news = News.ARRIVAL
+        """The least that could make another attempt end otherwise."""
         self.uninformed: dict[str, None] = {}
         """The workloads whose records may not hold that failure yet."""
 
@@ -72,7 +74,7 @@ class Line:
         if self.failure is None or _gist(self.failure) != _gist(failure):
             self.uninformed = dict.fromkeys(rank[2] for rank in sorted(self.ranks.values()))
         self.uninformed[self.first()[2]] = None
-        self.failure = failure
+        self.failure, self.news = failure, _least_news(failure)
 
 
 def _gist(failure: Failure) -> Hashable:
@@ -82,8 +84,7 @@ def _gist(failure: Failure) -> Hashable:
     return reason.nodes, phrases, *causes
 
 
-def least_news(cluster: Cluster, failure: Failure) -> News:
-    """The least that must happen for another attempt to end otherwise."""
+def _least_news(failure: Failure) -> News:
     reason = failure.reason
     rejections = [rejection for rejection, _ in reason.counts]
     rejections += [reason.cause] if reason.cause else []
@@ -91,8 +92,8 @@ def least_news(cluster: Cluster, failure: Failure) -> News:
         return News.ARRIVAL
     if reason.remedy is Remedy.NONE:
         return News.FACTS
-    # New work may put its queue over its share, or be the work that a hold is needed against.
-    return News.ARRIVAL if cluster.queues and failure.preemption else News.DEPARTURE
+    # New work may be a victim, or shift the fair shares.
+    return News.ARRIVAL if failure.preemption else News.DEPARTURE
 
 
 def line_key(cluster: Cluster, workload: Workload) -> Hashable:

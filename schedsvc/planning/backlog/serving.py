@@ -1,17 +1,21 @@
 """One bounded pass over the lines that are awake. Only this records why a workload waits."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
+from schedsvc.model.workload import Workload
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.scorers.waste.arrivals import note_progress
 from schedsvc.placement.verify import NAME_TAKEN
 from schedsvc.planning import holds
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.backlog.lines import Line
+from schedsvc.planning.backlog.triage import Triage
 from schedsvc.planning.backlog.turns import Turns
-from schedsvc.planning.backlog.waking import Backlog, FreedRoom
+from schedsvc.planning.backlog.waking import Backlog, Wake
 from schedsvc.planning.shares import Shares, fair_shares
 from schedsvc.planning.victims.eviction import Rights
 from schedsvc.planning.work import Failure, Work, pending_work
@@ -22,6 +26,8 @@ T = TypeVar("T")
 
 STEPS_PER_PASS = 500
 _REASONS_PER_PASS = 2000
+_HOLD_CHANCES_PER_QUEUE = 16
+_LINES_PASSED_OVER_PER_STEP = 16
 
 BACKING_OFF = Rejection(
     "queue", "backing_off", "backing off after a declined placement", remedy=Remedy.TIME
@@ -42,23 +48,26 @@ class Pass:
         self._draft, self._rules, self._backlog, self._on_fault = draft, rules, backlog, on_fault
         self._times = times
         self._rights = Rights(self._fair_shares, can_stay_pending=True)
-        self._steps = 0
+        self._steps = self._passed_over = 0
         self._shares: Shares | None = None
         self._under_way: dict[str, tuple[Attempt, int | None]] = {}
         """Workloads that have extras left, which take a turn each."""
-        self._room = FreedRoom(set())
+        self._triage = Triage(backlog.freed, self._fair_shares)
+        self._hold_chances: Counter[str] = Counter()
 
     def run(self) -> Steps[None]:
         draft, backlog = self._draft, self._backlog
         yield from backlog.wake(draft.cluster, draft.now_ms)
-        self._room = FreedRoom(backlog.freed)
+        self._triage = Triage(backlog.freed, self._fair_shares)
         if len({line.queue for line in backlog.awake}) > 1:
             yield from self._fair_shares(draft.cluster)
         turns = Turns(draft.cluster, backlog.awake, self._shares)
         limit = STEPS_PER_PASS + len(backlog.awake) // 8
         while self._steps < limit and (line := turns.next()):
             yield from self._serve(line)
+            note_progress(draft)
             turns.done(draft.cluster, line if line in backlog.awake else None)
+        backlog.charge_review(self._passed_over // _LINES_PASSED_OVER_PER_STEP, draft.now_ms)
         yield from self._record_reasons()
 
     def _fair_shares(self, cluster: Cluster, _already_counted: object = None) -> Steps[Shares]:
@@ -69,12 +78,13 @@ class Pass:
 
     def _serve(self, line: Line) -> Steps[None]:
         draft, backlog, name = self._draft, self._backlog, line.first()[2]
-        in_full = backlog.awake[line]
+        in_full = backlog.awake[line] is not Wake.GLANCE
         if name not in draft.cluster.pending_by_workload:
             backlog.leave(name)
             return
-        if not (in_full or self._room.could_take(draft.cluster, line.size)):
-            backlog.sleep(draft.cluster, line)
+        if not (yield from self._is_worth_trying(line, draft.cluster.workloads[name])):
+            self._passed_over += 1
+            backlog.sleep(line)
             yield
             return
         steps, changes = self._steps, len(draft.changes)
@@ -85,7 +95,7 @@ class Pass:
             self._under_way.pop(name, None)
             failure = Failure(Summary(cause=FAULT))
         if len(draft.changes) > changes:
-            self._room = FreedRoom(backlog.freed)
+            self._triage.forget_room()
         if failure is None:
             if name not in self._under_way:
                 backlog.leave(name)
@@ -96,7 +106,20 @@ class Pass:
                 backlog.charge_review(self._steps - steps, draft.now_ms)
             if in_full:
                 line.fail(failure)
-            backlog.sleep(draft.cluster, line)
+            backlog.sleep(line)
+
+    def _is_worth_trying(self, line: Line, workload: Workload) -> Steps[bool]:
+        draft, wake = self._draft, self._backlog.awake[line]
+        if wake is Wake.GLANCE:
+            return self._triage.fits_freed_room(draft.cluster, line)
+        if wake is Wake.FULL or line.failure is None or line.key == workload.name:
+            return True
+        if self._hold_chances[line.queue] < _HOLD_CHANCES_PER_QUEUE and holds.wants_hold(
+            draft, workload, line.failure, self._times
+        ):
+            self._hold_chances[line.queue] += 1
+            return True
+        return not (yield from self._triage.is_still_stuck(draft.cluster, line, workload.terms))
 
     def _is_own(self, name: str, failure: Failure) -> bool:
         """Whether the failure says nothing of the others in its line."""

@@ -4,9 +4,10 @@ Freed room at once wakes the lines that could fit in it, so that no newcomer ove
 else that might help is a reason for a review, and reviews are spaced by what they cost.
 """
 
+import enum
 import heapq
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from schedsvc.model.allocation import PRESENCE, Allocation, State
 from schedsvc.model.base import Amounts, Record, Steps
@@ -15,21 +16,29 @@ from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.planning import room
-from schedsvc.planning.backlog.lines import Line, News, least_news, line_key
+from schedsvc.planning.backlog.lines import Line, News, line_key
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.load import Horizon
 
 _REVIEW_MS_PER_STEP = 1
 _REVIEW_CREDIT_MS = 2000
 """A short backlog is reviewed without delay."""
 
 
+class Wake(enum.IntEnum):
+    """How closely a line is looked at."""
+
+    GLANCE = 1
+    """Only whether it fits the room that was freed."""
+    REVIEW = 2
+    """An attempt, unless it plainly would end as the last did."""
+    FULL = 3
+
+
 class Backlog:
     """Only a hint of where there is work: it can be built again from the cluster."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.awake: dict[Line, bool] = {}
-        """True for a full attempt; False only to look at the room that was freed."""
+        self.awake: dict[Line, Wake] = {}
         self.freed: set[str] = set()
         """The nodes for whose room lines are awake."""
         self.uninformed: dict[Line, None] = {}
@@ -116,24 +125,27 @@ class Backlog:
         if now_ms >= self._review_ms:
             for news, lines in self._asleep.items():
                 if news <= self._news:
-                    self.awake.update(dict.fromkeys(lines, True))
+                    self._rouse(lines, Wake.FULL if self._news == News.FACTS else Wake.REVIEW)
             self._news = 0
         while self._alarms and self._alarms[0][0] <= now_ms:
             time_ms, _, key = heapq.heappop(self._alarms)
             if self._alarm_of.get(key) == time_ms:
                 del self._alarm_of[key]
-                self.awake[self._lines[key]] = True
+                self.awake[self._lines[key]] = Wake.FULL
         if self._newly_freed:
-            freed, self._newly_freed = FreedRoom(self._newly_freed), set()
-            self.freed |= freed.nodes
+            self.freed |= self._newly_freed
+            freed, self._newly_freed = room.Largest(self._newly_freed), set()
             for size, lines in self._by_size.items():
                 if freed.could_take(cluster, size):
-                    self.awake.update({line: False for line in lines if line not in self.awake})
+                    self._rouse(lines, Wake.GLANCE)
                 yield
         changed, self._changed = self._changed, {}
         for name in changed:
             self.join(cluster, name)
             yield
+
+    def _rouse(self, lines: Iterable[Line], wake: Wake) -> None:
+        self.awake.update([(line, wake) for line in lines if self.awake.get(line, 0) < wake])
 
     def join(self, cluster: Cluster, name: str, alone: bool = False) -> None:
         """Puts a workload in the line for what it now asks."""
@@ -146,7 +158,7 @@ class Backlog:
         if line is None:
             size = room.smallest(e.task.shape for e in cluster.pending_by_workload[name].values())
             line = self._lines[key] = Line(key, workload.terms.queue, size)
-            self.awake[line] = True
+            self.awake[line] = Wake.FULL
         elif line.failure:
             self.uninformed[line] = None
         line.add(workload)
@@ -164,14 +176,14 @@ class Backlog:
             self.uninformed.pop(line, None)
             self._stop_listening(line)
 
-    def sleep(self, cluster: Cluster, line: Line) -> None:
+    def sleep(self, line: Line) -> None:
         """The line's first has failed."""
         assert line.failure is not None
         del self.awake[line]
-        self._stop_listening(line)
-        news = least_news(cluster, line.failure)
-        self._asleep[news][line] = None
-        self._by_size.setdefault(line.size, {})[line] = None
+        if line not in self._asleep[line.news]:
+            self._stop_listening(line)
+            self._asleep[line.news][line] = None
+            self._by_size.setdefault(line.size, {})[line] = None
         if line.uninformed:
             self.uninformed[line] = None
         time_ms = line.failure.retry_ms
@@ -191,24 +203,6 @@ class Backlog:
         """Puts off the next review, for steps that were spent in vain."""
         start_ms = max(self._review_ms, now_ms - _REVIEW_CREDIT_MS)
         self._review_ms = start_ms + steps * _REVIEW_MS_PER_STEP
-
-
-class FreedRoom:
-    """The most that any of some nodes has free. Ask it about one state only."""
-
-    def __init__(self, nodes: set[str]) -> None:
-        self.nodes = nodes
-        self._most: dict[str, int] = {}
-
-    def could_take(self, cluster: Cluster, size: Amounts) -> bool:
-        for name, amount in size:
-            if name not in self._most:
-                table = cluster.table()
-                free = room.free(table, name, Horizon.NOW)[table.named(self.nodes)]
-                self._most[name] = int(free.max(initial=0))
-            if amount > self._most[name]:
-                return False
-        return True
 
 
 def _request(workload: Workload) -> object:

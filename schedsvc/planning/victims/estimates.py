@@ -17,6 +17,7 @@ from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import NodeTable, View
 
 _MAX_TASKS_PER_NODE = 128
+_PARTS = 720_720
 
 
 def _costs(node: NodeState, size: Amounts, tiers: frozenset[Tier]) -> list[int]:
@@ -39,13 +40,20 @@ def _rooms(node: NodeState, name: str, victims: Sequence[Allocation]) -> list[in
     """The most that could be free after no eviction, after one, and so on."""
     if name == WHOLE_DEVICES:
         devices = inventory(node.node.device_lists)
-        free, most = len(devices.keys() - node.later.devices.keys()), len(devices)
-        sizes = [most if each.task.shape.claims else len(each.devices) for each in victims]
-    else:
-        most = node.capacity.get(name, 0)
-        free = most - node.later.resources.get(name, 0)
-        sizes = [n for each in victims for key, n in each.task.shape.resources if key == name]
+        idle, most = len(devices.keys() - node.later.devices.keys()), len(devices)
+        parts = [most * _PARTS if v.task.shape.claims else _device_parts(node, v) for v in victims]
+        freed = accumulate(sorted(parts, reverse=True), initial=idle * _PARTS)
+        return [min(total // _PARTS, most) for total in freed]
+    most = node.capacity.get(name, 0)
+    free = most - node.later.resources.get(name, 0)
+    sizes = [n for each in victims for key, n in each.task.shape.resources if key == name]
     return [min(room, most) for room in accumulate(sorted(sizes, reverse=True), initial=free)]
+
+
+def _device_parts(node: NodeState, victim: Allocation) -> int:
+    """Each of the grants on a device frees an equal part of it, rounded up."""
+    uses = node.later.devices
+    return sum(-(-_PARTS // uses[g.key].grants) for g in victim.devices if g.key in uses)
 
 
 class _Estimates(View):

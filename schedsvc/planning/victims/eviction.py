@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.plan import Group, Refusal, Stop
@@ -18,7 +16,7 @@ from schedsvc.planning.gangs import Kind, kinds_of, place_together
 from schedsvc.planning.placer import Placer
 from schedsvc.planning.shares import Shares, fair_shares
 from schedsvc.planning.victims.node import Setting, Way
-from schedsvc.planning.victims.policies import Consolidate, Policy, Preempt, Reclaim, Tier, tiers_on
+from schedsvc.planning.victims.policies import Consolidate, Policy, Preempt, Reclaim, Tier, tiers_in
 from schedsvc.planning.victims.pool import NEVER, Budget, Pool
 from schedsvc.planning.victims.search import Search
 from schedsvc.planning.work import Work
@@ -74,7 +72,7 @@ class Eviction:
     def make_room(self) -> Steps[Room | NoRoom]:
         """Without room, the draft is as it was."""
         draft, work = self._draft, self._work
-        tiers = _tiers_in(draft.cluster)
+        tiers = tiers_in(draft.cluster)
         self._kinds = yield from kinds_of(draft, self._placer, work.members)
         policies = [policy for policy in (yield from self._policies(tiers)) if policy.tiers]
         if draft.cluster.stopping and (policies or not self._rights.can_stay_pending):
@@ -95,15 +93,15 @@ class Eviction:
     def _policies(self, tiers: set[Tier]) -> Steps[list[Policy]]:
         cluster, work = self._draft.cluster, self._work
         others = any(queue != work.terms.queue for queue, _ in tiers)
-        if not (tiers and (cluster.queues or others)):
-            return [Preempt(work, tiers)]
+        preempt, consolidate = Preempt(work, tiers), Consolidate(cluster, work, tiers)
+        if not (others or (cluster.queues and (preempt.tiers or consolidate.tiers))):
+            return [preempt]
         cost = yield from self._least_cost()
         refusal = over_quota(cluster, work.terms, cost)
         if refusal and refusal.remedy is not Remedy.EVICTION:
             self._obstacle = refusal
             return []
         policies: list[Policy] = []
-        consolidate = Consolidate(cluster, work, tiers)
         if consolidate.tiers and not refusal and self._has_room_in_total():
             policies.append(consolidate)
         if others:
@@ -111,7 +109,7 @@ class Eviction:
             reclaim = Reclaim(cluster, work, tiers, shares, cost)
             self._obstacle = None if reclaim.tiers else reclaim.obstacle
             policies.append(reclaim)
-        return [*policies, Preempt(work, tiers)]
+        return [*policies, preempt]
 
     def _least_cost(self) -> Steps[Counter[str]]:
         """What the minimum would be charged, if it were made up of the smallest members."""
@@ -177,9 +175,3 @@ class Eviction:
 
 def assignments_of(placed: Sequence[Allocation]) -> list[Assignment]:
     return [Assignment(e.task, e.node, e.devices, e.workload, e.terms) for e in placed]
-
-
-def _tiers_in(cluster: Cluster) -> set[Tier]:
-    nodes = cluster.table().classes("tiers", tiers_on)
-    present = np.flatnonzero(np.bincount(nodes.values)).tolist()
-    return {tier for code in present for tier in nodes.distinct[code]}

@@ -210,7 +210,9 @@ class Limits:
         for each, amount in self._ranked[name]:
             if not amount or (excess <= 0 and len(largest) >= _MIN_VICTIMS_FOR_A_LIMIT):
                 break
-            if _stays(cluster.allocations[each.id]) and queue in cluster.lineage(each.terms.queue):
+            if cluster.allocations.get(each.id) is each and queue in cluster.lineage(
+                each.terms.queue
+            ):
                 largest.append((each, amount))
                 excess -= amount
         return largest

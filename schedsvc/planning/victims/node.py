@@ -22,7 +22,7 @@ _CANDIDATES_PER_STEP = 8
 
 
 class Way(NamedTuple):
-    """A trial in which victims have been told to stop and work has been placed in their room."""
+    """A trial from which victims have gone, and in which work has been placed in their room."""
 
     trial: Draft
     victims: tuple[Allocation, ...] = ()
@@ -41,9 +41,13 @@ class Setting(NamedTuple):
 
 
 def without(draft: Draft, victims: Sequence[Allocation]) -> Steps[Draft]:
+    """A trial whose room later is as if they had been told to stop."""
     trial = draft.trial()
     for victim in victims:
-        trial.put(victim, state=State.STOPPING)
+        if victim.task.shape.claims:
+            trial.put(victim, state=State.STOPPING)  # A claim without users would stay charged.
+        else:
+            trial.remove(victim)
         yield
     return trial
 
@@ -104,20 +108,20 @@ class NodeSearch:
             for dimension, gives in self._problem.gives.items()
         }
 
-    def ways(self, limit: Callable[[], int], most_steps: int) -> Iterator[Way | None]:
+    def ways(self, limit: Callable[[], int], most_steps: Callable[[], int]) -> Iterator[Way | None]:
         """Ways that cost less than the limit, among them all that have no victim to spare.
 
         None is only a pause.
         """
         budget, stack = self._setting.budget, [_Choice((), {}, frozenset(), 0)]
-        stop_at = budget.left - most_steps
+        start = budget.left
         while stack:
             choice = stack.pop()
             if choice.floor >= limit():
                 continue
             if not budget.spend(1 + len(self._offered) // _CANDIDATES_PER_STEP):
                 return
-            if budget.left < stop_at:
+            if start - budget.left > most_steps():
                 budget.ran_out = True
                 return
             yield None

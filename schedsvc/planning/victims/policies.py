@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
+import numpy as np
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, State
@@ -28,6 +29,12 @@ def can_be_evicted(allocation: Allocation) -> bool:
 def tiers_on(node: NodeState) -> frozenset[Tier]:
     residents = filter(can_be_evicted, node.allocations.values())
     return frozenset([(each.terms.queue, each.terms.priority) for each in residents])
+
+
+def tiers_in(cluster: Cluster) -> set[Tier]:
+    nodes = cluster.table().classes("tiers", tiers_on)
+    present = np.flatnonzero(np.bincount(nodes.values)).tolist()
+    return {tier for code in present for tier in nodes.distinct[code]}
 
 
 class Policy:
@@ -64,12 +71,10 @@ class Consolidate(Policy):
     moves = True
 
     def __init__(self, cluster: Cluster, work: Work, tiers: Collection[Tier]) -> None:
-        def is_movable(queue: str) -> bool:
-            records = filter(None, map(cluster.queues.get, cluster.lineage(queue)))
-            return any(record.movable for record in records)
-
         self._manager = work.manager
-        super().__init__([t for t in tiers if t[1] <= work.terms.priority and is_movable(t[0])])
+        super().__init__(
+            [t for t in tiers if t[1] <= work.terms.priority and is_movable(cluster, t[0])]
+        )
 
     def covers(self, cluster: Cluster, victim: Allocation) -> bool:
         workload = cluster.workloads.get(victim.workload)
@@ -105,7 +110,7 @@ class Reclaim(Policy):
         for queue in sorted({queue for queue, _ in tiers} - {work.terms.queue}):
             other = shares.paths.get(queue, [])
             mine = [account for account in own if account not in other]
-            if excess := _over_share(cluster, mine, cost):
+            if excess := over_share(cluster, mine, cost):
                 self.obstacle = self.obstacle or excess
                 continue
             by_quota = all(
@@ -136,8 +141,9 @@ class Reclaim(Policy):
                 taken.setdefault(account, (floor, []))[1].append(charge)
         for account, (floor, charges) in taken.items():
             # The largest goes last. Only what the victims hold can put their queue over.
-            before = {n: sum(c[n] for c in charges) - max(c[n] for c in charges) for n in floor}
-            held = {name: n for name, n in floor.items() if any(c[name] for c in charges)}
+            amounts = {name: [charge.get(name, 0) for charge in charges] for name in floor}
+            before = {name: sum(each) - max(each) for name, each in amounts.items()}
+            held = {name: most for name, most in floor.items() if any(amounts[name])}
             if not _is_over(cluster, account, held, before):
                 return False
         return True
@@ -146,6 +152,11 @@ class Reclaim(Policy):
         if victim.id not in self._charges:
             self._charges[victim.id] = charge_of(cluster, victim)
         return self._charges[victim.id]
+
+
+def is_movable(cluster: Cluster, queue: str) -> bool:
+    records = filter(None, map(cluster.queues.get, cluster.lineage(queue)))
+    return any(record.movable for record in records)
 
 
 def charge_of(cluster: Cluster, allocation: Allocation) -> Counter[str]:
@@ -167,7 +178,7 @@ def _is_over(
     return any(account.used(cluster, n) - taken.get(n, 0) > most for n, most in floor.items())
 
 
-def _over_share(
+def over_share(
     cluster: Cluster, accounts: Sequence[Account], cost: Mapping[str, int]
 ) -> Rejection | None:
     for account in reversed(accounts):

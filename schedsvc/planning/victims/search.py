@@ -36,6 +36,7 @@ class Search:
         # One that must be near another can be placed only after it.
         self._kinds = sorted(kinds, key=lambda kind: bool(kind[0].task.shape.affinity))
         self._node_steps = setting.budget.left // _SHARE_OF_BUDGET_PER_NODE
+        self._reserve = 0
         self._limits: dict[Shape, Limits] = {}
         self._limited = False
         self._best: Way | None = None
@@ -156,7 +157,13 @@ class Search:
         lone = self._needed == 1
         best_rate, tried = self._limit if lone else NEVER, []
         names = draft.cluster.table().names
-        while heap and heap[0][0] < best_rate and self._setting.budget.left > 0:
+        budget = self._setting.budget
+        # Enough steps must be left to give the other members some room, if not the cheapest.
+        self._reserve = 0 if lone else budget.left - budget.left // (2 * len(left))
+        while heap and heap[0][0] < best_rate:
+            if budget.left <= (self._reserve if best else 0):
+                budget.ran_out = True
+                break
             known, row, costs = heapq.heappop(heap)
             rate, count = self._rate(costs, left)
             if rate > known:
@@ -184,7 +191,12 @@ class Search:
         def to_beat() -> int:
             return best.cost if best else limit
 
-        for way in self._node_search(draft, node, members).ways(to_beat, self._node_steps):
+        spare = self._setting.budget.left - self._reserve
+
+        def most_steps() -> int:
+            return self._node_steps if to_beat() >= NEVER else min(self._node_steps, spare)
+
+        for way in self._node_search(draft, node, members).ways(to_beat, most_steps):
             best = way or best
             yield
         return best
@@ -251,7 +263,7 @@ class Search:
             if way.cost + max(floor, estimates[row][0]) >= self._limit or row < first_row:
                 continue
             search = self._node_search(way.trial, names[row], kind[:1])
-            for step in search.ways(lambda: self._limit - way.cost, self._node_steps):
+            for step in search.ways(lambda: self._limit - way.cost, lambda: self._node_steps):
                 if step is not None:
                     yield from self._extend(way.then(step), rest, needed - 1, row * in_order)
                 yield
