@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from schedsvc.model.base import finish
-from schedsvc.model.device import DeviceList, DeviceRequest, Share
+from schedsvc.model.device import Claim, DeviceList, DeviceRequest, Share
 from schedsvc.model.task import Task
 from schedsvc.model.workload import PendingTask, Workload, WorkloadSpec
 from schedsvc.placement.scorers.waste import arrivals, tables
@@ -235,3 +235,14 @@ def test_submitted_plans_are_learnt_from_and_a_restart_forgets_nothing(server, c
     assert learnt.node == "rich"
     server.restart()
     assert best() == learnt
+
+
+@pytest.mark.parametrize("request_", [whole(), share(0, 500)])
+def test_a_fleet_that_has_lost_all_its_devices_can_still_be_rated(request_):
+    fleet = Fleet(node("n", gpus(2), cpu=8000), Claim("default", "c", (whole(),)))
+    note_arrivals(fleet.draft, [needing(share(0, 500)), needing(whole(2))])
+    fleet.draft.put(node("n", [], cpu=8000))
+    fleet = Fleet(*fleet.cluster.records())  # As after a restart, no cache recalls the devices.
+    # With a claim, nodes are rated before their devices are checked.
+    assert not run(fleet, needing(request_, claims=("c",)), needing(request_))
+    assert run(fleet, needing())

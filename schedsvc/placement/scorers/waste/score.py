@@ -218,7 +218,7 @@ class _DeviceTask(_Task):
         if self._share is None:
             return IDLE_SEAT
         layout, room, ask = device_layout(table), device_room(table, self._horizon), self._ask
-        percents = np.array([self._percent(device) for _, device in layout.kinds])
+        percents = np.array([self._percent(device) for _, device in layout.kinds], np.int64)
         marks = formula.seat_mark(np.arange(101), percents.reshape(-1, 1)).astype(np.int64)
         supply = supply_of(table, ask)
         open_to_it = supply.values & room.admitting(self._share)
