@@ -48,7 +48,7 @@ def _read_link(peer: str, score: int) -> tuple[str, int]:
 
 def _read_device(message: pb.Device) -> Device:
     has = message.HasField
-    compute = message.compute_milli if has("compute_milli") else WHOLE
+    compute = fields.or_default(message.compute_milli, WHOLE) if has("compute_milli") else WHOLE
     return Device(
         fields.name(message.id, "id"),
         fields.optional_name(message.model, "model"),

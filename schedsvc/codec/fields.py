@@ -29,7 +29,12 @@ def name(value: str, field: str, limit: int = limits.MAX_NAME_LENGTH) -> str:
 
 def optional_name(value: str, field: str, default: str = "") -> str:
     """Interned, as these names recur in many records."""
-    return sys.intern(name(value, field)) if value else default
+    return sys.intern(name(value, field)) if value and value != default else default
+
+
+def or_default(value: T, default: T) -> T:
+    """A digest leaves out a field that is its default, and tells that by identity."""
+    return default if value == default else value
 
 
 def namespace(value: str, field: str = "namespace") -> str:

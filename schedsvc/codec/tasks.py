@@ -164,7 +164,7 @@ def read_terms(message: pb.Terms) -> Terms:
 def _parse_terms(data: bytes) -> Terms:
     message = pb.Terms.FromString(data)
     has = message.HasField
-    return Terms(
+    terms = Terms(
         fields.optional_name(message.queue, "queue", DEFAULT),
         message.priority,
         fields.number(message.min_tasks, "min_tasks", 1, limits.MAX_BATCH)
@@ -176,6 +176,7 @@ def _parse_terms(data: bytes) -> Terms:
         if has("max_runtime_ms")
         else None,
     )
+    return fields.or_default(terms, DEFAULT_TERMS)
 
 
 @lru_cache(maxsize=1024)

@@ -6,10 +6,12 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from schedsvc.engine.ownership import check_owner
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.node import Namespace
-from schedsvc.placement.devices import reported_claim_grants
+from schedsvc.model.task import Shape
+from schedsvc.placement.devices import reported_claim_grants, reported_grants
 from schedsvc.state.draft import Draft
 
 Definition: TypeAlias = Claim | DeviceClass | Namespace
@@ -30,9 +32,30 @@ def _with_allocation(draft: Draft, claim: Claim) -> Claim:
     if claim.node:
         return replace(claim, devices=reported_claim_grants(cluster, claim), reported=True)
     old = cluster.claims.get(claim.key)
-    if old and claim.key in cluster.claim_users:
+    if claim.key not in cluster.claim_users:
+        return claim
+    if old and old.node:
         return replace(claim, node=old.node, devices=old.devices, reported=old.reported)
-    return claim
+    return _held_by_its_users(draft, claim)
+
+
+def _held_by_its_users(draft: Draft, claim: Claim) -> Claim:
+    """Work that was reported before its claim was put runs on the claim's devices. If its report
+    named more devices than it asks for itself, it has been charged for them already."""
+    users = [user for _, user in sorted(draft.cluster.claim_users[claim.key].items())]
+    if any(map(_holds_unrequested_devices, users)):
+        return claim
+    trial = draft.trial()
+    trial.put(claim)
+    user = Shape(claim.namespace, claims=(claim.name,))
+    grants = reported_grants(trial.cluster, users[0].node, user, ())
+    return replace(claim, node=users[0].node, devices=grants) if grants else claim
+
+
+def _holds_unrequested_devices(user: Allocation) -> bool:
+    requests = {request.name for request in user.task.shape.devices}
+    own = (grant for grant in user.devices if not grant.claim)
+    return any(grant.request.partition("/")[0] not in requests for grant in own)
 
 
 def remove(draft: Draft, record: Definition) -> None:

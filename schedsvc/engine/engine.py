@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from schedsvc.engine.controller import Controller
 from schedsvc.engine.extensions import installed_rules
+from schedsvc.engine.guesses import Guesses
 from schedsvc.engine.heartbeats import Heartbeats
 from schedsvc.engine.jobs import Jobs
 from schedsvc.engine.journal import Journal
@@ -35,6 +36,7 @@ class Engine:
 
     def _controllers(self) -> list[Controller]:
         return [
+            Guesses(),
             Promises(self.rules),
             Reservations(),
             Jobs(self.rules),

@@ -66,7 +66,10 @@ class Heartbeats(Controller):
             self._plan_check(name)
             return
         node = draft.cluster.node_records.get(name)
-        if self._deadlines.pop(name, None) is not None and node and not node.unreachable:
+        if self._deadlines.pop(name, None) is None or node is None or node.unreachable:
+            return
+        # A heartbeat is read against the durable state, where a timeout may linger.
+        if node.heartbeat_timeout_ms is not None:
             draft.put(node, unreachable=True)
 
 

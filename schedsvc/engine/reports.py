@@ -72,6 +72,7 @@ def _report_known(draft: Draft, report: Report, allocation: Allocation) -> Rejec
                 protected_until_ms=draft.now_ms + REFUSAL_PROTECTS_MS,
                 message=report.message,
             )
+            _reclaim_name(draft, allocation)
         case Event.CONFIRMED if state is State.RESERVED:
             draft.put(allocation, state=State.ASSIGNED, lapse_ms=None)
         case Event.CONFIRMED if state in (State.ASSIGNED, State.RUNNING):
@@ -81,11 +82,19 @@ def _report_known(draft: Draft, report: Report, allocation: Allocation) -> Rejec
     return None
 
 
+def _reclaim_name(draft: Draft, allocation: Allocation) -> None:
+    """Work that stays after all takes its name back from a successor that has not started."""
+    message = f"the eviction of {allocation.task.key} was refused"
+    for holder in draft.cluster.holders(allocation.task.key, allocation.task.canary):
+        if holder.id != allocation.id and not holder.acknowledged:
+            lifecycle.stop(draft, holder, message, evict=holder.state in lifecycle.NOT_LAUNCHED)
+
+
 def record_fact(draft: Draft, report: Report, manager: str) -> bool:
     """Record that work runs, whatever rule that breaks. Says whether anything changed."""
-    allocation = draft.cluster.allocations.get(report.id)
+    allocation = known = draft.cluster.allocations.get(report.id)
     if report.assignment is not None:
-        allocation = _as_assigned(draft, report, report.assignment, allocation, manager)
+        allocation = _as_assigned(draft, report, report.assignment, known, manager)
     assert allocation is not None
     was_stopping = allocation.state is State.STOPPING
     allocation = replace(
@@ -98,15 +107,22 @@ def record_fact(draft: Draft, report: Report, manager: str) -> bool:
         healthy=allocation.healthy if report.healthy is None else report.healthy,
         message=report.message or allocation.message,
     )
-    return draft.put_if_changed(allocation)
+    changed = draft.put_if_changed(allocation)
+    if changed and known is not None:
+        for key in known.task.shape.claim_keys:
+            lifecycle.release_claim(draft, key, known)
+    return changed
 
 
 def _as_assigned(
     draft: Draft, report: Report, fact: Assignment, known: Allocation | None, manager: str
 ) -> Allocation:
     """What the fact leaves out stays as it was known."""
+    if known is not None:
+        _release_misplaced_claims(draft, fact, known)
     grants = _grants(draft, fact, known)
     _record_claims(draft, fact, grants)
+    guessed = bool(grants) and not fact.devices
     if known is None:
         pending = None
         if report.event is Event.RUNNING:
@@ -121,17 +137,19 @@ def _as_assigned(
             fact.terms,
             manager,
             draft.now_ms if report.start_ms is None else report.start_ms,
+            devices_guessed=guessed,
         )
+    if guessed and (fact.node, grants) == (known.node, known.devices):
+        guessed = known.devices_guessed
+    known = replace(known, node=fact.node, devices=grants, devices_guessed=guessed)
     if known.task.replica and known.task.replica.version:
         # Its job may have promoted or updated it since the manager took its copy.
         shape = known.task.shape.holding(fact.task.shape)
         task = replace(known.task, shape=shape, reference=fact.task.reference)
-        return replace(known, task=task, node=fact.node, devices=grants)
+        return replace(known, task=task)
     return replace(
         known,
         task=fact.task,
-        node=fact.node,
-        devices=grants,
         workload=fact.workload or known.workload,
         terms=known.terms if fact.terms == DEFAULT_TERMS else fact.terms,
     )
@@ -153,6 +171,20 @@ def _grants(draft: Draft, fact: Assignment, known: Allocation | None) -> tuple[D
     return known.devices if set(grants) == set(known.devices) else grants
 
 
+def _release_misplaced_claims(draft: Draft, fact: Assignment, known: Allocation) -> None:
+    """A claim that the service allocated for this work alone goes where the work really is."""
+    shape = fact.task.shape
+    has_all_devices = len(shape.claims) == 1 and not shape.devices
+    for key in known.task.shape.claim_keys:
+        claim = draft.cluster.claims.get(key)
+        if not claim or claim.reported or len(draft.cluster.claim_users[key]) > 1:
+            continue
+        named = {each.key for each in fact.devices if has_all_devices or each.claim == claim.name}
+        elsewhere = named and named != {each.key for each in claim.devices}
+        if claim.node and (claim.node != fact.node or elsewhere):
+            draft.put(claim, node="", devices=())
+
+
 def _record_claims(draft: Draft, fact: Assignment, grants: Sequence[DeviceGrant]) -> None:
     """A running task shows that its claims are allocated, even if that was not reported."""
     for key in fact.task.shape.claim_keys:
@@ -160,4 +192,4 @@ def _record_claims(draft: Draft, fact: Assignment, grants: Sequence[DeviceGrant]
         if claim and not claim.node:
             held = tuple(grant for grant in grants if grant.claim == claim.name)
             if held:
-                draft.put(claim, node=fact.node, devices=held, reported=True)
+                draft.put(claim, node=fact.node, devices=held)

@@ -12,7 +12,7 @@ from schedsvc.engine.reports import record_fact
 from schedsvc.engine.write import check_epoch
 from schedsvc.model.allocation import Allocation, EndReason, Event, Report
 from schedsvc.model.base import Record, Steps
-from schedsvc.model.bookkeeping import FORGOTTEN_DELETIONS
+from schedsvc.model.bookkeeping import FORGOTTEN_DELETIONS, Tombstone
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.errors import InvalidArgumentError, OutOfRangeError
 from schedsvc.model.node import Namespace, Node
@@ -95,8 +95,11 @@ class _Sync:
 
     def _is_newer(self, kind: type[Record], key: str) -> bool:
         record = self._before.ledger(kind).get(key)
-        revision = record.revision if record else self._before.deleted_at(kind, key)
-        return revision is not None and revision > self._as_of
+        if record is not None:
+            return record.revision > self._as_of
+        tombstone = self._before.tombstones.get(Tombstone.key_of(kind.__name__, key))
+        # An id names one attempt, so a reported exit is newer than any sight of it running.
+        return tombstone is not None and (tombstone.reported or tombstone.revision > self._as_of)
 
     def _put(
         self, kind: type[Record], records: Mapping[str, Any], put: Callable[[Any], bool]

@@ -80,6 +80,8 @@ class Allocation(Record, frozen=True):
     """Carried over from its pending task, so that the next back-off is longer."""
     winding_down: bool = False
     """It is STOPPING of its own accord, and not because it was told to."""
+    devices_guessed: bool = False
+    """It was reported without its devices, so those on record give way to better knowledge."""
 
     @property
     def key(self) -> str:

@@ -13,7 +13,9 @@ from schedsvc.model.workload import PendingTask
 from schedsvc.state.draft import Draft
 
 NOT_LAUNCHED = (State.WAITING, State.RESERVED)
-_REPORTED = (EndReason.EXITED, EndReason.FAILED, EndReason.DECLINED)
+_REPORTED = (EndReason.EXITED, EndReason.FAILED)
+"""A report of running can be older than these. It cannot be older than a decline."""
+_NEVER_STARTED = (EndReason.DECLINED, EndReason.WITHDRAWN, EndReason.LAPSED)
 FIRST_BACKOFF_MS = 1000
 MAX_BACKOFF_MS = 60_000
 _MAX_DECLINES_REMEMBERED = 16
@@ -53,8 +55,8 @@ def end(draft: Draft, allocation: Allocation, reason: EndReason, message: str = 
     )
     draft.bury(allocation, reported=reason in _REPORTED)
     for key in allocation.task.shape.claim_keys:
-        _release_claim(draft, key, allocation)
-    never_started = reason in (EndReason.DECLINED, EndReason.WITHDRAWN) or (
+        release_claim(draft, key, allocation)
+    never_started = reason in _NEVER_STARTED or (
         reason is EndReason.LOST and not allocation.acknowledged
     )
     if never_started and allocation.state is not State.STOPPING:
@@ -62,7 +64,8 @@ def end(draft: Draft, allocation: Allocation, reason: EndReason, message: str = 
     return ended
 
 
-def _release_claim(draft: Draft, key: str, last_user: Allocation) -> None:
+def release_claim(draft: Draft, key: str, last_user: Allocation) -> None:
+    """Free a claim that an allocation has let go of, unless others use it."""
     claim = draft.cluster.claims.get(key)
     if claim is None or key in draft.cluster.claim_users:
         return

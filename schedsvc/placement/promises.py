@@ -1,6 +1,6 @@
 """WAITING groups: promoted whole in the commit that frees their room, or withdrawn whole."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.base import Steps
@@ -9,12 +9,14 @@ from schedsvc.model.device import Claim
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.rejection import Rejection
 from schedsvc.placement import lifecycle
+from schedsvc.placement.devices.asks import inventory
 from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NODE_NOT_FOUND, name_taken
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import exceeds
 
 _DEADLOCKED = "it waits only for work that waits too"
 
@@ -27,31 +29,32 @@ def settle_promises(draft: Draft, rules: Rules, changes: Sequence[Change]) -> St
     broken, touched, stirred = _effects(changes)
     if not stirred:
         return
-    changes_before = len(draft.changes)
-    for promise in sorted(draft.cluster.promises, key=_age):
+    cluster, changes_before = draft.cluster, len(draft.changes)
+    due = [
+        promise
+        for promise, members in cluster.promises.items()
+        if promise in broken
+        or (touched and any(member.node in touched for member in members.values()))
+        or _room_is_free(cluster, members.values())
+    ]
+    for promise in sorted(due, key=_age):
         members = _members(draft.cluster, promise)
         if promise in broken:
             _withdraw(draft, members, broken[promise])
         else:
-            disturbed = any(member.node in touched for member in members)
-            yield from _settle(draft, rules, members, disturbed)
+            yield from _settle(draft, rules, members)
     if len(draft.changes) == changes_before and not draft.cluster.stopping:
         # Nothing is left to wait for, and none of them can go first.
         for promise in sorted(draft.cluster.promises, key=_age):
             _withdraw(draft, _members(draft.cluster, promise), _DEADLOCKED)
 
 
-def _settle(
-    draft: Draft, rules: Rules, members: Sequence[Allocation], disturbed: bool
-) -> Steps[None]:
-    if _room_is_free(draft.cluster, members):
-        if (yield from _verify_again(draft, rules, members, Horizon.NOW)) is None:
-            for member in members:
-                draft.put(member, state=State.ASSIGNED, promise="", start_ms=draft.now_ms)
-            return
-    elif not disturbed:
-        return
-    if rejection := (yield from _verify_again(draft, rules, members, Horizon.LATER)):
+def _settle(draft: Draft, rules: Rules, members: Sequence[Allocation]) -> Steps[None]:
+    free = _room_is_free(draft.cluster, members)
+    if free and (yield from _verify_again(draft, rules, members, Horizon.NOW)) is None:
+        for member in members:
+            draft.put(member, state=State.ASSIGNED, promise="", start_ms=draft.now_ms)
+    elif rejection := (yield from _verify_again(draft, rules, members, Horizon.LATER)):
         _withdraw(draft, members, rejection.message)
 
 
@@ -110,7 +113,7 @@ def _takes_more(before: Allocation | None, after: Allocation) -> bool:
     return (before.node, before.task, before.devices) != (after.node, after.task, after.devices)
 
 
-def _room_is_free(cluster: Cluster, members: Sequence[Allocation]) -> bool:
+def _room_is_free(cluster: Cluster, members: Iterable[Allocation]) -> bool:
     """A quick test that spares a large gang its full verification at each victim's exit."""
     for member in members:
         node = cluster.nodes.get(member.node)
@@ -120,9 +123,11 @@ def _room_is_free(cluster: Cluster, members: Sequence[Allocation]) -> bool:
         for name, needed in member.task.shape.resources:
             if used.resources.get(name, 0) + needed > node.capacity.get(name, 0):
                 return False
-        whole = [grant for grant in member.devices if grant.exclusive and not grant.claim]
-        if any((grant.driver, grant.device_id) in used.devices for grant in whole):
-            return False
+        for grant in member.devices:
+            if not grant.claim and (use := used.devices.get(grant.key)):
+                device = inventory(node.node.device_lists).get(grant.key)
+                if exceeds(use.plus(grant.use), device):
+                    return False
     return True
 
 

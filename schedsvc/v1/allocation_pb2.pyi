@@ -265,7 +265,7 @@ class Placement(_message.Message):
     node: _builtins.str
     """The node's name."""
     state: Global___AllocationState.ValueType
-    """ASSIGNED, RESERVED or WAITING."""
+    """ASSIGNED, RESERVED or WAITING; ENDED if the same commit withdrew its promise."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[_device_pb2.DeviceGrant]:
         """The devices, its claims' included."""

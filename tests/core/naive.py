@@ -104,3 +104,7 @@ class Model:
             if heir and heir.state == WAITING:
                 del self.work[work.evicted_for]
             work.state, work.evicted_for = RUNNING if work.acknowledged else ASSIGNED, None
+            for key, other in list(self.work.items()):
+                successor = other.name == work.name and other is not work
+                if successor and other.state in (WAITING, ASSIGNED):
+                    self.stop(key)

@@ -1,7 +1,8 @@
 """Affinity and anti-affinity between tasks.
 
 A STOPPING allocation counts unless the newcomer waits for it to leave. A WAITING one always
-repels, but attracts only work that waits too: its promise may yet be withdrawn.
+repels, but attracts only work that can do without it, as its promise may yet be withdrawn: work
+that waits too, or that could itself have been the first of the group.
 """
 
 import numpy as np
@@ -47,29 +48,28 @@ class _Affinity(Check):
         self._shape = shape
         self._crowd = Matching(_ATTRACTING[horizon], shape.affinity)
         self._censuses = [Census(self._crowd, term.topology_key) for term in shape.affinity]
-        # A group that has only WAITING members has been started, though it attracts nobody yet.
         anyone = Matching(_REPELLING[horizon], shape.affinity)
-        self._started = [Census(anyone, term.topology_key) for term in shape.affinity]
+        self._with_waiting = [Census(anyone, term.topology_key) for term in shape.affinity]
 
-    def _starts_group(self, cluster: Cluster) -> bool:
-        """The first task of a group that is drawn to itself has nobody to be near."""
+    def _attractions(self, cluster: Cluster) -> list[Tally]:
+        """What it must be near. The first task of a group that is drawn to itself has nobody."""
         table = cluster.table()
-        nobody = not any(census.of(table).total for census in self._started)
-        return nobody and self._crowd.includes(cluster, self._shape)
+        tallies = [census.of(table) for census in self._censuses]
+        if any(each.total for each in tallies) or not self._crowd.includes(cluster, self._shape):
+            return tallies
+        tallies = [census.of(table) for census in self._with_waiting]
+        return tallies if any(each.total for each in tallies) else []
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
-        table = cluster.table()
         if any(census.key not in node.labels for census in self._censuses):
             return NOT_NEAR
-        row = table.rows[node.name]
-        near = all(census.of(table).near(row) for census in self._censuses)
-        return None if near or self._starts_group(cluster) else NOT_NEAR
+        row = cluster.table().rows[node.name]
+        return None if all(tally.near(row) for tally in self._attractions(cluster)) else NOT_NEAR
 
     def failures(self, cluster: Cluster) -> Failures:
-        first = self._starts_group(cluster)
-        for census in self._censuses:
-            tally = census.of(cluster.table())
-            yield NOT_NEAR, tally.unlabelled if first else np.equal(tally.near_each(), 0)
+        if tallies := self._attractions(cluster):
+            return [(NOT_NEAR, np.equal(tally.near_each(), 0)) for tally in tallies]
+        return [(NOT_NEAR, census.of(cluster.table()).unlabelled) for census in self._censuses]
 
 
 class _AntiAffinity(Check):

@@ -14,6 +14,7 @@ from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Mask, NodeTable
 
 _PLUGIN = "topology_spread"
+SPREAD_EXCEEDED = "spread_exceeded"
 
 
 def topology_spread(shape: Shape, horizon: Horizon) -> Check | None:
@@ -50,7 +51,7 @@ class CompiledSpread:
         self._slack = spread.max_skew - counts_itself
         self.unlabelled = Rejection(_PLUGIN, "topology_label_missing", f"no label {key}", key)
         self.skewed = Rejection(
-            _PLUGIN, "spread_exceeded", f"uneven spread over {key}", key, Remedy.EVICTION
+            _PLUGIN, SPREAD_EXCEEDED, f"uneven spread over {key}", key, Remedy.EVICTION
         )
 
     def ceiling(self, tally: Tally) -> int:

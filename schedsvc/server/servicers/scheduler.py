@@ -2,6 +2,8 @@
 
 from collections.abc import AsyncIterator
 
+from msgspec.structs import replace
+
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome, write_placements
 from schedsvc.codec.common import write_rejection, write_revision, write_summary
@@ -14,7 +16,7 @@ from schedsvc.engine.pacing import drive
 from schedsvc.engine.simulation import Suppositions, simulate
 from schedsvc.engine.write import check_epoch
 from schedsvc.model import limits
-from schedsvc.model.allocation import Allocation
+from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Refusal
@@ -171,15 +173,28 @@ class SchedulerServicer(BaseServicer):
         await drive(write_simulation(reply, outcome, plan))
         return reply
 
-    def _write_scheduled(self, reply: pb.ScheduleResponse, outcome: Outcome, _: Cluster) -> None:
+    def _write_scheduled(
+        self, reply: pb.ScheduleResponse, outcome: Outcome, cluster: Cluster
+    ) -> None:
+        outcome.placed = _as_committed(outcome.placed, cluster)
         write_outcome(reply, outcome)
         for unplaced in outcome.unplaced:
             self.engine.rejections["Schedule", unplaced.reason.code] += 1
 
 
-def _write_applied(reply: pb.SubmitPlanResponse, applied: _Applied, _: Cluster) -> None:
+def _as_committed(placed: list[Allocation], cluster: Cluster) -> list[Allocation]:
+    """The commit that makes a promise may also keep or withdraw it."""
+    return [
+        cluster.allocations.get(each.id) or replace(each, state=State.ENDED)
+        if each.promise
+        else each
+        for each in placed
+    ]
+
+
+def _write_applied(reply: pb.SubmitPlanResponse, applied: _Applied, cluster: Cluster) -> None:
     placed, refused = applied
-    write_placements(reply.placements, placed)
+    write_placements(reply.placements, _as_committed(placed, cluster))
     for index, refusal in refused.items():
         rejected = reply.rejected.add(
             group_index=index,
