@@ -37,8 +37,8 @@ committed: retry it with the same `request_id`.
 | `PERMISSION_DENIED` | The record is another manager's, or the credential is too weak | |
 | `RESOURCE_EXHAUSTED` | The server is overloaded, or the message is too large | `RetryInfo`, \
 if it is overloaded |
-| `UNAVAILABLE` | It is stopping, a standby, or without its store | From a standby, `ErrorInfo` \
-with reason `NOT_LEADER` and `metadata["leader"]` |
+| `UNAVAILABLE` | It is stopping, a standby, or without its store | `ErrorInfo`: reason \
+`NOT_LEADER` and `metadata["leader"]` if it knows a leader, else `NOT_SERVING` |
 | `INTERNAL` | A fault in the service. The message has the trace id to look for in the log | |
 """
 

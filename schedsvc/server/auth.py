@@ -3,6 +3,7 @@
 import hashlib
 from typing import Any
 
+import structlog
 from google.protobuf.message import Message
 
 from schedsvc.model.errors import PermissionDeniedError
@@ -10,6 +11,8 @@ from schedsvc.server.credentials import Rights, read_rights
 from schedsvc.server.errors import UnauthenticatedError
 from schedsvc.server.methods import Method
 from schedsvc.server.settings import Settings
+
+log = structlog.get_logger()
 
 
 class Authenticator:
@@ -21,6 +24,9 @@ class Authenticator:
         self._tokens: dict[bytes, Rights] = {}
         self._clients: dict[bytes, Rights] = {}
         self.reload()
+        for path, known in ((self._token_file, self._tokens), (self._client_file, self._clients)):
+            if path and not known:
+                log.warning("no credential is listed, so every call is refused", file=str(path))
 
     def reload(self) -> bool:
         """Reads the files again, and says whether a credential has lost or changed its rights."""

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from opentelemetry import context as otel_context
 from opentelemetry import propagate, trace
 
-from schedsvc.model.errors import UnavailableError
+from schedsvc.model.errors import PermissionDeniedError, UnavailableError
 from schedsvc.server import logs, wire
 from schedsvc.server.admission import Admission
 from schedsvc.server.auth import Authenticator, bind_to_manager
@@ -110,11 +110,15 @@ class Calls:
                 try:
                     if not self._open and not method.public:
                         await self._wait_until_open()
+                        self._authorize_again(method, context, manager)
                     remaining = context.time_remaining()
                     if remaining is not None and remaining <= 0:
                         raise ExpiredError("the deadline passed before the call's turn came")
-                    read = _read_stream if method.streams_requests else _read
-                    result = method.function(read(method, data, manager))
+                    result = method.function(
+                        self._read_stream(method, data, context, manager)
+                        if method.streams_requests
+                        else _read(method, data, manager)
+                    )
                     if method.streams_replies:
                         return await self._write_stream(result, context)
                     reply = await result
@@ -154,6 +158,20 @@ class Calls:
         if not self._open:
             raise UnavailableError(self._refusal)
 
+    def _authorize_again(self, method: Method, context: Any, manager: str) -> None:
+        """A call that was held up must not outlive its credential."""
+        authenticator = None if method.public else self._authenticator
+        if authenticator and authenticator.authorize(method, context) != manager:
+            raise PermissionDeniedError("the credential's manager changed during the call")
+
+    async def _read_stream(
+        self, method: Method, stream: AsyncIterator[bytes], context: Any, manager: str
+    ) -> AsyncIterator[Message]:
+        async for data in stream:
+            yield _read(method, data, manager)
+        # A Sync takes effect only now, and its caller chooses when that is.
+        self._authorize_again(method, context, manager)
+
     async def _write_stream(self, replies: Any, context: Any) -> None:
         task = asyncio.current_task()
         assert task is not None
@@ -179,13 +197,6 @@ def _read(method: Method, data: bytes, manager: str) -> Message:
     if manager and method.caller_path:
         bind_to_manager(request, method.caller_path, manager)
     return request
-
-
-async def _read_stream(
-    method: Method, stream: AsyncIterator[bytes], manager: str
-) -> AsyncIterator[Message]:
-    async for data in stream:
-        yield _read(method, data, manager)
 
 
 def _fail(method: Method, context: Any, error: Exception) -> None:

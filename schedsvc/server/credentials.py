@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,9 @@ class Rights:
 def read_secret(path: Path) -> bytes:
     """A small text file as UTF-8, however it was saved."""
     try:
+        # A pipe would be empty at the second reading, or would hold the server up for ever.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise StartupError(f"{path} is not a plain file, which the server could read again")
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:

@@ -66,6 +66,9 @@ def _detail(error: Exception) -> Message | None:
         detail = details.ErrorInfo(
             reason="NOT_LEADER", domain="schedsvc", metadata={"leader": leader}
         )
+    elif isinstance(error, errors.UnavailableError):
+        # By this a client tells a server that is worth waiting for from a wrong address.
+        detail = details.ErrorInfo(reason="NOT_SERVING", domain="schedsvc")
     return detail
 
 

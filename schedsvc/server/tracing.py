@@ -1,13 +1,16 @@
 """Exports spans as the standard `OTEL_*` variables say. With none set, no span is made."""
 
+import logging
 import os
 import sys
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+import grpc
 from opentelemetry import trace
 
 from schedsvc.server.errors import StartupError
+from schedsvc.server.logs import without_passwords
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
@@ -19,6 +22,26 @@ _OTLP_HTTP_PORT = ":4318"
 
 def configure_tracing() -> "TracerProvider | None":
     """Installs the process's tracer provider, if anything would export its spans."""
+    logging.getLogger("opentelemetry.util.re").addFilter(_without_the_header)
+    try:
+        provider = _provider()
+    except StartupError:
+        raise
+    except Exception as error:  # The SDK's complaints share no other class.
+        problem = without_passwords(str(error))
+        raise StartupError(f"an OTEL_* variable is not usable: {problem}") from None
+    if provider:
+        trace.set_tracer_provider(provider)
+    return provider
+
+
+def _without_the_header(record: logging.LogRecord) -> bool:
+    """The SDK quotes a header that it cannot parse, and headers hold the collector's key."""
+    record.msg, record.args = "an OTLP header is left out: write NAME=VALUE, percent-encoded", ()
+    return True
+
+
+def _provider() -> "TracerProvider | None":
     exporters = [_exporter(name) for name in _exporter_names()]
     if not exporters:
         return None
@@ -28,7 +51,6 @@ def configure_tracing() -> "TracerProvider | None":
     provider = TracerProvider(resource=service_resource(), shutdown_on_exit=False)
     for exporter in exporters:
         provider.add_span_processor(BatchSpanProcessor(exporter))
-    trace.set_tracer_provider(provider)
     return provider
 
 
@@ -68,7 +90,9 @@ def _exporter(name: str) -> "SpanExporter":
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        return over_grpc.OTLPSpanExporter()
+        # "none" is a standard value, but this exporter refuses to read it.
+        plain = grpc.Compression.NoCompression if _otlp("COMPRESSION").lower() == "none" else None
+        return over_grpc.OTLPSpanExporter(compression=plain)
     if protocol == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 

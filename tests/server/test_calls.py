@@ -22,7 +22,7 @@ from schedsvc.v1.cluster_service_pb2 import SyncRequest, WatchRequest
 from schedsvc.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from schedsvc.v1.node_service_pb2 import GetNodeRequest, HeartbeatRequest, RegisterNodesRequest
 from schedsvc.v1.node_service_pb2_grpc import NodeServiceStub
-from schedsvc_client import node
+from schedsvc_client import Client, node
 from tests.support.loop import wait_until
 
 REGISTER = "/schedsvc.v1.NodeService/RegisterNodes"
@@ -124,6 +124,16 @@ def test_a_standby_names_the_leader(scripted):
     server.script.error = errors.UnavailableError("a standby", leader="127.0.0.1:7")
     info = detail(failure(server.channel.unary_unary(REGISTER), b""), details.ErrorInfo)
     assert (info.reason, dict(info.metadata)) == ("NOT_LEADER", {"leader": "127.0.0.1:7"})
+
+
+def test_a_server_that_knows_no_leader_is_not_taken_for_a_wrong_address(scripted):
+    server = scripted()
+    server.script.error = errors.UnavailableError("its store has failed")
+    with Client(server.address, connect_timeout=0) as client, ThreadPoolExecutor(1) as thread:
+        call = thread.submit(client.get_node, "n")
+        wait_until(lambda: len(server.script.requests) > 2 or call.done())
+        server.script.error = None
+        call.result()
 
 
 def test_a_huge_error_keeps_its_code_and_both_its_ends(scripted):

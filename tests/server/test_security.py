@@ -1,4 +1,7 @@
+import os
 import shutil
+import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -11,7 +14,7 @@ from schedsvc.server.credentials import Rights, read_rights
 from schedsvc.server.errors import StartupError
 from schedsvc.server.settings import load_settings
 from schedsvc.server.tls import Tls as ServerTls
-from schedsvc.v1.cluster_service_pb2 import WatchRequest
+from schedsvc.v1.cluster_service_pb2 import SyncRequest, WatchRequest
 from schedsvc.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from schedsvc_client import (
     Client,
@@ -141,10 +144,44 @@ def test_tokens_change_without_a_restart(scripted, token_file, log, monkeypatch)
         read(server, token=READER)
 
 
-def test_an_empty_token_file_lets_nobody_in(scripted, token_file):
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        (ADMIN, grpc.StatusCode.UNAUTHENTICATED),
+        (f"{BATCH} role=read-only", grpc.StatusCode.PERMISSION_DENIED),
+        (f"{BATCH} manager=ci", grpc.StatusCode.PERMISSION_DENIED),
+    ],
+)
+def test_an_open_sync_does_not_outlive_its_rights(
+    scripted, token_file, log, monkeypatch, line, code
+):
+    monkeypatch.setattr(transport, "RELOAD_SECONDS", 0.01)
+    server, withdrawn = scripted(auth_token_file=token_file), threading.Event()
+
+    def messages():
+        yield SyncRequest(header={}, complete=True)
+        withdrawn.wait(60)
+
+    metadata = [("authorization", f"Bearer {BATCH}")]
+    sync = ClusterServiceStub(server.channel).Sync.future(messages(), metadata=metadata)
+    wait_until(lambda: server.script.requests)
+    server.call(token_file.write_text, line)
+    wait_until(lambda: log.lines("a credential was withdrawn or changed"))
+    withdrawn.set()
+    assert sync.code() == code
+
+
+def test_a_pipe_is_no_credentials_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(StartupError, match="not a plain file"):
+        read_rights(tmp_path / "pipe", tokens=True)
+
+
+def test_an_empty_token_file_lets_nobody_in(scripted, token_file, log):
     token_file.write_text("")
     with pytest.raises(UnauthenticatedError):
         read(scripted(auth_token_file=token_file), token=ADMIN)
+    assert log.lines("no credential is listed, so every call is refused")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -242,6 +279,24 @@ def test_unusable_tls_files_are_named(pki, tmp_path):
     ]:
         with pytest.raises(StartupError, match=problem):
             ServerTls(*files)
+
+
+def test_a_client_names_its_unusable_tls_files(pki):
+    for files, problem in [
+        ((pki.ca.key,), r"ca\.key holds no PEM certificate"),
+        ((pki.ca.cert, pki.viewer.key, pki.viewer.cert), r"viewer\.key holds no PEM certificate"),
+        ((pki.ca.cert, pki.viewer.cert, pki.batch.key), r"worker\.key is not the .* key of"),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            Client(tls=Tls(*files))
+
+
+def test_a_certificate_for_another_name_is_named_as_the_cause(scripted, pki, tmp_path):
+    (tmp_path / "ca").write_text(Path(pki.ca.cert).read_text(), "utf-8-sig")
+    server = scripted(**serving_tls(pki.server))
+    read(server, tls=Tls(tmp_path / "ca"))
+    with pytest.raises(UnavailableError, match="for another name"):
+        read(server, tls=Tls(pki.ca.cert, server_name="other.test"), connect_timeout=0)
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "sched.example"])

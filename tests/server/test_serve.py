@@ -27,7 +27,9 @@ def command(capsys, *arguments):
     return end.value.code, "".join(capsys.readouterr())
 
 
-def test_a_server_logs_its_port_and_stops_on_sigterm_with_a_watch_open(spawn_server, capsys):
+def test_a_server_logs_its_port_and_stops_on_sigterm_with_a_watch_open(
+    spawn_server, start_server, capsys
+):
     server = spawn_server("--shutdown-grace-seconds", "3600", listen="127.0.0.1:0", wait=False)
     wait_until(lambda: '"ready"' in server.log())
     address = json.loads(server.log().splitlines()[0])["address"]
@@ -43,7 +45,7 @@ def test_a_server_logs_its_port_and_stops_on_sigterm_with_a_watch_open(spawn_ser
     assert (events[0], events[-1]) == ("listening", "stopped")
     code, output = command(capsys, "health", "--server", address)
     assert (code, output.startswith(f"error: no answer from {address}")) == (1, True)
-    assert spawn_server(store=server.store).client().get_node("kept").node.name == "kept"
+    assert start_server(store=server.store).client().get_node("kept").node.name == "kept"
 
 
 @pytest.mark.parametrize("pipe", ["unread", "closed"])

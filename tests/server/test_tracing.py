@@ -151,3 +151,40 @@ def test_a_protocol_that_is_not_supported_is_refused(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
     with pytest.raises(StartupError, match="OTEL_EXPORTER_OTLP_PROTOCOL"):
         configure_tracing()
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Configures an exporter with these variables, and leaves the process's provider alone."""
+    monkeypatch.setattr("opentelemetry.trace.set_tracer_provider", lambda _: None)
+
+    def run(**variables):
+        for name, value in {"EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", **variables}.items():
+            monkeypatch.setenv(f"OTEL_{name}", value)
+        configure_tracing().shutdown()
+
+    return run
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_a_malformed_header_is_not_quoted(configure, log, protocol):
+    configure(
+        EXPORTER_OTLP_HEADERS=f"Authorization: Bearer {TOKEN}",
+        EXPORTER_OTLP_PROTOCOL=protocol,
+        EXPORTER_OTLP_COMPRESSION="none",
+    )
+    assert "header is left out" in log.getvalue()
+    assert TOKEN not in log.getvalue()
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"EXPORTER_OTLP_COMPRESSION": "zip"},
+        {"EXPORTER_OTLP_ENDPOINT": "http://[::1"},
+        {"BSP_MAX_QUEUE_SIZE": "1"},
+    ],
+)
+def test_what_the_sdk_refuses_is_a_plain_error(configure, variables):
+    with pytest.raises(StartupError, match="OTEL_"):
+        configure(**variables)
