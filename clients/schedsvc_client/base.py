@@ -20,6 +20,11 @@ _tracer = trace.get_tracer("schedsvc_client")
 _propagator = TraceContextTextMapPropagator()
 
 
+def _check_seconds(name: str, seconds: object) -> None:
+    if not (isinstance(seconds, int | float) and seconds > 0):
+        raise ValueError(f"{name} is a number of seconds above 0, or math.inf for no limit")
+
+
 class BaseClient:
     _grpc: Any
     """The module that makes this client's channels: `grpc` or `grpc.aio`."""
@@ -47,7 +52,7 @@ class BaseClient:
             epoch: If set, writes fail once the store has been replaced or restored.
             token: A bearer token.
             tls: Turns TLS on.
-            timeout: Seconds for a call with all its retries.
+            timeout: Seconds for a call with all its retries. `math.inf` never gives up.
             attempt_timeout: Seconds for one attempt. By default all of `timeout` with one address,
                 and half of it with several.
             connect_timeout: Replaces `timeout` for retries until some server has answered.
@@ -55,11 +60,16 @@ class BaseClient:
         addresses = parse_addresses(address)
         if token is not None and not (token and token.isascii() and token.isprintable()):
             raise ValueError("a token is one line of printable ASCII")
+        _check_seconds("timeout", timeout)
+        if attempt_timeout is not None:
+            _check_seconds("attempt_timeout", attempt_timeout)
+        if tls and not isinstance(tls, Tls):
+            raise TypeError("tls is a Tls: Tls() trusts the public authorities")
         self.caller = Caller(manager=manager, generation=generation, epoch=epoch)
         self.timeout = timeout
         self._attempt_timeout = attempt_timeout
         self._connect_timeout = connect_timeout
-        self._router = Router(addresses, follow_unlisted=token is None or tls is not None)
+        self._router = Router(addresses, follow_unlisted=token is None or bool(tls))
         self._tls = tls
         self._credentials = tls.credentials() if tls else None
         self._authorization: Metadata = (("authorization", f"Bearer {token}"),) if token else ()

@@ -1,8 +1,10 @@
 """Addresses, credentials and the settings of a gRPC channel."""
 
+import codecs
 import ipaddress
 import os
 import re
+import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,9 @@ import grpc
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_MESSAGE_BYTES = 64 * 2**20
+# gRPC takes a deadline that is centuries away for one that has passed.
+MAX_DEADLINE_SECONDS = 365 * 86400.0
+_MAX_SOCKET_PATH_BYTES = 107
 
 _HOST_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(\d{1,5})", re.ASCII)
 _OPTIONS: list[tuple[str, int | str]] = [
@@ -45,16 +50,35 @@ class Tls:
     def credentials(self) -> grpc.ChannelCredentials:
         if (self.cert is None) != (self.key is None):
             raise ValueError("mutual TLS needs both a certificate and its key")
-        return grpc.ssl_channel_credentials(_pem(self.ca), _pem(self.key), _pem(self.cert))
+        ca, cert, key = _certificates(self.ca), _certificates(self.cert), _pem(self.key)
+        if self.cert is not None and self.key is not None:
+            _check_pair(self.cert, self.key)
+        return grpc.ssl_channel_credentials(ca, key, cert)
 
 
 def _pem(path: str | os.PathLike[str] | None) -> bytes | None:
     if path is None:
         return None
-    content = Path(path).read_bytes()
+    content = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
     if b"-----BEGIN " not in content:
         raise ValueError(f"{path} is not a PEM file")
     return content
+
+
+# Of unusable files gRPC would only say, at each call, that it cannot connect.
+def _certificates(path: str | os.PathLike[str] | None) -> bytes | None:
+    content = _pem(path)
+    if content is not None and b"CERTIFICATE-----" not in content:
+        raise ValueError(f"{path} holds no PEM certificate")
+    return content
+
+
+def _check_pair(cert: str | os.PathLike[str], key: str | os.PathLike[str]) -> None:
+    if os.path.isfile(cert) and os.path.isfile(key):  # A pipe cannot be read a second time.
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, password=b"")
+        except ssl.SSLError:
+            raise ValueError(f"{key} is not the unencrypted PEM key of {cert}") from None
 
 
 def is_address(text: str) -> bool:
@@ -70,7 +94,11 @@ def parse_addresses(addresses: str | Iterable[str]) -> list[str]:
     parsed = list(dict.fromkeys(part.strip() for part in parts if part.strip()))
     for address in parsed or [""]:
         if not is_address(address):
-            raise ValueError(f"{address!r} is not an address: use HOST:PORT or unix:///PATH")
+            # A store's URL that was given here by mistake may hold a password.
+            shown = "that URL" if "://" in address else repr(address)
+            raise ValueError(f"{shown} is not an address: use HOST:PORT or unix:///PATH")
+        if len(os.fsencode(address.partition("unix://")[2])) > _MAX_SOCKET_PATH_BYTES:
+            raise ValueError(f"a socket's path has at most {_MAX_SOCKET_PATH_BYTES} bytes")
     return parsed
 
 

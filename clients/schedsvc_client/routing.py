@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from tenacity import RetryCallState
 
-from schedsvc_client.channels import is_address
+from schedsvc_client.channels import MAX_DEADLINE_SECONDS, is_address
 from schedsvc_client.errors import SchedsvcError, UnavailableError, from_rpc_error
 
 # A server that stops cancels the calls that it still has.
@@ -22,6 +22,7 @@ _CAUSES = {
     "Connection refused": "connection refused",
     "No such file": "no such socket",
     "CERTIFICATE_VERIFY_FAILED": "its certificate has expired or is not from a trusted authority",
+    "Hostname Verification": "its certificate is for another name than the one in the address",
     "WRONG_VERSION_NUMBER": "it does not speak TLS",
     "Socket closed": "it closed the connection, perhaps for want of TLS or a client certificate",
 }
@@ -86,7 +87,7 @@ class Attempts:
             self._unjudged = None
             raise error
         self.address = self._router.current
-        return min(self._attempt_timeout, self._timeout - self._elapsed())
+        return min(self._attempt_timeout, self._timeout - self._elapsed(), MAX_DEADLINE_SECONDS)
 
     def __exit__(
         self, _: object, failure: BaseException | None, traceback: TracebackType | None
@@ -121,7 +122,8 @@ class Attempts:
                 f"leader {error.leader}: list that address too, or use TLS"
             )
         if isinstance(error, UnavailableError) and not self._router.has_answered:
-            return f"no server answers at {', '.join(self._router.addresses)}: {_cause(str(error))}"
+            addresses = ", ".join(self._router.addresses)
+            return f"no server answers at {addresses}: {plain_cause(str(error))}"
         return f"{self.address}: {error}"
 
     def _elapsed(self) -> float:
@@ -143,7 +145,7 @@ class Attempts:
         return self._elapsed() + state.upcoming_sleep + _FIRST_BACKOFF_SECONDS * 5 >= limit
 
 
-def _cause(details: str) -> str:
+def plain_cause(details: str) -> str:
     """What gRPC says of a failed connection, in short where it is a common case."""
     known = (plain for sign, plain in _CAUSES.items() if sign in details)
     return next(known, details.rpartition("last error: ")[2])

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from schedsvc.v1.cluster_service_pb2 import Kind, WatchRequest, WatchResponse
 from schedsvc_client.calls import find_rpc
+from schedsvc_client.channels import MAX_DEADLINE_SECONDS
 
 WATCH = find_rpc(WatchRequest, WatchResponse)
 
@@ -52,4 +53,4 @@ class WatchPosition:
             return None
         if (left := self._deadline - time.monotonic()) <= 0:
             raise TimeoutError("the watch's time is up")
-        return left
+        return min(left, MAX_DEADLINE_SECONDS)

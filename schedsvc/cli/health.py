@@ -24,7 +24,8 @@ def health(
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from schedsvc_client.channels import channel_options, is_address
+    from schedsvc_client.channels import channel_options, parse_addresses
+    from schedsvc_client.routing import plain_cause
 
     arguments = connection.client_arguments()
     address, tls = arguments["address"], arguments["tls"]
@@ -33,10 +34,11 @@ def health(
             address, tls = _reachable(listen), None
         elif listen := os.environ.get("SCHEDSVC_LISTEN"):
             address = _reachable(listen)
-    if not is_address(address):
-        raise CommandError(f"{address!r} is not one address: use HOST:PORT or unix:///PATH")
-    options = channel_options(address, tls)
     try:
+        address, *others = parse_addresses(address)
+        if others:
+            raise CommandError("health asks one server: give --server a single address")
+        options = channel_options(address, tls)
         with (
             grpc.secure_channel(address, tls.credentials(), options)
             if tls
@@ -45,7 +47,8 @@ def health(
             request = health_pb2.HealthCheckRequest(service="liveness" if live else "")
             reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=connection.timeout)
     except grpc.RpcError as error:
-        raise CommandError(f"no answer from {address}: {error.details()}") from None
+        cause = plain_cause(error.details() or "")
+        raise CommandError(f"no answer from {address}: {cause}") from None
     except ValueError as error:
         raise CommandError(str(error)) from None
     if reply.status != health_pb2.HealthCheckResponse.SERVING:

@@ -1,5 +1,6 @@
 """The `schedsvc` command. Only the module of the subcommand that is run gets imported."""
 
+import os
 import pkgutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -46,6 +47,8 @@ def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits: with 1 if it failed, and 2 if it was not understood."""
+    # gRPC reads this as it loads. Otherwise it writes a line of its own for each failed handshake.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     arguments = sys.argv[1:] if arguments is None else arguments
     app = build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
     try:

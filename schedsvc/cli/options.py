@@ -6,7 +6,6 @@ It gains the options below, and a failed call ends it with one line.
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -125,8 +124,6 @@ def _with_connection(command: Command, server_option: object) -> Command:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        # gRPC reads this as it loads. Otherwise it logs every failed handshake beside our message.
-        os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         from schedsvc_client import SchedsvcError
         from schedsvc_tools.errors import ToolError
 

@@ -60,6 +60,10 @@ def test_failures_are_one_line(cli, socket_folder, tmp_path):
     nowhere = ("get", "nodes", "--server", f"unix://{socket_folder}/none.sock")
     assert cli(*nowhere).error().startswith("no server answers at unix://")
     assert "HOST:PORT" in cli("audit", "--server", "nonsense").error()
+    for command in ("audit", "health"):
+        assert "secret" not in cli(command, "--server", "postgresql://u:secret@db/x").error()
+        assert "at most" in cli(command, "--server", f"unix:///{'x' * 200}").error()
+    assert cli("health", *nowhere[2:]).error().endswith(": no such socket")
     assert "No such file" in cli(*nowhere, "--token-file", tmp_path / "none").error()
     (tmp_path / "junk").write_text("two\nsecret lines")
     assert "secret" not in cli(*nowhere, "--token-file", tmp_path / "junk").error()

@@ -1,3 +1,4 @@
+import math
 import time
 
 import pytest
@@ -37,6 +38,43 @@ def test_retries_repeat_the_request_and_the_next_write_has_a_new_id(connect, scr
     assert first == second == third
     assert (first.caller.manager, first.caller.generation, len(first.workloads)) == ("m", 3, 2)
     assert "" != first.request_id != other.request_id
+
+
+def test_a_request_of_ones_own_is_fenced_and_safe_to_retry(connect, scripted):
+    server, request = scripted(AWAY, ScheduleResponse()), ScheduleRequest(preempt=True)
+    client = connect(server.address, manager="m", generation=3)
+    client.call(request, ScheduleResponse)
+    whole = ScheduleRequest(request_id="mine", caller={"manager": "other"})
+    client.call(whole, ScheduleResponse)
+    first, again, other = (ScheduleRequest.FromString(c.requests[0]) for c in server.calls)
+    assert (first, other) == (again, whole)
+    assert (bool(first.request_id), first.caller.generation, first.preempt) == (True, 3, True)
+    assert request == ScheduleRequest(preempt=True)
+
+
+def test_one_record_stands_for_a_list_in_a_sync(connect, scripted):
+    server = scripted(SyncResponse())
+    connect(server.address).sync(nodes=sc.node("n"))
+    assert list(SyncRequest.FromString(server.calls[0].requests[1]).nodes) == [sc.node("n")]
+
+
+@pytest.mark.parametrize("seconds", [1e10, math.inf])
+def test_a_timeout_may_be_endless(connect, scripted, seconds):
+    server = scripted(STATUS, [part(1, "c1"), HANG])
+    client = connect(server.address, timeout=seconds)
+    assert client.get_status() == STATUS
+    with client.watch(timeout=seconds) as watch:
+        assert next(watch).cursor == "c1"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"timeout": None}, {"timeout": 0}, {"attempt_timeout": math.nan}, {"tls": True}],
+    ids=str,
+)
+def test_a_bad_option_is_named_at_once(option):
+    with pytest.raises((ValueError, TypeError), match=f"^{next(iter(option))} is"):
+        sc.Client(**option)
 
 
 def test_a_sync_is_chunked_and_sent_whole_again(connect, scripted):

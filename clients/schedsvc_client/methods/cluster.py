@@ -1,6 +1,9 @@
 """ClusterService, but for Watch, which each client streams in its own way."""
 
+import secrets
 from collections.abc import Iterable, Iterator
+from copy import copy
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -21,11 +24,11 @@ class ClusterMethods(BaseClient):
     def sync(
         self,
         *,
-        nodes: Iterable[Node] = (),
-        allocations: Iterable[AllocationReport] = (),
-        claims: Iterable[Claim] = (),
-        device_classes: Iterable[DeviceClass] = (),
-        namespaces: Iterable[pb.Namespace] = (),
+        nodes: Node | Iterable[Node] = (),
+        allocations: AllocationReport | Iterable[AllocationReport] = (),
+        claims: Claim | Iterable[Claim] = (),
+        device_classes: DeviceClass | Iterable[DeviceClass] = (),
+        namespaces: pb.Namespace | Iterable[pb.Namespace] = (),
         as_of: Revision | None = None,
         dry_run: bool = False,
         request_id: str = "",
@@ -75,14 +78,22 @@ class ClusterMethods(BaseClient):
 
     @method
     def call(self, request: Message, reply_type: type[M]) -> Steps[M]:
-        """Sends any unary request exactly as it is. A write needs its `request_id` to be safe."""
-        return send(request, reply_type)
+        """Sends any unary request, with this client's caller and a request id if it lacks them."""
+        # With no id a retry could be applied twice, and with no caller it would not be fenced.
+        lacks_id = getattr(request, "request_id", None) == ""
+        lacks_caller = hasattr(request, "caller") and not request.HasField("caller")
+        complete: Any = copy(request) if lacks_id or lacks_caller else request
+        if lacks_id:
+            complete.request_id = secrets.token_hex(16)
+        if lacks_caller:
+            complete.caller.CopyFrom(self.caller)
+        return send(complete, reply_type)
 
 
-def _chunks(records: Iterable[M]) -> Iterator[list[M]]:
+def _chunks(records: M | Iterable[M]) -> Iterator[list[M]]:
     chunk: list[M] = []
     size = 0
-    for record in records:
+    for record in many(records):
         chunk.append(record)
         size += record.ByteSize()
         if len(chunk) == _CHUNK_RECORDS or size >= _CHUNK_BYTES:

@@ -43,13 +43,13 @@ class QueueMethods(BaseClient):
         self,
         workloads: Iterable[str] = (),
         *,
-        tasks: Iterable[NamespacedName] = (),
+        tasks: NamespacedName | Iterable[NamespacedName] = (),
         never_launched: bool = False,
         request_id: str = "",
     ) -> Steps[pb.CancelResponse]:
         """Drops pending tasks, and tells placed ones to stop."""
         request = pb.CancelRequest(
-            workloads=many(workloads), tasks=tasks, never_launched=never_launched
+            workloads=many(workloads), tasks=many(tasks), never_launched=never_launched
         )
         return self._write(request, request_id, pb.CancelResponse)
 

@@ -92,18 +92,18 @@ class SchedulerMethods(BaseClient):
         work: Work = (),
         *,
         preempt: bool = False,
-        nodes: Iterable[Node] = (),
+        nodes: Node | Iterable[Node] = (),
         drain_nodes: Iterable[str] = (),
-        queues: Iterable[Queue] = (),
+        queues: Queue | Iterable[Queue] = (),
     ) -> Steps[pb.SimulateResponse]:
         """Says what it would take, supposing these nodes, drains and queues. Changes nothing."""
         request = pb.SimulateRequest(
             caller=self.caller,
             workloads=as_workloads(work),
             preempt=preempt,
-            nodes=nodes,
+            nodes=many(nodes),
             drain_nodes=many(drain_nodes),
-            queues=queues,
+            queues=many(queues),
         )
         return send(request, pb.SimulateResponse)
 
