@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 
+from schedsvc.engine.collector import Collector
 from schedsvc.engine.controller import Controller
 from schedsvc.engine.extensions import installed_rules
 from schedsvc.engine.guesses import Guesses
@@ -44,6 +45,7 @@ class Engine:
             Overdue(self.options),
             self.heartbeats,
             Retention(self.options),
+            *([Collector()] if self.options.owns_process else []),
         ]
 
     async def start(self) -> None:

@@ -27,4 +27,6 @@ class EngineOptions:
     hold_after_seconds: float = 10
     min_hold_seconds: float = 600
     gang_grace_seconds: float = 60
+    owns_process: bool = False
+    """It may take charge of the garbage collector."""
     clock: Callable[[], int] = wall_clock_ms

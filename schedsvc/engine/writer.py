@@ -26,6 +26,7 @@ from schedsvc.state.draft import Draft
 log = structlog.get_logger()
 
 _RETRY_FAILED_CONTROLLER_SECONDS = 1.0
+_WRITES_BETWEEN_ALARMS = 16
 
 
 class _Ticket:
@@ -105,7 +106,11 @@ class Writer:
                 ticket.finish()
 
     def _drain(self) -> Steps[None]:
-        while self.queue:
+        for count in itertools.count(1):
+            if not self.queue or count % _WRITES_BETWEEN_ALARMS == 0:
+                self._ring_alarms()
+            if not self.queue:
+                return
             ticket = heapq.heappop(self.queue)[2]
             if ticket.done.done():
                 continue  # Its caller has gone.
@@ -116,7 +121,6 @@ class Writer:
                 ticket.outcome = error
             ticket.ended_ns = time.time_ns()
             self._journal.when_durable(self.head.revision, ticket.finish)
-            self._ring_alarms()
             yield
 
     def _apply(self, write: Write) -> Steps[bytes]:

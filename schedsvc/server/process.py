@@ -46,7 +46,7 @@ def _wait_briefly_for(flush: Callable[[], object]) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    server = Server(settings)
+    server = Server(settings, owns_process=True)
     running = asyncio.create_task(_start_and_run(server))
     loop = asyncio.get_running_loop()
 

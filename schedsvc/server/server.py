@@ -28,8 +28,8 @@ class Server:
     engine: Engine
     metrics_address: TcpAddress | None = None
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, owns_process: bool = False) -> None:
+        self.settings, self._owns_process = settings, owns_process
         self.transport = Transport(settings)
         self._behind_transport = AsyncExitStack()
 
@@ -49,7 +49,7 @@ class Server:
     def options(self) -> tuple[EngineOptions, ServicerOptions]:
         """A setting is passed on as the option of the same name."""
         values = {name: value for name, value in self.settings if value is not None}
-        values["advertise"] = self._advertised()
+        values |= {"advertise": self._advertised(), "owns_process": self._owns_process}
 
         def of(kind: Any) -> Any:
             names = values.keys() & {field.name for field in dataclasses.fields(kind)}
