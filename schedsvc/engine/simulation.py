@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from schedsvc.engine import nodes
-from schedsvc.model.base import Steps
+from schedsvc.engine import definitions, nodes
+from schedsvc.engine.definitions import Definition
+from schedsvc.model.base import DEFAULT, Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.node import Node
 from schedsvc.model.plan import Outcome, Plan, Revision
@@ -12,6 +13,7 @@ from schedsvc.model.workload import Queue, WorkloadSpec
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.queues import put_queues
 from schedsvc.planning.simulate import Simulation
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
 
@@ -19,6 +21,22 @@ class Suppositions(NamedTuple):
     nodes: Sequence[Node] = ()
     drained: Sequence[str] = ()
     queues: Sequence[Queue] = ()
+    definitions: Sequence[Definition] = ()
+
+
+def supposing(cluster: Cluster, records: Sequence[Definition]) -> Steps[Cluster]:
+    """A fork at the same revision, in which these have been put."""
+    draft = Draft(cluster, 0)
+    yield from _suppose(draft, records)
+    draft.cluster.revision = cluster.revision
+    return draft.cluster
+
+
+def _suppose(draft: Draft, records: Sequence[Definition]) -> Steps[None]:
+    for record in records:
+        known = draft.cluster.ledger(type(record)).get(record.key)
+        definitions.put(draft, record, getattr(known, "manager", DEFAULT))
+        yield
 
 
 def simulate(
@@ -38,6 +56,7 @@ def simulate(
     for index, name in enumerate(suppositions.drained):
         if name not in draft.cluster.nodes:
             raise InvalidArgumentError(f"drain_nodes[{index}]", f"node {name} is not registered")
+    yield from _suppose(draft, suppositions.definitions)
     yield from put_queues(draft, suppositions.queues)
     simulation = Simulation(draft, rules, manager, preempt)
     yield from simulation.drain(sorted(set(suppositions.drained)))

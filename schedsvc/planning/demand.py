@@ -55,7 +55,7 @@ class _Prices(View):
         self.known = {}
 
 
-def cost_of(cluster: Cluster, shapes: Iterable[tuple[Shape, int]]) -> Steps[Counter[str]]:
+def demand_of(cluster: Cluster, shapes: Iterable[tuple[Shape, int]]) -> Steps[Counter[str]]:
     """What so many tasks of each shape would be charged. One that fits no node asks for nothing."""
     total: Counter[str] = Counter()
     claims: dict[str, Counter[str]] = {}

@@ -1,12 +1,13 @@
 """Quick bounds on what could fit. They may promise too much, but never too little."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import lru_cache
 
 import numpy as np
 
 from schedsvc.model.base import Amounts
 from schedsvc.model.task import Shape
+from schedsvc.placement.devices.asks import inventory
 from schedsvc.placement.plugins.resources import free_column
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -41,16 +42,9 @@ def free(table: NodeTable, name: str, horizon: Horizon) -> Ints:
         return free_column(table, name, horizon)
 
     def idle_devices(node: NodeState) -> int:
-        present = sum(len(each.devices) for each in node.node.device_lists)
-        used = node.loads[horizon].devices
-        return max(present - len(used), 0) if len(node.node.device_lists) < 2 else _idle(node, used)
+        return len(inventory(node.node.device_lists).keys() - node.loads[horizon].devices.keys())
 
     return table.column(("idle devices", horizon), idle_devices, static=horizon is Horizon.EMPTY)
-
-
-def _idle(node: NodeState, used: Mapping[tuple[str, str], object]) -> int:
-    """Work on a missing device closes its own driver only."""
-    return sum(key not in used for key in node.devices())
 
 
 def slots(table: NodeTable, shape: Shape, horizon: Horizon) -> Ints:

@@ -12,7 +12,7 @@ from fractions import Fraction
 
 from schedsvc.model.base import DEFAULT, Steps
 from schedsvc.model.workload import Queue
-from schedsvc.planning.demand import capacity, cost_of
+from schedsvc.planning.demand import capacity, demand_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.derive import NO_USE
 
@@ -75,7 +75,7 @@ def fair_shares(cluster: Cluster, asked: Mapping[str, Counter[str]] | None = Non
     for queue, path in shares.paths.items():
         demand = path[-1].demand
         if queue in cluster.pending_shapes:
-            demand += yield from cost_of(cluster, cluster.pending_shapes[queue].items())
+            demand += yield from demand_of(cluster, cluster.pending_shapes[queue].items())
         if asked and queue in asked:
             demand += asked[queue]
         for name in cluster.queue_use.get(queue, NO_USE).used:

@@ -17,6 +17,7 @@ from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
 
 _TICKETS_PER_REVISION = 2**22
+_ARRIVALS_PER_STEP = 500
 _CANCELLED = "cancelled"
 
 
@@ -31,7 +32,9 @@ def enqueue(draft: Draft, specs: Sequence[WorkloadSpec], manager: str) -> Steps[
             arrived += yield from _enqueue(draft, spec, manager)
         except InvalidArgumentError as error:
             raise error.within(f"workloads[{index}]") from None
-    note_arrivals(draft, [task.shape for task in arrived])
+    for start in range(0, len(arrived), _ARRIVALS_PER_STEP):
+        note_arrivals(draft, [task.shape for task in arrived[start : start + _ARRIVALS_PER_STEP]])
+        yield
 
 
 def _enqueue(draft: Draft, spec: WorkloadSpec, manager: str) -> Steps[list[Task]]:

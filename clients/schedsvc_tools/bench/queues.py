@@ -49,7 +49,7 @@ def backlog(run: Run) -> Iterator[Row]:
     nodes, count = run.scaled(500, least=4), run.scaled(10_000, least=50)
     for shapes in (1, count):
         waiting = [_lone(f"waiting-{i}", extra_bytes=i % shapes) for i in range(count)]
-        title = f"{count:,} pending workloads of {shapes:,} shapes"
+        title = f"{count:,} pending workloads, {'all alike' if shapes == 1 else 'no two alike'}"
         with _full_fleet(nodes) as (server, client):
             with sidecar("probe", server.address) as probe:
                 started = time.perf_counter()

@@ -11,7 +11,7 @@ from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.placement.quota import over_quota
 from schedsvc.placement.verify import apply_group
 from schedsvc.planning import room, topology
-from schedsvc.planning.demand import cost_of
+from schedsvc.planning.demand import demand_of
 from schedsvc.planning.gangs import Kind, kinds_of, place_together
 from schedsvc.planning.placer import Placer
 from schedsvc.planning.shares import Shares, fair_shares
@@ -115,7 +115,7 @@ class Eviction:
         """What the minimum would be charged, if it were made up of the smallest members."""
         members = [member for kind in reversed(self._kinds) for member in kind]
         shapes = Counter(member.task.shape for member in members[: self._work.needed])
-        return cost_of(self._draft.cluster, shapes.items())
+        return demand_of(self._draft.cluster, shapes.items())
 
     def _has_room_in_total(self) -> bool:
         """Moving work about frees nothing."""

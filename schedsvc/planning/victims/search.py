@@ -14,13 +14,13 @@ from schedsvc.model.base import Steps
 from schedsvc.model.task import Shape
 from schedsvc.placement.cycle import UNFIT
 from schedsvc.planning import room
-from schedsvc.planning.demand import cost_of as demand_of
-from schedsvc.planning.gangs import Kind, could_fit, minds_neighbours, place_together
+from schedsvc.planning.demand import demand_of
+from schedsvc.planning.gangs import BUDGET_SPENT, Kind, could_fit, minds_neighbours, place_together
 from schedsvc.planning.victims.estimates import estimate, least_total
 from schedsvc.planning.victims.needs import Limits, excesses, reaches_beyond_its_node
 from schedsvc.planning.victims.node import NodeSearch, Setting, Way, rehouse, without
 from schedsvc.planning.victims.policies import tiers_on
-from schedsvc.planning.victims.pool import NEVER, Budget
+from schedsvc.planning.victims.pool import NEVER, Budget, cost_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
@@ -28,6 +28,9 @@ _MAX_MEMBERS_SEARCHED = 16
 _MAX_VICTIMS_ALWAYS_TRIMMED = 64
 _MAX_ALLOCATIONS_CLEARED = 500
 _SHARE_OF_BUDGET_PER_NODE = 8
+
+_Entry = tuple[int, int, list[int]]
+"""A node's least cost for each member, its row, and its estimates."""
 
 
 class Search:
@@ -100,37 +103,30 @@ class Search:
         return most >= self._needed
 
     def _greedily(self) -> Steps[Way | None]:
-        trial, needed = self._draft.trial(), self._needed
-        victims: list[Allocation] = []
-        placed: list[Allocation] = []
-        visited: set[str] = set()
-        cost = 0
+        trial, needed, steps = self._draft.trial(), self._needed, []
         for kind in self._kinds:
-            left, heap = kind[:needed], None
+            left: Kind = kind[:needed]
+            heap: list[_Entry] | None = None
             while left:
                 step = self._without_victims(trial, left)
                 if step is None:
-                    estimates = (
-                        None if heap is not None else (yield from self._estimates(trial, kind))
-                    )
-                    heap = heap if estimates is None else self._heap(estimates, left)
-                    step = yield from self._cheapest(trial, left, heap or [])
+                    if heap is None:
+                        heap = self._heap((yield from self._estimates(trial, kind)), left)
+                    step = yield from self._cheapest(trial, left, heap)
                 if step is None:
                     break
+                moved = len(step.victims) if self._setting.pool.policy.moves else 0
+                count = len(step.placed) - moved
+                trial, left, needed = step.trial, left[count:], needed - count
+                steps.append(step)
                 yield
-                nodes = {victim.node for victim in step.victims}
-                self._entangled |= len(nodes) > 1 or not visited.isdisjoint(nodes)
-                visited |= nodes
-                count = len(step.placed) - len(step.victims) * self._setting.pool.policy.moves
-                trial, left, needed, cost = (
-                    step.trial,
-                    left[count:],
-                    needed - count,
-                    cost + step.cost,
-                )
-                victims += step.victims
-                placed += step.placed
-        return None if needed else Way(trial, tuple(victims), tuple(placed), cost)
+        if needed:
+            return None
+        nodes = [{victim.node for victim in step.victims} for step in steps if step.victims]
+        self._entangled = len(set().union(*nodes)) != len(nodes) or any(len(n) > 1 for n in nodes)
+        victims = tuple(victim for step in steps for victim in step.victims)
+        placed = tuple(each for step in steps for each in step.placed)
+        return Way(trial, victims, placed, cost_of(victims))
 
     def _without_victims(self, trial: Draft, left: Kind) -> Way | None:
         placer, member = self._setting.placer, left[0]
@@ -139,7 +135,7 @@ class Search:
         result = placer.place(trial, member)
         return Way(trial, placed=(result,)) if isinstance(result, Allocation) else None
 
-    def _heap(self, estimates: Mapping[int, list[int]], left: Kind) -> list["_Entry"]:
+    def _heap(self, estimates: Mapping[int, list[int]], left: Kind) -> list[_Entry]:
         heap = [(self._rate(costs, left)[0], row, costs) for row, costs in estimates.items()]
         heapq.heapify(heap)
         return heap
@@ -151,7 +147,7 @@ class Search:
         rate, count = min((max(c, least) // n, -n) for n, c in enumerate(costs[:most], 1))
         return rate, -count
 
-    def _cheapest(self, draft: Draft, left: Kind, heap: list["_Entry"]) -> Steps[Way | None]:
+    def _cheapest(self, draft: Draft, left: Kind, heap: list[_Entry]) -> Steps[Way | None]:
         """The way with the least cost for each member. The heap learns what nodes really cost."""
         best: Way | None = None
         lone = self._needed == 1
@@ -243,7 +239,7 @@ class Search:
         everyone = [e for _, e in sorted(cluster.allocations.items()) if pool.offers(cluster, e)]
         cleared = yield from without(self._draft, everyone)
         placed = yield from place_together(cleared, placer, self._kinds, self._needed)
-        return isinstance(placed, list) or placed.code == "search_budget_spent"
+        return isinstance(placed, list) or placed.code == BUDGET_SPENT.code
 
     def _extend(self, way: Way, kinds: Sequence[Kind], needed: int, first_row: int) -> Steps[None]:
         """Tries every way to place the next member, and to leave out the rest of its kind."""
@@ -284,10 +280,6 @@ class Search:
             joint = yield from estimate(draft.cluster, rows, size, self._setting.pool.tiers)
             floor = max(floor, least_total(joint.values(), needed))
         return floor
-
-
-_Entry = tuple[int, int, list[int]]
-"""A node's least cost for each member, its row, and its estimates."""
 
 
 def _scales(shape: Shape) -> bool:
