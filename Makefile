@@ -20,6 +20,9 @@ help: ## List the targets
 run: $(VENV)/.runtime ## Serve on 127.0.0.1:50051, with the state in schedsvc.db
 	exec $(BIN)/schedsvc serve $(ARGS)
 
+# Tests start many servers, and each starts twice as fast from cached bytecode.
+test faults: export PYTHONDONTWRITEBYTECODE =
+
 test: $(VENV)/.dev ## Run the tests
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "$(MARKS)" $(ARGS)
 

@@ -10,7 +10,7 @@ import os
 import tempfile
 import time
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 import structlog
@@ -36,6 +36,11 @@ class _Marker(NamedTuple):
     call: grpc.aio.Call
     due_time: float
     due_count: int
+
+
+def _call_nothing(channel: grpc.aio.Channel, timeout: float | None = None) -> grpc.aio.Call:
+    invoke: grpc.aio.UnaryUnaryMultiCallable[bytes, Any] = channel.unary_unary(_NO_SUCH_METHOD)
+    return invoke(b"", timeout=timeout)
 
 
 class Backlog:
@@ -68,8 +73,7 @@ class Backlog:
         if self._folder:
             with self._folder as folder:
                 self._channel = grpc.aio.insecure_channel(f"unix://{folder}/s", _OPTIONS)
-                call = self._channel.unary_unary(_NO_SUCH_METHOD)(b"", timeout=_CONNECT_SECONDS)
-                await call.code()
+                await _call_nothing(self._channel, _CONNECT_SECONDS).code()
 
     def check(self) -> None:
         """Call it for each call that comes out of the line."""
@@ -86,7 +90,7 @@ class Backlog:
         self._next_marker_count = self._passed + _CALLS_BETWEEN_MARKERS
         self._next_marker_time = now + _SECONDS_BETWEEN_MARKERS
         if self._channel:
-            call = self._channel.unary_unary(_NO_SUCH_METHOD)(b"")
+            call = _call_nothing(self._channel)
             due_count = self._passed + MAX_WAITING_CALLS
             self._markers.append(_Marker(call, now + MAX_WAIT_MS / 1000, due_count))
 

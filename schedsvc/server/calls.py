@@ -120,7 +120,8 @@ class Calls:
                         else _read(method, data, manager)
                     )
                     if method.streams_replies:
-                        return await self._write_stream(result, context)
+                        await self._write_stream(result, context)
+                        return None
                     reply = await result
                     return reply if isinstance(reply, bytes) else reply.SerializeToString()
                 finally:

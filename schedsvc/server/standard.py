@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
@@ -11,7 +11,7 @@ from schedsvc.model.errors import NotFoundError
 
 LIVENESS = "liveness"
 READINESS = "readiness"
-_Reply = health_pb2.HealthCheckResponse
+_Reply: TypeAlias = health_pb2.HealthCheckResponse
 
 
 class Health:

@@ -33,7 +33,8 @@ def parse_strictly(message_type: type[Message], data: bytes) -> Message:
 
 
 def _unknown_field(sent: Message, understood: Message) -> InvalidArgumentError:
-    for unknown in UnknownFieldSet(sent):
+    if unknown_fields := UnknownFieldSet(sent):
+        unknown = unknown_fields[0]
         if known := sent.DESCRIPTOR.fields_by_number.get(unknown.field_number):
             return InvalidArgumentError(known.name, "is not encoded as its type requires")
         return InvalidArgumentError(
