@@ -43,9 +43,12 @@ class AsyncClient(Methods, Awaits):
         phase: pb.Phase.ValueType = pb.PHASE_ALLOCATE,
         workload: str = "",
         terms: Terms | None = None,
+        supposed: pb.Definitions | None = None,
     ) -> AsyncIterator["AsyncCycle"]:
         """Opens a cycle for the length of an `async with` block."""
-        opened = await self.pre_filter(task, phase=phase, workload=workload, terms=terms)
+        opened = await self.pre_filter(
+            task, phase=phase, workload=workload, terms=terms, supposed=supposed
+        )
         cycle = AsyncCycle(self, opened)
         try:
             yield cycle

@@ -42,9 +42,13 @@ class Client(Methods, Blocks):
         phase: pb.Phase.ValueType = pb.PHASE_ALLOCATE,
         workload: str = "",
         terms: Terms | None = None,
+        supposed: pb.Definitions | None = None,
     ) -> Iterator["Cycle"]:
         """Opens a cycle for the length of a `with` block."""
-        cycle = Cycle(self, self.pre_filter(task, phase=phase, workload=workload, terms=terms))
+        opened = self.pre_filter(
+            task, phase=phase, workload=workload, terms=terms, supposed=supposed
+        )
+        cycle = Cycle(self, opened)
         try:
             yield cycle
         finally:

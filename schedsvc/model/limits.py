@@ -44,5 +44,11 @@ MAX_JOB_REPLICAS = 100_000
 MAX_PAYLOAD_BYTES = 16_384
 """Of one group. Every replica carries a copy."""
 
+MAX_CYCLE_SUPPOSITIONS = 1024
+"""Each list of what a cycle supposes. Every Filter puts them on a fork again."""
+
+MAX_NOTES = 100_000
+MAX_NOTE_BYTES = 65_536
+
 DEFAULT_PAGE_SIZE = 500
 MAX_PAGE_SIZE = 5000

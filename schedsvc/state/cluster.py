@@ -15,6 +15,7 @@ from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.forecast import ArrivalCount, Forecast
 from schedsvc.model.job import Exit, Job, JobVersion, Progress
 from schedsvc.model.node import Namespace, Node
+from schedsvc.model.note import Note
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive
@@ -49,6 +50,7 @@ class Cluster(msgspec.Struct, eq=False):
     job_versions: "Map[str, JobVersion]" = EMPTY
     progress: "Map[str, Progress]" = EMPTY
     exits: "Map[str, Exit]" = EMPTY
+    notes: "Map[str, Note]" = EMPTY
     managers: "Map[str, Manager]" = EMPTY
     receipts: "Map[str, Receipt]" = EMPTY
     tombstones: "Map[str, Tombstone]" = EMPTY
@@ -168,6 +170,7 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | Non
     JobVersion: ("job_versions", None),
     Progress: ("progress", None),
     Exit: ("exits", derive.from_exit),
+    Note: ("notes", None),
     Manager: ("managers", None),
     Receipt: ("receipts", None),
     Tombstone: ("tombstones", None),

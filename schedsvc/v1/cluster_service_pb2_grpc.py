@@ -65,6 +65,21 @@ class ClusterServiceStub:
                 request_serializer=schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNamespacesRequest.SerializeToString,
                 response_deserializer=schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNamespacesResponse.FromString,
                 _registered_method=True)
+        self.PutNotes = channel.unary_unary(
+                '/schedsvc.v1.ClusterService/PutNotes',
+                request_serializer=schedsvc_dot_v1_dot_cluster__service__pb2.PutNotesRequest.SerializeToString,
+                response_deserializer=schedsvc_dot_v1_dot_cluster__service__pb2.PutNotesResponse.FromString,
+                _registered_method=True)
+        self.RemoveNotes = channel.unary_unary(
+                '/schedsvc.v1.ClusterService/RemoveNotes',
+                request_serializer=schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNotesRequest.SerializeToString,
+                response_deserializer=schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNotesResponse.FromString,
+                _registered_method=True)
+        self.ListNotes = channel.unary_unary(
+                '/schedsvc.v1.ClusterService/ListNotes',
+                request_serializer=schedsvc_dot_v1_dot_cluster__service__pb2.ListNotesRequest.SerializeToString,
+                response_deserializer=schedsvc_dot_v1_dot_cluster__service__pb2.ListNotesResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer:
@@ -114,6 +129,27 @@ class ClusterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutNotes(self, request, context):
+        """Adds or replaces notes of the caller's manager.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveNotes(self, request, context):
+        """Forgets notes of the caller's manager.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListNotes(self, request, context):
+        """Lists notes by manager and name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -146,6 +182,21 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.RemoveNamespaces,
                     request_deserializer=schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNamespacesRequest.FromString,
                     response_serializer=schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNamespacesResponse.SerializeToString,
+            ),
+            'PutNotes': grpc.unary_unary_rpc_method_handler(
+                    servicer.PutNotes,
+                    request_deserializer=schedsvc_dot_v1_dot_cluster__service__pb2.PutNotesRequest.FromString,
+                    response_serializer=schedsvc_dot_v1_dot_cluster__service__pb2.PutNotesResponse.SerializeToString,
+            ),
+            'RemoveNotes': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNotes,
+                    request_deserializer=schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNotesRequest.FromString,
+                    response_serializer=schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNotesResponse.SerializeToString,
+            ),
+            'ListNotes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNotes,
+                    request_deserializer=schedsvc_dot_v1_dot_cluster__service__pb2.ListNotesRequest.FromString,
+                    response_serializer=schedsvc_dot_v1_dot_cluster__service__pb2.ListNotesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -311,6 +362,87 @@ class ClusterService:
             '/schedsvc.v1.ClusterService/RemoveNamespaces',
             schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNamespacesRequest.SerializeToString,
             schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNamespacesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutNotes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/schedsvc.v1.ClusterService/PutNotes',
+            schedsvc_dot_v1_dot_cluster__service__pb2.PutNotesRequest.SerializeToString,
+            schedsvc_dot_v1_dot_cluster__service__pb2.PutNotesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveNotes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/schedsvc.v1.ClusterService/RemoveNotes',
+            schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNotesRequest.SerializeToString,
+            schedsvc_dot_v1_dot_cluster__service__pb2.RemoveNotesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListNotes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/schedsvc.v1.ClusterService/ListNotes',
+            schedsvc_dot_v1_dot_cluster__service__pb2.ListNotesRequest.SerializeToString,
+            schedsvc_dot_v1_dot_cluster__service__pb2.ListNotesResponse.FromString,
             options,
             channel_credentials,
             insecure,

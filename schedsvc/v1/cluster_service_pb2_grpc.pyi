@@ -47,6 +47,12 @@ class ClusterServiceStub:
     """Sets the labels of namespaces, for namespace selectors. A namespace need not be put to be used."""
     RemoveNamespaces: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.RemoveNamespacesRequest, _cluster_service_pb2.RemoveNamespacesResponse]
     """Forgets the labels of namespaces."""
+    PutNotes: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.PutNotesRequest, _cluster_service_pb2.PutNotesResponse]
+    """Adds or replaces notes of the caller's manager."""
+    RemoveNotes: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.RemoveNotesRequest, _cluster_service_pb2.RemoveNotesResponse]
+    """Forgets notes of the caller's manager."""
+    ListNotes: _grpc.UnaryUnaryMultiCallable[_cluster_service_pb2.ListNotesRequest, _cluster_service_pb2.ListNotesResponse]
+    """Lists notes by manager and name."""
 
 @_typing.type_check_only
 class ClusterServiceAsyncStub(ClusterServiceStub):
@@ -67,6 +73,12 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     """Sets the labels of namespaces, for namespace selectors. A namespace need not be put to be used."""
     RemoveNamespaces: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.RemoveNamespacesRequest, _cluster_service_pb2.RemoveNamespacesResponse]  # type: ignore[assignment]
     """Forgets the labels of namespaces."""
+    PutNotes: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.PutNotesRequest, _cluster_service_pb2.PutNotesResponse]  # type: ignore[assignment]
+    """Adds or replaces notes of the caller's manager."""
+    RemoveNotes: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.RemoveNotesRequest, _cluster_service_pb2.RemoveNotesResponse]  # type: ignore[assignment]
+    """Forgets notes of the caller's manager."""
+    ListNotes: _aio.UnaryUnaryMultiCallable[_cluster_service_pb2.ListNotesRequest, _cluster_service_pb2.ListNotesResponse]  # type: ignore[assignment]
+    """Lists notes by manager and name."""
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
     """The state as a whole: replace it, follow it, check it."""
@@ -120,5 +132,29 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_service_pb2.RemoveNamespacesResponse, _abc.Awaitable[_cluster_service_pb2.RemoveNamespacesResponse]]:
         """Forgets the labels of namespaces."""
+
+    @_abc_1.abstractmethod
+    def PutNotes(
+        self,
+        request: _cluster_service_pb2.PutNotesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_service_pb2.PutNotesResponse, _abc.Awaitable[_cluster_service_pb2.PutNotesResponse]]:
+        """Adds or replaces notes of the caller's manager."""
+
+    @_abc_1.abstractmethod
+    def RemoveNotes(
+        self,
+        request: _cluster_service_pb2.RemoveNotesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_service_pb2.RemoveNotesResponse, _abc.Awaitable[_cluster_service_pb2.RemoveNotesResponse]]:
+        """Forgets notes of the caller's manager."""
+
+    @_abc_1.abstractmethod
+    def ListNotes(
+        self,
+        request: _cluster_service_pb2.ListNotesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_service_pb2.ListNotesResponse, _abc.Awaitable[_cluster_service_pb2.ListNotesResponse]]:
+        """Lists notes by manager and name."""
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from schedsvc.v1 import allocation_pb2 as _allocation_pb2
+from schedsvc.v1 import cluster_service_pb2 as _cluster_service_pb2
 from schedsvc.v1 import common_pb2 as _common_pb2
 from schedsvc.v1 import device_pb2 as _device_pb2
 from schedsvc.v1 import node_pb2 as _node_pb2
@@ -91,6 +92,44 @@ class NodeSet(_message.Message):
 Global___NodeSet: _TypeAlias = NodeSet  # noqa: Y015
 
 @_typing.final
+class Definitions(_message.Message):
+    """Records that a question supposes to have been put. Each hides a stored one of its name, whoever
+    owns that, and no other call sees it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLAIMS_FIELD_NUMBER: _builtins.int
+    DEVICE_CLASSES_FIELD_NUMBER: _builtins.int
+    NAMESPACES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def claims(self) -> _containers.RepeatedCompositeFieldContainer[_device_pb2.Claim]:
+        """Claims, each named once."""
+
+    @_builtins.property
+    def device_classes(self) -> _containers.RepeatedCompositeFieldContainer[_device_pb2.DeviceClass]:
+        """Device classes, each named once."""
+
+    @_builtins.property
+    def namespaces(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_service_pb2.Namespace]:
+        """Namespaces, each named once."""
+
+    def __init__(
+        self,
+        *,
+        claims: _abc.Iterable[_device_pb2.Claim] | None = ...,
+        device_classes: _abc.Iterable[_device_pb2.DeviceClass] | None = ...,
+        namespaces: _abc.Iterable[_cluster_service_pb2.Namespace] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "device_classes", b"device_classes", "namespaces", b"namespaces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Definitions: _TypeAlias = Definitions  # noqa: Y015
+
+@_typing.final
 class PreFilterRequest(_message.Message):
     """The request of PreFilter."""
 
@@ -100,6 +139,7 @@ class PreFilterRequest(_message.Message):
     PHASE_FIELD_NUMBER: _builtins.int
     WORKLOAD_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
+    SUPPOSED_FIELD_NUMBER: _builtins.int
     phase: Global___Phase.ValueType
     """The question to ask."""
     workload: _builtins.str
@@ -112,6 +152,10 @@ class PreFilterRequest(_message.Message):
     def terms(self) -> _task_pb2.Terms:
         """The task's terms, which decide whether it may use held nodes."""
 
+    @_builtins.property
+    def supposed(self) -> Global___Definitions:
+        """Suppose that these were put, here and in every Filter of the cycle."""
+
     def __init__(
         self,
         *,
@@ -119,10 +163,11 @@ class PreFilterRequest(_message.Message):
         phase: Global___Phase.ValueType = ...,
         workload: _builtins.str = ...,
         terms: _task_pb2.Terms | None = ...,
+        supposed: Global___Definitions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task", "terms", b"terms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["supposed", b"supposed", "task", b"task", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["phase", b"phase", "task", b"task", "terms", b"terms", "workload", b"workload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["phase", b"phase", "supposed", b"supposed", "task", b"task", "terms", b"terms", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -798,6 +843,7 @@ class SimulateRequest(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     DRAIN_NODES_FIELD_NUMBER: _builtins.int
     QUEUES_FIELD_NUMBER: _builtins.int
+    SUPPOSED_FIELD_NUMBER: _builtins.int
     preempt: _builtins.bool
     """As in Schedule."""
     @_builtins.property
@@ -820,6 +866,10 @@ class SimulateRequest(_message.Message):
     def queues(self) -> _containers.RepeatedCompositeFieldContainer[_queue_pb2.Queue]:
         """Suppose that these queues were put."""
 
+    @_builtins.property
+    def supposed(self) -> Global___Definitions:
+        """Suppose that these were put."""
+
     def __init__(
         self,
         *,
@@ -829,10 +879,11 @@ class SimulateRequest(_message.Message):
         nodes: _abc.Iterable[_node_pb2.Node] | None = ...,
         drain_nodes: _abc.Iterable[_builtins.str] | None = ...,
         queues: _abc.Iterable[_queue_pb2.Queue] | None = ...,
+        supposed: Global___Definitions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "supposed", b"supposed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "drain_nodes", b"drain_nodes", "nodes", b"nodes", "preempt", b"preempt", "queues", b"queues", "workloads", b"workloads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "drain_nodes", b"drain_nodes", "nodes", b"nodes", "preempt", b"preempt", "queues", b"queues", "supposed", b"supposed", "workloads", b"workloads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,6 +38,8 @@ TEXTS = {
     **dict.fromkeys(["attribute", "attributes", "capacities"], ("x.com/a", "x.com/b")),
     "GetWorkloadRequest.name": WORKLOADS,
     "RemoveDeviceClassesRequest.names": CLASSES,
+    "RemoveNotesRequest.names": CLAIMS,
+    "Note.name": CLAIMS,
     "RemoveNamespacesRequest.names": NAMESPACES,
     "NamespacedName.name": TASKS[:4] + CLAIMS,
     "Task.name": TASKS,

@@ -13,7 +13,7 @@ from google.protobuf.json_format import MessageToDict
 
 from schedsvc.state.cluster import LEDGERS
 from schedsvc.store.backup import back_up
-from schedsvc.v1.cluster_service_pb2 import Namespace
+from schedsvc.v1.cluster_service_pb2 import Namespace, Note
 from schedsvc.v1.device_pb2 import Claim, DeviceClass
 from schedsvc_client import GPU, group, job, job_group, node, place, queue, report, task, workload
 from tests.support.loop import wait_until
@@ -61,6 +61,7 @@ def _put_fleet(client):
     client.register_nodes([*nodes, node("small", cpu=4), *(node(f"gone-{n}") for n in range(3))])
     client.remove_nodes([f"gone-{n}" for n in range(3)])
     client.put_namespaces(Namespace(name="ml", labels={"team": "ml"}))
+    client.put_notes(Note(name="cursor", value=b"\x00\x01"))
     client.put_device_classes(DeviceClass(name="gpu", selectors=[f'device.driver == "{GPU}"']))
     client.put_claims(Claim(name="shared", requests=[{"name": "one", "device_class": "gpu"}]))
     client.put_queues([queue("lab"), queue("ml", parent="lab", quota={GPU: 4}, limit={"cpu": 99})])

@@ -13,7 +13,7 @@ from schedsvc.v1.common_pb2 import Revision
 from schedsvc.v1.device_pb2 import Claim, DeviceClass
 from schedsvc.v1.node_pb2 import Node
 from schedsvc_client.base import BaseClient
-from schedsvc_client.calls import M, Steps, many, method, send
+from schedsvc_client.calls import M, Steps, many, method, pages, send
 
 _CHUNK_RECORDS = 1000
 _CHUNK_BYTES = 2**20
@@ -75,6 +75,27 @@ class ClusterMethods(BaseClient):
         """Forgets the labels of namespaces."""
         request = pb.RemoveNamespacesRequest(names=many(names))
         return self._write(request, request_id, pb.RemoveNamespacesResponse)
+
+    @method
+    def put_notes(
+        self, notes: pb.Note | Iterable[pb.Note], *, request_id: str = ""
+    ) -> Steps[pb.PutNotesResponse]:
+        """Keeps small values for this manager. The service never reads them."""
+        return self._write(pb.PutNotesRequest(notes=many(notes)), request_id, pb.PutNotesResponse)
+
+    @method
+    def remove_notes(
+        self, names: Iterable[str], *, request_id: str = ""
+    ) -> Steps[pb.RemoveNotesResponse]:
+        """Forgets notes of this manager."""
+        request = pb.RemoveNotesRequest(names=many(names))
+        return self._write(request, request_id, pb.RemoveNotesResponse)
+
+    @method
+    def list_notes(self, *, prefix: str = "", manager: str = "") -> Steps[list[pb.Note]]:
+        """Notes by manager and name."""
+        request = pb.ListNotesRequest(prefix=prefix, manager=manager)
+        return pages(request, pb.ListNotesResponse, lambda page: page.notes)
 
     @method
     def call(self, request: Message, reply_type: type[M]) -> Steps[M]:

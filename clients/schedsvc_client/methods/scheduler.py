@@ -39,9 +39,12 @@ class SchedulerMethods(BaseClient):
         phase: pb.Phase.ValueType = pb.PHASE_ALLOCATE,
         workload: str = "",
         terms: Terms | None = None,
+        supposed: pb.Definitions | None = None,
     ) -> Steps[pb.PreFilterResponse]:
         """Opens a cycle. `cycle` also ends it."""
-        request = pb.PreFilterRequest(task=task, phase=phase, workload=workload, terms=terms)
+        request = pb.PreFilterRequest(
+            task=task, phase=phase, workload=workload, terms=terms, supposed=supposed
+        )
         return send(request, pb.PreFilterResponse)
 
     @method
@@ -95,8 +98,9 @@ class SchedulerMethods(BaseClient):
         nodes: Node | Iterable[Node] = (),
         drain_nodes: Iterable[str] = (),
         queues: Queue | Iterable[Queue] = (),
+        supposed: pb.Definitions | None = None,
     ) -> Steps[pb.SimulateResponse]:
-        """Says what it would take, supposing these nodes, drains and queues. Changes nothing."""
+        """Says what it would take, if these suppositions were true. Changes nothing."""
         request = pb.SimulateRequest(
             caller=self.caller,
             workloads=as_workloads(work),
@@ -104,6 +108,7 @@ class SchedulerMethods(BaseClient):
             nodes=many(nodes),
             drain_nodes=many(drain_nodes),
             queues=many(queues),
+            supposed=supposed,
         )
         return send(request, pb.SimulateResponse)
 

@@ -6,13 +6,18 @@ from collections.abc import AsyncIterator
 from importlib.metadata import version
 from pathlib import Path
 
+from schedsvc.codec import fields
 from schedsvc.codec.nodes import read_namespace
+from schedsvc.codec.notes import read_note, write_note
+from schedsvc.engine import notes
 from schedsvc.engine.pacing import drive
+from schedsvc.model import limits
 from schedsvc.model.node import Namespace
 from schedsvc.server.servicers.base import BaseServicer, read_names, read_records, stamped
 from schedsvc.server.servicers.syncing import receive_sync
 from schedsvc.server.servicers.watching import Watcher
 from schedsvc.state.audit import audit
+from schedsvc.state.cluster import Cluster
 from schedsvc.v1 import cluster_service_pb2 as pb
 
 _VERSION = version("schedsvc")
@@ -55,6 +60,43 @@ class ClusterServicer(BaseServicer):
     async def remove_namespaces(self, request: pb.RemoveNamespacesRequest) -> bytes:
         names = await read_names(request.names, "names")
         return await self.remove_definitions(request, Namespace, names, pb.RemoveNamespacesResponse)
+
+    async def put_notes(self, request: pb.PutNotesRequest) -> bytes:
+        given = await drive(fields.batch(request.notes, "notes", read_note))
+        fields.unique([note.name for note in given], "notes")
+        return await self.write(
+            request,
+            given,
+            lambda draft, manager: notes.put_all(draft, given, manager),
+            pb.PutNotesResponse,
+        )
+
+    async def remove_notes(self, request: pb.RemoveNotesRequest) -> bytes:
+        names = await read_names(request.names, "names")
+        return await self.write(
+            request,
+            names,
+            lambda draft, manager: notes.remove_all(draft, names, manager),
+            pb.RemoveNotesResponse,
+        )
+
+    async def list_notes(self, request: pb.ListNotesRequest) -> pb.ListNotesResponse:
+        prefix, manager = request.prefix, request.manager
+
+        def wanted(cluster: Cluster, key: str) -> bool:
+            note = cluster.notes[key]
+            return note.name.startswith(prefix) and manager in ("", note.manager)
+
+        # A larger page of full notes would not fit in a message.
+        request.page_size = min(request.page_size, limits.DEFAULT_PAGE_SIZE)
+        cluster, keys, token = await self.pager.page(
+            request, self.engine.read(), lambda cluster: cluster.notes, wanted
+        )
+        reply = stamped(pb.ListNotesResponse, cluster)
+        reply.next_page_token = token
+        for key in keys:
+            write_note(reply.notes.add(), cluster.notes[key])
+        return reply
 
 
 def _resident_bytes() -> int:

@@ -4,8 +4,10 @@ import itertools
 import secrets
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from schedsvc.engine.definitions import Definition
 from schedsvc.model.errors import NotFoundError
 from schedsvc.model.task import Terms
 from schedsvc.placement.cycle import Cycle
@@ -16,6 +18,7 @@ class OpenCycle:
     cycle: Cycle
     workload: str
     terms: Terms
+    supposed: Sequence[Definition] = ()
     last_used: float = 0.0
 
 

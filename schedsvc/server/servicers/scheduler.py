@@ -1,19 +1,20 @@
 """SchedulerService."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from msgspec.structs import replace
 
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome, write_placements
 from schedsvc.codec.common import write_rejection, write_revision, write_summary
-from schedsvc.codec.devices import write_grants
-from schedsvc.codec.nodes import read_node
+from schedsvc.codec.devices import read_claim, read_device_class, write_grants
+from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.tasks import read_terms, workload_name
 from schedsvc.engine import spans
+from schedsvc.engine.definitions import Definition
 from schedsvc.engine.pacing import drive
-from schedsvc.engine.simulation import Suppositions, simulate
+from schedsvc.engine.simulation import Suppositions, simulate, supposing
 from schedsvc.engine.write import check_epoch
 from schedsvc.model import limits
 from schedsvc.model.allocation import Allocation, State
@@ -62,7 +63,10 @@ class SchedulerServicer(BaseServicer):
         shape = fields.inside("task.spec", self.tasks.shape, request.task.spec)
         workload = request.workload and workload_name(request.workload, "workload")
         terms = fields.inside("terms", read_terms, request.terms)
+        supposed = await _read_supposed(request, limits.MAX_CYCLE_SUPPOSITIONS)
         cluster, rules = self.engine.read(), self.engine.rules
+        if supposed:
+            cluster = await drive(supposing(cluster, supposed))
         reply = stamped(pb.PreFilterResponse, cluster)
         with spans.phase("prefilter"):
             cycle = rules.cycle(shape, _HORIZONS[request.phase])
@@ -75,7 +79,7 @@ class SchedulerServicer(BaseServicer):
         else:
             reply.node_set.SetInParent()
             reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
-        reply.cycle_id = self.cycles.open(OpenCycle(cycle, workload, terms))
+        reply.cycle_id = self.cycles.open(OpenCycle(cycle, workload, terms, supposed))
         reply.ttl_ms = self.cycles.ttl_ms
         return reply
 
@@ -107,6 +111,8 @@ class SchedulerServicer(BaseServicer):
             names = sorted(set(request.nodes.names))
         cluster = self.engine.read()
         opened = self.cycles.use(fields.name(request.cycle_id, "cycle_id"))
+        if opened.supposed:
+            cluster = yield from supposing(cluster, opened.supposed)
         cycle, now_ms = opened.cycle, self.engine.options.clock()
         reserving = cycle.horizon is Horizon.EMPTY
         holds = () if reserving else hold_checks(cluster, opened.workload, opened.terms, now_ms)
@@ -162,6 +168,7 @@ class SchedulerServicer(BaseServicer):
             await read_records(request.nodes, "nodes", read_node),
             await read_names(request.drain_nodes, "drain_nodes"),
             await read_records(request.queues, "queues", read_queue),
+            await _read_supposed(request, limits.MAX_BATCH),
         )
         caller, cluster = caller_of(request), self.engine.read()
         check_epoch(cluster, caller.epoch)
@@ -180,6 +187,21 @@ class SchedulerServicer(BaseServicer):
         write_outcome(reply, outcome)
         for unplaced in outcome.unplaced:
             self.engine.rejections["Schedule", unplaced.reason.code] += 1
+
+
+async def _read_supposed(
+    request: pb.PreFilterRequest | pb.SimulateRequest, limit: int
+) -> Sequence[Definition]:
+    if not request.HasField("supposed"):
+        return ()
+    given = request.supposed
+    for field, messages in given.ListFields():
+        fields.bounded(messages, f"supposed.{field.name}", limit)
+    return [
+        *await read_records(given.namespaces, "supposed.namespaces", read_namespace),
+        *await read_records(given.device_classes, "supposed.device_classes", read_device_class),
+        *await read_records(given.claims, "supposed.claims", read_claim),
+    ]
 
 
 def _as_committed(placed: list[Allocation], cluster: Cluster) -> list[Allocation]:
