@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 import structlog
 
 from schedsvc.v1.device_pb2 import DeviceGrant
+from schedsvc_kube.bridge import facts
 from schedsvc_kube.bridge.api import Api, ApiError, insist, pod_path
 from schedsvc_kube.bridge.claims import ClaimError, Claims
 from schedsvc_kube.bridge.cluster import Cluster
@@ -114,6 +115,9 @@ class Actions:
                 if current is None or current.terminating:
                     return NotBound("the pod was deleted", False)
                 if not (error.transient or error.status == 409):
+                    break
+                if facts.size(current) != facts.size(pod):
+                    failure = NotBound("it was resized", False)
                     break
                 pod = current
             else:

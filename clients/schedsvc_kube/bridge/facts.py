@@ -1,6 +1,7 @@
 """Bound pods as facts for the service."""
 
 import secrets
+from collections.abc import Mapping
 
 import structlog
 from msgspec.structs import replace
@@ -9,6 +10,10 @@ from schedsvc.v1.allocation_pb2 import AllocationReport
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.translate import pods
+from schedsvc_kube.translate.amounts import pod_resources
+
+Size = tuple[int, int]
+"""CPU and memory, which are all that a resize can change."""
 
 _log = structlog.get_logger()
 
@@ -37,6 +42,17 @@ def bare_fact(pod: Pod, around: pods.Surroundings, allocation_id: str) -> Alloca
     except ManifestError as error:
         _log.error("a pod is not counted", pod=pod.key, error=str(error))
         return None
+
+
+def size(pod: Pod) -> Size | None:
+    try:
+        return size_in(pod_resources(pod))
+    except ManifestError:
+        return None
+
+
+def size_in(resources: Mapping[str, int]) -> Size:
+    return resources.get("cpu", 0), resources.get("memory", 0)
 
 
 def same_footprint(one: Pod, other: Pod) -> bool:

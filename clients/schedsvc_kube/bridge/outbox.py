@@ -22,6 +22,8 @@ class Receipt:
 @dataclasses.dataclass
 class Outbox:
     cancels: list[str] = dataclasses.field(default_factory=list)
+    refused_evictions: dict[str, AllocationReport] = dataclasses.field(default_factory=dict)
+    """Apart from `reports`, where other news of the same allocation would replace them."""
     reports: dict[str, AllocationReport] = dataclasses.field(default_factory=dict)
     workloads: dict[str, list[tuple[Task, Terms]]] = dataclasses.field(default_factory=dict)
 
@@ -31,6 +33,7 @@ class Outbox:
         for keys in batches(self.cancels, len):
             reply = await client.cancel(tasks=map(namespaced_name, keys), never_launched=True)
             receipt.cancelled_at = reply.revision.number
+        await send_each(self.refused_evictions, client.report_allocations)
         # Room that is taken goes before room that is freed, lest it be given away in between.
         reports = dict(sorted(self.reports.items(), key=lambda item: _frees_room(item[1])))
         receipt.refused_reports = await send_each(reports, client.report_allocations)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, AllocationState
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc.v1.task_pb2 import Task, Terms
+from schedsvc_kube.bridge.facts import Size, size_in
 from schedsvc_kube.objects import Pod
 
 
@@ -18,6 +19,8 @@ class Placed:
     node: str
     state: AllocationState.ValueType
     devices: Sequence[DeviceGrant] = ()
+    size: Size | None = None
+    """What room was found for. A pod can be resized while it waits."""
     revision: int = 0
     eviction: str | None = None
     """Why it is evicted, until that has been tried."""
@@ -31,6 +34,7 @@ class Placed:
 
     def update(self, allocation: Allocation) -> None:
         self.node, self.state = allocation.node, allocation.state
+        self.size = size_in(allocation.task.spec.resources)
         self.revision = allocation.update_revision
         # Copies, since a part of a message keeps the whole message alive.
         self.devices = [DeviceGrant.FromString(g.SerializeToString()) for g in allocation.devices]

@@ -269,7 +269,7 @@ class Tracker:
 
         self._reporter.no_longer_pending(pod.key)
         placed.described_by = entry.queued.pod if entry.queued else None
-        if wanted() and not placed.doubtful:
+        if wanted() and not placed.doubtful and placed.size == facts.size(pod):
             work = self._actions.launch(pod, placed.node, placed.devices, wanted)
         else:
             work = self._actions.withdraw(pod, placed.node, placed.devices)
@@ -306,7 +306,7 @@ class Tracker:
 
     async def _evict(self, pod: Pod, placed: Placed, why: str) -> None:
         if refusal := await self._actions.evict(pod, why):
-            self._outbox.reports[placed.id] = AllocationReport(
+            self._outbox.refused_evictions[placed.id] = AllocationReport(
                 id=placed.id, event=AllocationReport.EVENT_EVICTION_REFUSED, message=refusal[:1000]
             )
             self._wake()

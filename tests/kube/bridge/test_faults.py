@@ -9,17 +9,19 @@ import pytest
 
 from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_RUNNING as RUNNING
 from schedsvc_tools.control_plane import free_ports
-from tests.kube.bridge.cluster import Cluster, collection_of, eventually, shipped
+from tests.kube.bridge.cluster import PODS, Cluster, collection_of, eventually, shipped
 from tests.kube.objects import (
     GROUP,
     card,
     claim,
+    container,
     device_class,
     gpu,
     hami_node,
     node,
     pod,
     pod_group,
+    priority_class,
     resource_slice,
     using,
 )
@@ -65,6 +67,34 @@ def test_a_pod_deleted_while_being_placed_keeps_nothing(cluster, bridge, proxy, 
         assert cluster.bound() == {}
         cluster.create(claim("two"), pod("next", gpu(), resourceClaims=using("two")))
         assert cluster.await_node("next") == "a"
+
+
+def grow(cluster, name, cpu):
+    resources = {"requests": {"cpu": cpu}, "limits": {"cpu": cpu}}
+    containers = [container(resources=resources)]
+    cluster.api.call("PATCH", f"{PODS}/{name}/resize", {"spec": {"containers": containers}})
+
+
+def test_a_pod_that_grows_during_its_bind_is_placed_anew(cluster, bridge, proxy):
+    cluster.create(node("a"), pod("p", {"cpu": 1}))
+    came, go_on = hold_first_bind(proxy)
+    with bridge(proxy.kubeconfig):
+        assert came.wait(90)
+        grow(cluster, "p", "5")
+        go_on.set()
+        cluster.await_reason("p", "insufficient cpu")
+
+
+def test_a_pod_that_grew_while_it_waited_for_its_victim_is_placed_anew(cluster, bridge):
+    path = "/apis/scheduling.k8s.io/v1/priorityclasses"
+    cluster.api.call("POST", path, priority_class("growing", 9))
+    cluster.create(node("a"), pod("victim", {"cpu": 4}, nodeName="a"))
+    with bridge():
+        cluster.create(pod("p", {"cpu": 1}, priorityClassName="growing"))
+        cluster.await_reason("p", "waits for pods to leave a")
+        grow(cluster, "p", "5")
+        cluster.remove_pod("victim")
+        cluster.await_reason("p", "insufficient cpu")
 
 
 def test_a_refused_bind_declines_the_placement(cluster, bridge, proxy):
