@@ -9,11 +9,13 @@ from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Controller, Pod, PriorityClass, ResourceClaim
 from schedsvc_kube.objects.base import Metadata
-from schedsvc_kube.objects.pod import ClaimReference, Container, PodSpec
+from schedsvc_kube.objects.pod import ClaimReference, Container, PodSpec, Toleration
 from schedsvc_kube.translate.pods import SYSTEM_PRIORITY, Surroundings
 
 MAX_REPLICAS = 100_000
 
+_REVISION_LABELS = {"Deployment": "pod-template-hash", "StatefulSet": "controller-revision-hash"}
+_TOLERATED_BY_DEFAULT = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _BUILT_IN_CLASSES = {
     "system-cluster-critical": PriorityClass(value=SYSTEM_PRIORITY),
     "system-node-critical": PriorityClass(value=SYSTEM_PRIORITY + 1000),
@@ -34,7 +36,8 @@ class Admission:
     def admit(self, pod: Pod) -> Pod:
         spec = self._with_priority(pod.spec)
         if not pod.admitted:
-            spec = self._with_runtime(self._with_default_requests(spec, pod.metadata.namespace))
+            spec = self._with_default_requests(spec, pod.metadata.namespace)
+            spec = self._with_runtime(_with_default_tolerations(spec))
         made = tuple(self._make_claims(pod)) if not pod.finished else ()
         statuses = pod.status.resource_claim_statuses + made
         return replace(pod, spec=spec, status=replace(pod.status, resource_claim_statuses=statuses))
@@ -117,16 +120,28 @@ class Admission:
                 yield ClaimReference(reference.name, metadata.name)
 
 
-def pods_of(manifests: Manifests, *, all_replicas: bool) -> Iterator[Pod]:
+def _with_default_tolerations(spec: PodSpec) -> PodSpec:
+    named = {each.key for each in spec.tolerations if each.effect in ("", "NoExecute")}
+    added = tuple(
+        Toleration(key, "Exists", effect="NoExecute")
+        for key in _TOLERATED_BY_DEFAULT
+        if named.isdisjoint({key, ""})
+    )
+    return replace(spec, tolerations=spec.tolerations + added)
+
+
+def pods_of(
+    manifests: Manifests, *, all_replicas: bool, of_admitted_controllers: bool = False
+) -> Iterator[Pod]:
     """The pods, and those that hand-written controllers would make.
 
-    A controller from a cluster has made its pods already. Without `all_replicas`, one pod with the
-    controller's own name stands for them all.
+    A controller from a cluster has made its pods already, so it is passed over unless asked for.
+    Without `all_replicas`, one pod with the controller's own name stands for them all.
     """
     yield from manifests.of(Pod).values()
     taken = set(manifests.of(Pod))
     for controller in manifests.of(Controller).values():
-        if controller.admitted:
+        if controller.admitted and not of_admitted_controllers:
             continue
         with manifests.about(controller):
             name = controller.metadata.name
@@ -150,13 +165,23 @@ def _replica_count(controller: Controller, most: int) -> int:
     return count
 
 
+def _added_labels(controller: Controller) -> dict[str, str]:
+    """Those that affinity and spread commonly select by. The revision is taken to be a new one."""
+    if controller.kind == "Job":
+        return dict.fromkeys(("job-name", "batch.kubernetes.io/job-name"), controller.metadata.name)
+    revision = _REVISION_LABELS.get(controller.kind)
+    return {revision: f"{controller.metadata.name}-new"} if revision else {}
+
+
 def _replica(controller: Controller, name: str) -> Pod:
     template = controller.spec.template
     volumes = tuple(
         {"name": claim.metadata.name, "persistentVolumeClaim": {}}
         for claim in controller.spec.volume_claim_templates
     )
+    labels = _added_labels(controller) | template.metadata.labels
+    namespace = controller.metadata.namespace
     return Pod(
-        replace(template.metadata, name=name, namespace=controller.metadata.namespace),
+        replace(template.metadata, name=name, namespace=namespace, labels=labels),
         replace(template.spec, volumes=template.spec.volumes + volumes),
     )

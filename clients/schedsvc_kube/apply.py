@@ -2,9 +2,11 @@
 
 import dataclasses
 
+from schedsvc.v1.allocation_pb2 import AllocationReport
 from schedsvc_client import Client
 from schedsvc_kube import objects, remembered
 from schedsvc_kube.admission import Admission, pods_of
+from schedsvc_kube.batches import batches
 from schedsvc_kube.candidates import Candidate, candidate, workloads
 from schedsvc_kube.loading import Inventory, send_all
 from schedsvc_kube.manifests import Manifests
@@ -32,8 +34,7 @@ def apply(
 
     With `prune`, what the manager had and the files do not have is removed.
     """
-    earlier = remembered.Remembered() if prune else remembered.recall(client)
-    manifests = earlier.manifests.overlaid(given)
+    manifests = (Manifests() if prune else remembered.recall(client)).overlaid(given)
     admission = Admission(manifests)
     pods = list(pods_of(manifests, all_replicas=True))
     bound = [pod for pod in pods if pod.spec.node_name]
@@ -46,13 +47,16 @@ def apply(
         notes.append(f"pods with no node were left out ({len(unbound)}); --enqueue queues them")
 
     inventory = Inventory(manifests, admission, bound)
-    inventory.imply_namespaces(pods, earlier.namespaces)
-    inventory.remember(given)
+    inventory.imply_namespaces(pods, () if prune else remembered.namespaces(client))
+    to_remember = remembered.as_notes(given)
     removed = 0
     if prune:
         removed = inventory.replace_all(client)
+        removed += remembered.forget_all_but(client, {note.name for _, note in to_remember})
     else:
         inventory.send(client)
+    send_all(to_remember, client.put_notes)
+    _end_namesakes(client, bound, {report.id for _, report in inventory.reports})
     send_all(workloads(ready), client.enqueue)
 
     counts = {
@@ -64,6 +68,20 @@ def apply(
     }
     counts |= {kind.__name__: len(given.of(kind)) for kind in _COUNTED_AS_GIVEN}
     return Applied({what: n for what, n in counts.items() if n}, removed, notes + inventory.notes)
+
+
+def _end_namesakes(client: Client, bound: list[objects.Pod], current: set[str]) -> None:
+    """A name has one pod. Another allocation of it is a predecessor, or its place in the queue."""
+    if not bound:
+        return
+    keys = {pod.key for pod in bound}
+    exits = [
+        AllocationReport(id=each.id, event=AllocationReport.EVENT_EXITED)
+        for each in client.list_allocations(manager=remembered.manager_of(client))
+        if f"{each.task.spec.namespace}/{each.task.name}" in keys and each.id not in current
+    ]
+    for batch in batches(exits, AllocationReport.ByteSize):
+        client.report_allocations(batch)
 
 
 def _placeable(candidates: list[Candidate], notes: list[str]) -> list[Candidate]:

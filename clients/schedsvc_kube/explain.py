@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from schedsvc.v1.scheduler_service_pb2 import FilterResponse, NodeRejection
-from schedsvc_client import Client, InvalidArgumentError
+from schedsvc_client import InvalidArgumentError
 from schedsvc_kube.candidates import Candidate
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.staging import Stage
@@ -28,19 +28,19 @@ class Verdict:
 
 def explain(stage: Stage) -> dict[str, Verdict]:
     """By "namespace/name"."""
-    verdicts = {each.key: _verdict(stage.client, each) for each in stage.candidates}
+    verdicts = {each.key: _verdict(stage, each) for each in stage.candidates}
     for key, node in stage.already_bound.items():
         verdicts[key] = Verdict([node], f"it is already bound to {node}")
     return verdicts
 
 
-def _verdict(client: Client, candidate: Candidate) -> Verdict:
+def _verdict(stage: Stage, candidate: Candidate) -> Verdict:
     caveats = [f"not judged: {each}" for each in candidate.unjudged]
     if candidate.held_back:
         caveats.append(f"it would not be placed yet: {candidate.held_back}")
     if candidate.fits_nowhere:
         return Verdict([], f"no node fits: {candidate.fits_nowhere}", caveats=caveats)
-    reply = _filter(client, candidate)
+    reply = _filter(stage, candidate)
     count = len(reply.feasible)
     return Verdict(
         sorted(reply.feasible),
@@ -51,10 +51,14 @@ def _verdict(client: Client, candidate: Candidate) -> Verdict:
     )
 
 
-def _filter(client: Client, candidate: Candidate) -> FilterResponse:
-    workload = workload_name(candidate.pod)
+def _filter(stage: Stage, candidate: Candidate) -> FilterResponse:
+    workload, supposed = workload_name(candidate.pod), stage.supposed.for_pods([candidate])
     try:
-        with client.cycle(candidate.task, workload=workload, terms=candidate.terms) as cycle:
+        with stage.client.cycle(
+            candidate.task, workload=workload, terms=candidate.terms, supposed=supposed
+        ) as cycle:
             return cycle.filter(max_fits=1, max_rejections=NEAREST_MISSES)
     except InvalidArgumentError as error:
+        if error.field.startswith("supposed."):
+            raise stage.supposed.blame(error, [candidate]) from None
         raise ManifestError(f"{candidate.origin}: {error}") from None

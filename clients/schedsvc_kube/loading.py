@@ -10,17 +10,19 @@ from schedsvc.v1.allocation_pb2 import AllocationReport
 from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.node_service_pb2 import DeviceUpdate
 from schedsvc_client import Client, InvalidArgumentError
-from schedsvc_kube import objects, remembered
+from schedsvc_kube import objects
 from schedsvc_kube.admission import Admission
 from schedsvc_kube.batches import batches
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Object, Pod
 from schedsvc_kube.translate import dra, nodes, pods
-from schedsvc_kube.translate.amounts import PODS
+from schedsvc_kube.translate.amounts import PODS, whole_amount
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T", bound=Object)
+
+_KUBELET_MAX_PODS = "110"
 
 
 class Sourced(NamedTuple, Generic[M]):
@@ -54,10 +56,14 @@ def send_all(items: Sequence[Sourced[M]], send: Callable[[list[M]], object]) -> 
 
 def blame(error: InvalidArgumentError, batch: Sequence[Sourced[M]]) -> Exception:
     """The service's refusal of a batch, with the origin of the item that it names."""
-    index = re.match(r"\w+\[(\d+)\]\.?", error.field)
+    index = re.match(r"[\w.]+\[(\d+)\]\.?", error.field)
     if index is None or int(index[1]) >= len(batch):
         return error
     return ManifestError(f"{batch[int(index[1])].origin}: {str(error).removeprefix(index[0])}")
+
+
+def _unlisted_pod_count(node: objects.Node) -> int:
+    return whole_amount(node.status.capacity.get(PODS, _KUBELET_MAX_PODS), "status.capacity.pods")
 
 
 class Inventory:
@@ -84,17 +90,11 @@ class Inventory:
             lambda each: nodes.namespace(each.key, each.metadata.labels),
         )
 
-    def imply_namespaces(self, used_by: Iterable[Pod], known: set[str]) -> None:
+    def imply_namespaces(self, used_by: Iterable[Pod], known: Iterable[str]) -> None:
         """Namespaces that are only used still have the label that carries their name."""
-        given = known | self._manifests.of(objects.Namespace).keys()
+        given = {*known, *self._manifests.of(objects.Namespace)}
         for name in sorted({pod.metadata.namespace for pod in used_by} - given):
             self.namespaces.append(Sourced(f"Namespace {name}", nodes.namespace(name, {})))
-
-    def remember(self, manifests: Manifests) -> None:
-        self.namespaces += (
-            Sourced(manifests.origin(item), namespace)
-            for item, namespace in remembered.as_namespaces(manifests)
-        )
 
     def send(self, client: Client) -> None:
         send_all(self.classes, client.put_device_classes)
@@ -118,7 +118,9 @@ class Inventory:
     def _node(self, given: objects.Node) -> Node:
         node = nodes.node(given, self._published.get(given.key, {}), self.notes)
         if PODS not in node.resources:
-            self.notes.append(f"{given.title} lists no status.allocatable.pods, so it takes no pod")
+            # Every real node has a count, so a sketch that leaves it out stands for the usual one.
+            count = node.resources[PODS] = 0 if given.admitted else _unlisted_pod_count(given)
+            self.notes.append(f"{given.title} lists no status.allocatable.pods; {count} is assumed")
         return node
 
     def _report(self, given: Pod) -> AllocationReport:

@@ -1,18 +1,18 @@
 """Keeps in the service the objects that only the translation reads, such as PriorityClasses.
 
-The service knows nothing of Kubernetes, but it stores the labels of any namespace. Each object is
-kept as JSON in the labels of a namespace that no cluster can have, "kube:KIND:NAME".
+Each is a note, "kubernetes/KIND/KEY", that holds the object as JSON.
 """
 
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Container
 
 import msgspec
 
-from schedsvc.v1.cluster_service_pb2 import KIND_NAMESPACE, Namespace
+from schedsvc.v1.cluster_service_pb2 import KIND_NAMESPACE, Namespace, Note
 from schedsvc_client import Client
 from schedsvc_kube import objects
+from schedsvc_kube.batches import batches
 from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.loading import Sourced, translated
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects.base import Metadata
 
@@ -23,42 +23,53 @@ KINDS: tuple[type[objects.Object], ...] = (
     objects.RuntimeClass,
     objects.LimitRange,
 )
-_BY_PREFIX = {f"kube:{kind.__name__}": kind for kind in KINDS}
-_CHUNK = 1000
+_BY_NAME = {kind.__name__: kind for kind in KINDS}
+_PREFIX = "kubernetes/"
 
 
-@dataclasses.dataclass
-class Remembered:
-    manifests: Manifests = dataclasses.field(default_factory=Manifests)
-    namespaces: set[str] = dataclasses.field(default_factory=set)
+def manager_of(client: Client) -> str:
+    return client.caller.manager or "default"
 
 
-def as_namespaces(manifests: Manifests) -> Iterator[tuple[objects.Object, Namespace]]:
-    for prefix, kind in _BY_PREFIX.items():
-        for item in manifests.of(kind).values():
-            metadata = Metadata(item.metadata.name, namespace=item.metadata.namespace)
-            text = msgspec.json.encode(msgspec.structs.replace(item, metadata=metadata)).decode()
-            starts = range(0, len(text), _CHUNK)
-            labels = {f"json-{start:09}": text[start : start + _CHUNK] for start in starts}
-            yield item, Namespace(name=f"{prefix}:{item.key}".replace("/", ":"), labels=labels)
+def as_notes(manifests: Manifests) -> list[Sourced[Note]]:
+    items = (item for kind in KINDS for item in manifests.of(kind).values())
+    return translated(manifests, items, _note)
 
 
-def recall(client: Client) -> Remembered:
-    found = Remembered()
-    for namespace in _namespaces(client):
-        found.namespaces.add(namespace.name)
-        if kind := _BY_PREFIX.get(":".join(namespace.name.split(":")[:2])):
-            text = "".join(namespace.labels[key] for key in sorted(namespace.labels))
+def _note(item: objects.Object) -> Note:
+    metadata = Metadata(item.metadata.name, namespace=item.metadata.namespace)
+    value = msgspec.json.encode(msgspec.structs.replace(item, metadata=metadata))
+    return Note(name=f"{_PREFIX}{type(item).__name__}/{item.key}", value=value)
+
+
+def recall(client: Client) -> Manifests:
+    """What any manager has applied. Of namesakes, the client's own manager's wins."""
+    found = Manifests()
+    notes = client.list_notes(prefix=_PREFIX)
+    for note in sorted(notes, key=lambda note: note.manager == manager_of(client)):
+        if kind := _BY_NAME.get(note.name.split("/")[1]):
             try:
-                found.manifests.put(msgspec.json.decode(text, type=kind))
-            except msgspec.DecodeError as error:
-                raise ManifestError(f"the server's namespace {namespace.name}: {error}") from None
+                found.put(msgspec.json.decode(note.value, type=kind))
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise ManifestError(f"the server's note {note.name}: {error}") from None
     return found
 
 
-def _namespaces(client: Client) -> Iterator[Namespace]:
+def forget_all_but(client: Client, kept: Container[str]) -> int:
+    """Returns how many of the manager's notes went."""
+    notes = client.list_notes(prefix=_PREFIX, manager=manager_of(client))
+    names = [note.name for note in notes if note.name not in kept]
+    for batch in batches(names, len):
+        client.remove_notes(batch)
+    return len(names)
+
+
+def namespaces(client: Client) -> dict[str, Namespace]:
+    """Those that the service has labels for."""
+    found: dict[str, Namespace] = {}
     with client.watch(initial_state=True, kinds=[KIND_NAMESPACE]) as watch:
         for message in watch:
-            yield from (event.namespace for event in message.events)
+            found |= {event.namespace.name: event.namespace for event in message.events}
             if message.cursor:
-                return
+                break
+    return found

@@ -31,12 +31,20 @@ def simulate(stage: Stage) -> Outcome:
         for each in stage.candidates
         if (cause := each.fits_nowhere or each.held_back)
     }
-    work = workloads(each for each in stage.candidates if each.key not in unplaced)
+    ready = [each for each in stage.candidates if each.key not in unplaced]
+    work = workloads(ready)
     try:
         reply = stage.client.simulate(
-            [workload for _, workload in work], preempt=True, nodes=stage.extra_nodes
+            [workload for _, workload in work],
+            preempt=True,
+            nodes=[node for _, node in stage.extra_nodes],
+            supposed=stage.supposed.for_pods(ready),
         )
     except InvalidArgumentError as error:
+        if error.field.startswith("supposed."):
+            raise stage.supposed.blame(error, ready) from None
+        if error.field.startswith("nodes"):
+            raise blame(error, stage.extra_nodes) from None
         raise blame(error, work if error.field.startswith("workloads") else ()) from None
     unplaced |= {f"{each.namespace}/{each.name}": _reason(each) for each in reply.unplaced}
     placements = {f"{each.namespace}/{each.name}": each.node for each in reply.placements}

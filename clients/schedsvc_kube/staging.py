@@ -1,21 +1,47 @@
 """Readies a service for questions about pods: with a dump loaded, or as it is."""
 
-import contextlib
 import dataclasses
-import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
-from schedsvc.v1.common_pb2 import NamespacedName
-from schedsvc.v1.device_pb2 import Claim
+from schedsvc.v1.cluster_service_pb2 import Namespace
+from schedsvc.v1.device_pb2 import Claim, DeviceClass
 from schedsvc.v1.node_pb2 import Node
-from schedsvc_client import Client
+from schedsvc.v1.scheduler_service_pb2 import Definitions
+from schedsvc_client import Client, InvalidArgumentError
 from schedsvc_kube import remembered
 from schedsvc_kube.admission import Admission, pods_of
 from schedsvc_kube.candidates import Candidate, candidate
 from schedsvc_kube.errors import ManifestError
-from schedsvc_kube.loading import Inventory, Sourced, send_all
+from schedsvc_kube.loading import Inventory, Sourced, blame
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Pod, ResourceClaim
+
+
+@dataclasses.dataclass(frozen=True)
+class Supposed:
+    """What was given with the pods, and goes with each question in place of being stored."""
+
+    claims: dict[tuple[str, str], Sourced[Claim]] = dataclasses.field(default_factory=dict)
+    device_classes: Sequence[Sourced[DeviceClass]] = ()
+    namespaces: Sequence[Sourced[Namespace]] = ()
+
+    def for_pods(self, candidates: Sequence[Candidate]) -> Definitions:
+        return Definitions(
+            claims=[claim for _, claim in self._claims_of(candidates)],
+            device_classes=[each.message for each in self.device_classes],
+            namespaces=[each.message for each in self.namespaces],
+        )
+
+    def blame(self, error: InvalidArgumentError, candidates: Sequence[Candidate]) -> Exception:
+        """For the refusal of a field in what `for_pods` gave."""
+        if error.field.startswith("supposed.claims"):
+            return blame(error, self._claims_of(candidates))
+        if error.field.startswith("supposed.device_classes"):
+            return blame(error, self.device_classes)
+        return blame(error, self.namespaces)
+
+    def _claims_of(self, candidates: Sequence[Candidate]) -> list[Sourced[Claim]]:
+        return [self.claims[key] for key in sorted(_claim_keys(candidates)) if key in self.claims]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +52,9 @@ class Stage:
     candidates: list[Candidate]
     already_bound: dict[str, str]
     """The nodes of those pods asked about that already run in the cluster."""
-    extra_nodes: list[Node]
+    extra_nodes: list[Sourced[Node]]
     """Nodes that were given with the pods, and that the service does not have."""
+    supposed: Supposed
     notes: list[str]
 
 
@@ -45,7 +72,7 @@ def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replica
     asked = _asked_about(given, all_replicas)
     candidates, already_bound = _sort_out(asked, nodes, given, admission)
     inventory = Inventory(manifests, admission, running.values())
-    inventory.imply_namespaces([*running.values(), *asked], set())
+    inventory.imply_namespaces([*running.values(), *asked], ())
     # A dump has no queues, so priority alone decides.
     for each in candidates:
         each.terms.ClearField("queue")
@@ -58,13 +85,12 @@ def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replica
         for pod in dump.of(Pod).values()
         if pod.status.nominated_node_name and not pod.spec.node_name
     )
-    return Stage(client, candidates, already_bound, [], notes)
+    return Stage(client, candidates, already_bound, [], Supposed(), notes)
 
 
-@contextlib.contextmanager
-def stage_live(client: Client, given: Manifests, *, all_replicas: bool) -> Iterator[Stage]:
-    """Leaves the service as it is, but for trial copies of the claims that it lacks."""
-    manifests = remembered.recall(client).manifests.overlaid(given)
+def stage_live(client: Client, given: Manifests, *, all_replicas: bool) -> Stage:
+    """Only reads from the service."""
+    manifests = remembered.recall(client).overlaid(given)
     admission = Admission(manifests)
     asked = _asked_about(given, all_replicas)
     nodes = {
@@ -74,20 +100,38 @@ def stage_live(client: Client, given: Manifests, *, all_replicas: bool) -> Itera
     }
     candidates, already_bound = _sort_out(asked, nodes, given, admission)
     inventory = Inventory(manifests, admission, ())
-    trials = _trial_claims(client, inventory, candidates)
-    extra_nodes = [node.message for node in inventory.nodes]
-    try:
-        send_all(trials, client.put_claims)
-        yield Stage(client, candidates, already_bound, extra_nodes, given.notes + inventory.notes)
-    finally:
-        if trials:
-            client.remove_claims(
-                NamespacedName(namespace=claim.namespace, name=claim.name) for _, claim in trials
-            )
+    known = remembered.namespaces(client)
+    inventory.imply_namespaces(asked, known)
+    supposed = Supposed(
+        _claims_to_suppose(client, inventory, candidates),
+        inventory.classes,
+        [each for each in inventory.namespaces if known.get(each.message.name) != each.message],
+    )
+    notes = given.notes + inventory.notes
+    return Stage(client, candidates, already_bound, inventory.nodes, supposed, notes)
+
+
+def _claims_to_suppose(
+    client: Client, inventory: Inventory, candidates: list[Candidate]
+) -> dict[tuple[str, str], Sourced[Claim]]:
+    """Those that the pods use. As in a dump, one that holds devices wins over its manifest."""
+    given = {(each.message.namespace, each.message.name): each for each in inventory.claims}
+    wanted = given.keys() & _claim_keys(candidates)
+    for namespace in sorted({namespace for namespace, _ in wanted}):
+        stored = client.list_claims(namespace=namespace)
+        wanted -= {(namespace, claim.name) for claim in stored if claim.node}
+    return {key: given[key] for key in wanted}
+
+
+def _claim_keys(candidates: Iterable[Candidate]) -> set[tuple[str, str]]:
+    specs = (each.task.spec for each in candidates)
+    return {(spec.namespace, name) for spec in specs for name in spec.claims}
 
 
 def _asked_about(given: Manifests, all_replicas: bool) -> list[Pod]:
-    pods = list(pods_of(given, all_replicas=all_replicas))
+    # A controller from a cluster speaks for its pods, unless the cluster's pods came with it.
+    alone = not any(pod.admitted for pod in given.of(Pod).values())
+    pods = list(pods_of(given, all_replicas=all_replicas, of_admitted_controllers=alone))
     if not pods:
         raise ManifestError("; ".join(["the files given with -f hold no pod", *given.notes[:3]]))
     return pods
@@ -98,30 +142,3 @@ def _sort_out(
 ) -> tuple[list[Candidate], dict[str, str]]:
     bound = {pod.key: nodes[pod.key] for pod in asked if nodes.get(pod.key) == pod.spec.node_name}
     return [candidate(pod, given, admission) for pod in asked if pod.key not in bound], bound
-
-
-def _trial_claims(
-    client: Client, inventory: Inventory, candidates: list[Candidate]
-) -> list[Sourced[Claim]]:
-    """Copies under names of their own, which the candidates' tasks are made to use."""
-    specs = [each.task.spec for each in candidates]
-    wanted = {(spec.namespace, name) for spec in specs for name in spec.claims}
-    for namespace in sorted({namespace for namespace, _ in wanted}):
-        wanted -= {(namespace, claim.name) for claim in client.list_claims(namespace=namespace)}
-    trials = [c for c in inventory.claims if (c.message.namespace, c.message.name) in wanted]
-    classes = {each.name: each.selectors for _, each in inventory.classes}
-    suffix = f"(trial-{secrets.token_hex(4)})"
-    renamed = {(claim.namespace, claim.name) for _, claim in trials}
-    for spec in specs:
-        spec.claims[:] = [n + suffix * ((spec.namespace, n) in renamed) for n in spec.claims]
-    for _, claim in trials:
-        claim.name += suffix
-        # A trial must take no device from real work.
-        claim.ClearField("node")
-        claim.ClearField("devices")
-        for request in claim.requests:
-            for choice in request.first_available or [request]:
-                if choice.device_class in classes:
-                    choice.selectors[:0] = classes[choice.device_class]
-                    choice.ClearField("device_class")
-    return trials

@@ -118,10 +118,8 @@ def _staged(
                 _warn_of(stage.notes)
                 yield stage
         else:
-            with (
-                connection.client() as client,
-                stage_live(client, given, all_replicas=all_replicas) as stage,
-            ):
+            with connection.client() as client:
+                stage = stage_live(client, given, all_replicas=all_replicas)
                 _warn_of(stage.notes)
                 yield stage
 

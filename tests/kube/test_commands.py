@@ -6,7 +6,9 @@ import pytest
 
 from tests.kube.objects import (
     GROUP,
+    REQUIRED,
     claim,
+    claim_template,
     container,
     device_class,
     node,
@@ -18,6 +20,7 @@ from tests.kube.objects import (
     thing,
     using,
 )
+from tests.support.loop import wait_until
 
 
 @pytest.fixture
@@ -128,6 +131,80 @@ def test_claims_beside_the_pods_leave_no_trace(call, client):
     assert call("explain", *asked)["default/p"]["feasible"] == ["b"]
     assert call("simulate", *asked)["placements"] == {"default/p": "b"}
     assert client.list_claims() == client.list_device_classes() == client.list_allocations() == []
+
+
+def test_questions_need_no_right_to_write(run, saved, start_server, tmp_path):
+    tokens = {"writer": "writer-0123456789abcdef", "reader": "reader-0123456789abcdef"}
+    (tmp_path / "tokens").write_text("{writer}\n{reader} role=read-only\n".format(**tokens))
+    server = start_server(auth_token_file=tmp_path / "tokens")
+
+    def call(who, command, *objects, flags=("-o", "json")):
+        (tmp_path / who).write_text(tokens[who])
+        login = ["--server", server.address, "--token-file", str(tmp_path / who)]
+        code, out, err = run(command, "-f", saved(*objects), *login, *flags)
+        assert code == 0, err
+        return out
+
+    cluster = [node("a"), node("b"), resource_slice("b", "x"), claim_template("one")]
+    call("writer", "apply", *cluster, flags=())
+    made = [{"name": "c", "resourceClaimTemplateName": "one"}]
+    asked = [pod("p", resourceClaims=made), device_class()]
+    assert json.loads(call("reader", "explain", *asked))["default/p"]["feasible"] == ["b"]
+    assert json.loads(call("reader", "simulate", *asked))["placements"] == {"default/p": "b"}
+
+
+def test_objects_beside_the_pods_hide_the_servers(call):
+    def labelled(team):
+        return thing("v1", "Namespace", "data", {"labels": {"team": team}})
+
+    db = pod("db", nodeName="b", metadata={"namespace": "data"})
+    devices = [resource_slice("b", "x"), device_class(), claim("mine", 2)]
+    call("apply", node("a"), node("b"), labelled("old"), db, *devices)
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {}}
+    term["namespaceSelector"] = {"matchLabels": {"team": "new"}}
+    near = pod("near", affinity={"podAffinity": {REQUIRED: [term]}})
+    pods = [near, pod("user", resourceClaims=using("mine"))]
+    for beside, expected in (([labelled("new"), claim("mine")], ["b"]), ([], [])):
+        verdicts = call("explain", *pods, *beside)
+        assert [each["feasible"] for each in verdicts.values()] == [expected, expected]
+
+
+@pytest.mark.parametrize("command", ["explain", "simulate"])
+def test_a_fault_beside_the_pods_is_blamed_on_its_object(call, command):
+    asked = [pod("p", resourceClaims=using("a", "b")), claim("a")]
+    broken = claim("b", selectors=selectors("=="))
+    assert "ResourceClaim default/b: " in call(command, *asked, broken, status=1)
+
+
+def test_prune_forgets_only_its_own_managers_priority_classes(call, client):
+    call("apply", priority_class("theirs", 1), flags=["--manager", "other"])
+    call("apply", priority_class("old", 1), priority_class("kept", 1))
+    assert "removed 1 record" in call("apply", priority_class("kept", 2), flags=["--prune"])
+    assert [each.name.split("/")[-1] for each in client.list_notes()] == ["kept", "theirs"]
+
+
+def test_a_pod_takes_the_place_of_its_namesake(call, client):
+    call("apply", node("a"), pod("p"), flags=["--enqueue"])
+    wait_until(client.list_allocations)
+    for uid in "12":
+        call("apply", pod("p", nodeName="a", metadata={"uid": uid}))
+        assert [each.task.reference for each in client.list_allocations()] == [uid]
+
+
+@pytest.mark.parametrize(
+    ("version", "kind", "selection"),
+    [
+        ("batch/v1", "Job", {"labelSelector": {"matchLabels": {"job-name": "w"}}}),
+        ("apps/v1", "Deployment", {"labelSelector": {}, "matchLabelKeys": ["pod-template-hash"]}),
+    ],
+)
+def test_replicas_have_the_labels_that_their_controller_adds(call, version, kind, selection):
+    apart = {"podAntiAffinity": {REQUIRED: [{"topologyKey": "kubernetes.io/hostname"} | selection]}}
+    spec = {"parallelism" if kind == "Job" else "replicas": 3}
+    spec["template"] = {"spec": {"containers": [container()], "affinity": apart}}
+    call("apply", node("a"), node("b"), pod("old", nodeName="a"))
+    outcome = call("simulate", thing(version, kind, "w", spec=spec))
+    assert sorted(outcome["placements"].values()) == ["a", "b"]
 
 
 def test_the_server_remembers_priority_classes(call):

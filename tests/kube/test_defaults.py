@@ -78,8 +78,7 @@ def translate(*objects):
     (only,) = found.of(Pod).values()
     result = candidate(only, found, Admission(found))
     assert not found.notes
-    # An admission plugin adds two, for taints that a node only has beside their NoSchedule forms.
-    result.task.spec.ClearField("tolerations")
+    result.task.spec.tolerations.sort(key=str)
     return result.task.spec, result.terms
 
 

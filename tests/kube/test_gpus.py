@@ -103,6 +103,8 @@ def test_annotations_narrow_the_choice(feasible):
         (gpu(mem=6000, cores=100), [container("init")], "g1,NVIDIA,6000,100:;"),
         (gpu(), [], "g1,NVIDIA,6000,100:;"),
         ({}, [], "g1,NVIDIA,6000,100:;"),
+        (gpu(mem=6000, cores=100), [container("init")], ",,0,0:;g1,NVIDIA,6000,100:;"),
+        (gpu(mem=6000, cores=100), [container("init")], "g1,NVIDIA,6000,100:;;,,0,0:;"),
     ],
 )
 def test_a_bound_pod_holds_what_its_annotation_says(client, feasible, limits, init, recorded):

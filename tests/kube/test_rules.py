@@ -54,6 +54,25 @@ def test_capacity_stands_in_for_allocatable(feasible):
     assert verdicts == {"fits": ["a"], "over": []}
 
 
+def test_a_count_of_pods_is_assumed_only_for_a_hand_written_node(feasible):
+    def sketch(name, metadata=None, **capacity):
+        status = {"allocatable": {"cpu": 2}, "capacity": capacity}
+        return thing("v1", "Node", name, metadata, status=status)
+
+    cluster = [sketch("usual"), sketch("closed", pods=0), sketch("real", {"uid": "1"})]
+    assert feasible(cluster, pod("p")) == {"p": ["usual"]}
+
+
+def test_a_hand_written_pod_gets_the_default_tolerations(feasible):
+    key = "node.kubernetes.io/unreachable"
+    assert feasible(
+        [node("a", taints=[{"key": key, "effect": "NoExecute"}])],
+        pod("written"),
+        pod("own", tolerations=[{"key": key, "value": "other"}]),
+        pod("admitted", metadata={"uid": "1"}),
+    ) == {"written": ["a"], "own": [], "admitted": []}
+
+
 def test_a_namespace_that_is_only_used_can_be_selected_by_name(feasible):
     term = {
         "topologyKey": "kubernetes.io/hostname",
@@ -81,6 +100,13 @@ def test_a_deployment_is_judged_by_its_template(feasible):
     template = {"spec": {"containers": [container(limits={"cpu": 3})]}}
     deployment = thing("apps/v1", "Deployment", "web", spec={"template": template})
     assert feasible([node("small", "2"), node("big")], deployment) == {"web": ["big"]}
+
+
+def test_a_controller_from_a_cluster_is_judged_unless_its_pods_came_too(feasible):
+    template = {"spec": {"containers": [container()]}}
+    deployment = thing("apps/v1", "Deployment", "web", {"uid": "1"}, spec={"template": template})
+    assert feasible([node("a")], deployment) == {"web": ["a"]}
+    assert feasible([], deployment, pod("web-x", metadata={"uid": "2"})) == {"web-x": ["a"]}
 
 
 def test_only_a_pools_latest_generation_counts(feasible):

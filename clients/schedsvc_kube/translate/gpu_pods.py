@@ -25,6 +25,8 @@ ALLOCATED = "hami.io/vgpu-devices-allocated"
 
 _POLICIES = ("binpack", "spread")
 _TRUE = ("1", "t", "true")
+# Some releases give a container without GPUs a blank device.
+_NO_DEVICE = ("", ",,0,0")
 # A MIG instance adds "[template-slot]" to its card's id.
 _GRANT = re.compile(r"([^,\[]+)(?:\[[^,]*\])?,[^,]*,([0-9]{1,10}),([0-9]{1,6})(?:,.*)?")
 
@@ -43,21 +45,22 @@ def add_gpu_requests(spec: TaskSpec, pod: Pod) -> None:
 def adopt_recorded_gpus(spec: TaskSpec, pod: Pod) -> list[DeviceGrant]:
     """The GPUs that a bound pod's annotation says it has. Its requests are made to agree."""
     text = pod.metadata.annotations.get(ALLOCATED, "").strip()
-    if not text.strip(";"):
+    if not text:
         return []
-    entries = text.removesuffix(";").split(";")
-    skipped = _positions_skipped(entries, spec, pod)
+    entries = [
+        [each for each in map(str.strip, entry.split(":")) if each not in _NO_DEVICE]
+        for entry in text.removesuffix(";").split(";")
+    ]
     requests = {request.name: request for request in spec.devices}
     grants = []
-    for position, entry in enumerate(entries, skipped):
+    for position, entry in zip(_positions(entries, spec, pod), filter(None, entries), strict=True):
         name = _request_name(position)
-        held = [_grant(each, name) for each in entry.split(":") if each.strip()]
-        if held:
-            if name not in requests:
-                spec.devices.append(_positioned(DeviceRequest(driver=GPU), position, pod))
-                requests[name] = spec.devices[-1]
-            _match_request(requests[name], held)
-            grants += held
+        held = [_grant(each, name) for each in entry]
+        if name not in requests:
+            spec.devices.append(_positioned(DeviceRequest(driver=GPU), position, pod))
+            requests[name] = spec.devices[-1]
+        _match_request(requests[name], held)
+        grants += held
     return grants
 
 
@@ -150,14 +153,17 @@ def _policy(text: str) -> str:
     return next((name for name in names if name in _POLICIES), "")
 
 
-def _positions_skipped(entries: list[str], spec: TaskSpec, pod: Pod) -> int:
-    """Older HAMi releases leave out the init containers."""
-    init_count = len(pod.spec.init_containers)
-    if len(entries) > len(pod.spec.containers):
-        return 0
-    # So few entries can also be a new list whose last, empty positions were cut off.
-    used = {_request_name(position) for position, entry in enumerate(entries) if entry}
-    return 0 if used == {request.name for request in spec.devices} else init_count
+def _positions(entries: list[list[str]], spec: TaskSpec, pod: Pod) -> list[int]:
+    """The containers of the entries that have devices.
+
+    Some HAMi releases misplace the empty entries, and older ones leave out the init containers.
+    """
+    used = [position for position, entry in enumerate(entries) if entry]
+    names = {request.name for request in spec.devices}
+    if len(used) == len(names):
+        return [at for at in range(len(_containers(pod))) if _request_name(at) in names]
+    skipped = 0 if len(entries) > len(pod.spec.containers) else len(pod.spec.init_containers)
+    return [position + skipped for position in used]
 
 
 def _grant(text: str, request: str) -> DeviceGrant:
