@@ -143,6 +143,12 @@ class Task(Value, frozen=True):
     def key(self) -> str:
         return f"{self.shape.namespace}/{self.name}"
 
+    @property
+    def job_group(self) -> tuple[str, str, str] | None:
+        """The namespace, job and group of a replica."""
+        replica = self.replica
+        return (self.shape.namespace, replica.job, replica.group) if replica else None
+
 
 class Terms(Value, frozen=True):
     """The terms on which a workload's tasks run."""

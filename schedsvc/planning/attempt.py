@@ -54,23 +54,26 @@ class Attempt:
             result = yield from self._place_together(needed)
             if not isinstance(result, Summary):
                 self.placed += result
-            elif rights is None or not self._may_evict(result):
+            elif rights is None or not self._may_evict(result, rights):
                 return Failure(result)
             elif failure := (yield from self._evict(result, rights)):
                 return failure
         self._list_extras()
         return None
 
-    def _may_evict(self, reason: Summary) -> bool:
+    def _may_evict(self, reason: Summary, rights: Rights) -> bool:
         """The reason of a workload with a topology speaks of one domain only."""
         work = self.work
         could_help = reason.remedy is Remedy.EVICTION or bool(work.topology and reason.nodes)
-        return could_help and work.needed > 0 and not work.terms.never_preempts
+        if work.terms.never_preempts:  # It may still wait for room that is being released.
+            could_help &= bool(self._draft.cluster.stopping) and not rights.can_stay_pending
+        return could_help and work.needed > 0
 
     def _evict(self, reason: Summary, rights: Rights) -> Steps[Failure | None]:
         result = yield from Eviction(self._draft, self._placer, self.work, rights).make_room()
         if isinstance(result, NoRoom):
-            return Failure(reason, result.finding, result.retry_ms)
+            finding = None if self.work.terms.never_preempts else result.finding
+            return Failure(reason, finding, result.retry_ms)
         self.placed += result.placed
         self.evicted += result.evicted
         # Extras must not start before the minimum does.

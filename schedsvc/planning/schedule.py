@@ -12,7 +12,7 @@ from schedsvc.placement.scorers.waste.arrivals import noting_arrivals
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.victims.eviction import Rights
-from schedsvc.planning.work import Work, work_of
+from schedsvc.planning.work import Failure, Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
@@ -57,10 +57,15 @@ def place_work(
     draft: Draft, rules: Rules, work: Work, outcome: Outcome, rights: Rights | None
 ) -> Steps[None]:
     attempt = Attempt(draft, rules, work)
-    failure = yield from attempt.place_minimum(rights)
+    yield from conclude(attempt, (yield from attempt.place_minimum(rights)), outcome)
+
+
+def conclude(attempt: Attempt, failure: Failure | None, outcome: Outcome) -> Steps[None]:
+    """Places an attempt's extras, and adds all that it did to the outcome."""
     if failure:
         outcome.unplaced += (
-            Unplaced(member.task, failure.reason, failure.preemption) for member in work.members
+            Unplaced(member.task, failure.reason, failure.preemption)
+            for member in attempt.work.members
         )
     yield from attempt.place_extras()
     outcome.placed += attempt.placed

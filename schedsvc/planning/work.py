@@ -28,6 +28,8 @@ class Work:
     """Members that were placed before."""
     avoided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """By task key: nodes to use only if no other fits."""
+    spared: frozenset[str] = frozenset()
+    """The ids of allocations that are not to be evicted for it."""
 
 
 class Failure(Value, frozen=True):

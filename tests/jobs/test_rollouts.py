@@ -305,3 +305,23 @@ def test_a_sync_of_old_copies_undoes_neither_a_promotion_nor_an_update_in_place(
         nodes = [status.node for status in fleet.client.list_nodes()]
         fleet.client.sync(nodes=nodes, allocations=[report(old_copy, "running", fact)])
         assert fleet.allocations() == [now]
+
+
+def test_a_version_of_higher_priority_does_not_preempt_its_own_group(bare_fleet):
+    fleet = bare_fleet
+    fleet.add_nodes(1, cpu=3)
+    fleet.run(web("v1"))
+    fleet.client.put_job(web("v2", count=4, terms={"priority": 9}))
+    fleet.converge(healthy=False)
+    assert fleet.replicas() == ["0:v2", "1:v1", "2:v1"]
+
+
+def test_a_replica_that_may_not_preempt_its_group_does_not_speak_for_other_jobs(bare_fleet):
+    fleet = bare_fleet
+    fleet.add_nodes(1, cpu=3)
+    fleet.run(web("v1"))
+    urgent = web("v2", canaries=1, terms={"priority": 9})
+    fleet.client.put_job(urgent)
+    assert fleet.replicas("stopping") == []
+    fleet.client.put_job(job("other", job_group("app", 1, task(cpu=1), terms={"priority": 9})))
+    assert len(fleet.replicas("stopping")) == 1

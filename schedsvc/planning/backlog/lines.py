@@ -105,4 +105,5 @@ def line_key(cluster: Cluster, workload: Workload) -> Hashable:
         return name
     shapes = [each.task.shape for each in waiting]
     asked = shapes[0] if len(shapes) == 1 else frozenset(Counter(shapes).items())
-    return asked, workload.terms, workload.topology, workload.manager
+    job_groups = frozenset([each.task.job_group for each in waiting if each.task.replica])
+    return asked, job_groups, workload.terms, workload.topology, workload.manager

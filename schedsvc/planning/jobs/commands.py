@@ -149,7 +149,7 @@ def stop(draft: Draft, job: Job) -> Job:
     if job.stopped:
         return job
     _forget_progress(draft, job)
-    return draft.put(job, stopped=True, rollouts=_settled(job))
+    return draft.put(job, stopped=True, rollouts=_settled(job), message="")
 
 
 def purge(draft: Draft, job: Job) -> None:

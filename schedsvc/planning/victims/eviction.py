@@ -92,6 +92,8 @@ class Eviction:
 
     def _policies(self, tiers: set[Tier]) -> Steps[list[Policy]]:
         cluster, work = self._draft.cluster, self._work
+        if work.terms.never_preempts:
+            return []
         others = any(queue != work.terms.queue for queue, _ in tiers)
         preempt, consolidate = Preempt(work, tiers), Consolidate(cluster, work, tiers)
         if not (others or (cluster.queues and (preempt.tiers or consolidate.tiers))):

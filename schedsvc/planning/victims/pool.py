@@ -54,6 +54,9 @@ class Pool:
         """When the first of the victims that were passed over for their age may be taken."""
         self._now_ms, self._revision = draft.now_ms, draft.revision
         self._own = {member.workload for member in work.members} - {""}
+        self._spared = work.spared
+        # Only a rollout's budget decides when one replica makes way for another.
+        self._own_groups = {member.task.job_group for member in work.members} - {None}
         self._min_runtimes = {queue: _min_runtime(draft.cluster, queue) for queue, _ in self.tiers}
         self._gangs: dict[tuple[str, str], _Gang] = {}
 
@@ -63,6 +66,8 @@ class Pool:
             return False
         # What this very commit has placed has no id that a plan could name.
         if victim.revision == self._revision or victim.workload in self._own:
+            return False
+        if victim.id in self._spared or victim.task.job_group in self._own_groups:
             return False
         runtime = 0 if victim.state in NOT_LAUNCHED else self._min_runtimes[terms.queue]
         until_ms = max(victim.protected_until_ms, runtime and victim.start_ms + runtime)
