@@ -54,6 +54,7 @@ def _settle(draft: Draft, rules: Rules, members: Sequence[Allocation]) -> Steps[
     if free and (yield from _verify_again(draft, rules, members, Horizon.NOW)) is None:
         for member in members:
             draft.put(member, state=State.ASSIGNED, promise="", start_ms=draft.now_ms)
+            yield
     elif rejection := (yield from _verify_again(draft, rules, members, Horizon.LATER)):
         _withdraw(draft, members, rejection.message)
 
@@ -151,6 +152,7 @@ def _verify_in_turn(
     """Take the members out, and put each back if it fits beside those before it."""
     for member in members:
         scratch.remove(member)
+        yield
     unallocated = _unallocate_claims(scratch, members)
     state = State.ASSIGNED if horizon is Horizon.NOW else State.WAITING
     for member in members:
