@@ -9,6 +9,8 @@ from tests.faults.support import LONG, times
 
 _NODES = 100
 _TASKS_PER_ROUND = 50
+# The caches hold thousands of task shapes. The long run fills them early.
+_SHAPES_PER_ROUND = times(1, 10)
 _LIVE_ROUNDS = 10
 # What the server remembers on purpose has bounds. They are lowered so that even a slow machine
 # reaches them early in the run, and any growth after that is a leak.
@@ -32,8 +34,11 @@ def churn(client):
     client.register_nodes([fleet_node(n) for n in range(_NODES)])
     live = []
     for number in itertools.count():
-        shape = {"cpu": "500m", "memory": 2**30 + number, "labels": {"run": f"run-{number}"}}
-        tasks = [task(f"t-{number}-{n}", gpus=0.25, **shape) for n in range(_TASKS_PER_ROUND)]
+        shape = {"cpu": "500m", "gpus": 0.25, "labels": {"run": f"run-{number}"}}
+        tasks = [
+            task(f"t-{number}-{n}", memory=2**30 + number + n % _SHAPES_PER_ROUND, **shape)
+            for n in range(_TASKS_PER_ROUND)
+        ]
         with client.watch():
             placements = client.schedule(tasks).placements
         assert len(placements) == len(tasks)
@@ -63,4 +68,4 @@ def test_memory_and_store_size_level_off():
     for name, values in zip(("memory", "store"), zip(*samples, strict=True), strict=True):
         peaks = [max(values[n * rounds // 10 : (n + 1) * rounds // 10]) for n in range(10)]
         print(f"peak {name} by tenth, in MB:", *(f"{peak / 1e6:.1f}" for peak in peaks))
-        assert max(peaks[7:]) < 1.1 * max(peaks[:7])
+        assert max(peaks[5:]) < times(1.1, 1.05) * max(peaks[:5])
