@@ -49,8 +49,11 @@ def _check_destination(file: Path, source: str, overwrite: bool) -> None:
     real = os.path.realpath(file)
     if not file.parent.is_dir():
         raise StoreRefusedError(f"the folder {file.parent.absolute()} does not exist")
-    if real == source or os.path.exists(f"{real}-wal"):
-        raise StoreRefusedError(f"{file} is a working database; give the backup another name")
+    own_files = [source + suffix for suffix in ("", "-wal", "-shm", ".lock")]
+    if real in own_files or os.path.exists(f"{real}-wal"):
+        raise StoreRefusedError(
+            f"{file} is part of a working database; give the backup another name"
+        )
     if file.exists() and not file.is_file():
         raise StoreRefusedError(f"{file} is not a plain file; name the file to write")
     if file.exists() and not overwrite:

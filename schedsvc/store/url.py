@@ -44,6 +44,9 @@ def _sqlite_path(rest: str) -> Path:
         raise StoreRefusedError(
             "a SQLite store is a file: sqlite:///relative/path.db or sqlite:////absolute/path.db"
         )
+    # Taken as a part of the name, an option would start an empty store beside the real one.
+    if re.search(r"\?\w+=", name):
+        raise StoreRefusedError("a SQLite store is sqlite:///FILE, with no ?OPTION=VALUE after it")
     path = Path(os.path.expanduser(name))
     if not os.path.isdir(path.parent):
         hint = "" if path.is_absolute() else f"; an absolute path is sqlite:////{name}"
