@@ -1,13 +1,14 @@
 """Every recorded verdict of kube-scheduler, by each of the three ways to get ours."""
 
+import itertools
 import json
 import lzma
 from pathlib import Path
 
 import pytest
 
-from schedsvc.v1.allocation_pb2 import Assignment
-from schedsvc.v1.scheduler_service_pb2 import Group, Operation
+from schedsvc.v1.scheduler_service_pb2 import FilterRequest
+from schedsvc_client import group, place, task
 from schedsvc_kube.explain import explain
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.staging import stage_dump
@@ -22,24 +23,28 @@ def manifests(document):
     return found
 
 
-def by_filter_on_each(client, task, nodes):
-    with client.cycle(task) as cycle:
-        feasible = [name for reply in cycle.stream_filter(nodes) for name in reply.feasible]
-        assert cycle.candidates is None or set(feasible) <= set(cycle.candidates)
-        assert cycle.rejection is None or not feasible
-        return feasible
-
-
-def by_verification(client, task, nodes):
-    """Follows each placement with one that must fail, so that no group ever commits."""
-    impossible = Operation(place=Assignment(task=task, node="no-such-node"))
-    impossible.place.task.name = "impossible"
-    reply = client.submit_plan(
-        Group(operations=[Operation(place=Assignment(task=task, node=node)), impossible])
-        for node in nodes
+def by_filter_on_each(client, tasks, nodes):
+    """One stream serves all the cycles, which end with the server."""
+    cycles = {key: client.pre_filter(each) for key, each in tasks.items()}
+    pairs = list(itertools.product(tasks, nodes))
+    replies = client.stream_filter(
+        FilterRequest(cycle_id=cycles[key].cycle_id, nodes={"names": [node]}) for key, node in pairs
     )
-    assert len(reply.rejected) == len(nodes)
-    return [nodes[each.group_index] for each in reply.rejected if each.operation_index == 1]
+    for (key, node), reply in zip(pairs, replies, strict=True):
+        for name in reply.feasible:
+            assert name == node
+            assert cycles[key].HasField("all_nodes") or name in cycles[key].node_set.names
+            assert not cycles[key].HasField("rejection")
+            yield key, name
+
+
+def by_verification(client, tasks, nodes):
+    """Follows each placement with one that must fail, so that no group ever commits."""
+    impossible = place(task("impossible"), "no-such-node")
+    pairs = list(itertools.product(tasks, nodes))
+    reply = client.submit_plan(group(place(tasks[key], node), impossible) for key, node in pairs)
+    assert len(reply.rejected) == len(pairs)
+    return [pairs[each.group_index] for each in reply.rejected if each.operation_index == 1]
 
 
 def test_the_corpus_is_whole():
@@ -56,6 +61,9 @@ def test_verdicts_are_kube_schedulers(name, client):
     )
 
     assert {key: verdict.feasible for key, verdict in explain(stage).items()} == expected
+    tasks = {each.key: each.task for each in stage.candidates}
     for judge in (by_filter_on_each, by_verification):
-        verdicts = {each.key: judge(client, each.task, nodes) for each in stage.candidates}
+        verdicts = {key: [] for key in tasks}
+        for key, node in judge(client, tasks, nodes):
+            verdicts[key].append(node)
         assert verdicts == expected, judge.__name__

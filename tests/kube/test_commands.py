@@ -36,7 +36,7 @@ def call(run, saved, server):
     return call_command
 
 
-def test_explain_a_dump(run, saved):
+def test_explain_a_dump(run, saved, server):
     running = pod("running", {"cpu": "3"}, nodeName="a")
     cluster = saved(node("a"), node("b", "2"), running, thing("v1", "Service", "s"))
     volume = [{"name": "\x1b[2J", "persistentVolumeClaim": {}}]
@@ -54,7 +54,8 @@ def test_explain_a_dump(run, saved):
     assert "not judged: volume" in verdicts["default/small"]["message"]
     assert verdicts["default/running"]["feasible"] == ["a"]
 
-    code, out, _ = run("explain", "-f", pods, "--cluster", cluster)
+    run("apply", "-f", cluster, "--server", server.address)
+    code, out, _ = run("explain", "-f", pods, "--server", server.address)
     assert code == 0
     assert "nearest misses:\n    a: insufficient cpu: needs 2500m, 1 available" in out
     assert "\x1b" not in out
