@@ -24,16 +24,19 @@ from schedsvc.placement.rules import Rules
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.gangs import minds_neighbours
 from schedsvc.planning.schedule import conclude, place_work
-from schedsvc.planning.victims.eviction import Rights
-from schedsvc.planning.victims.pool import cost_of
+from schedsvc.planning.victims.eviction import SEARCH_STEPS, Rights
+from schedsvc.planning.victims.pool import Budget, cost_of
 from schedsvc.planning.work import Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
 MAX_TASKS_REGROUPED = 64
-_MAX_TASKS_REGROUPED_AT_EACH_PRIORITY = 6
+_TINY = 6
+"""So few tasks are regrouped at each priority, and with the whole search."""
 _MAX_ROUNDS = 8
 _MAX_FAILED_REGROUPINGS = 4
+_REGROUPING_STEPS = 40_000
+_REGROUPING_STEPS_PER_NODE = 20
 
 
 class Turn(NamedTuple):
@@ -57,12 +60,14 @@ class Together:
         self._rules, self._manager, self._rights = rules, manager, rights
         self._dependents: list[Task] = []
         """The tasks whose places an eviction could spoil."""
+        self._regrouping = Budget(_REGROUPING_STEPS)
 
     def arrange(self, draft: Draft, workloads: Sequence[WorkloadSpec]) -> Steps[Arrangement]:
         """The draft is left as it is."""
         few = sum(len(spec.tasks) for spec in workloads) <= MAX_TASKS_REGROUPED
         tasks = (task for spec in workloads for task in spec.tasks) if few else ()
         self._dependents = [task for task in tasks if task.shape.affinity or task.shape.spread]
+        self._regrouping.left += _REGROUPING_STEPS_PER_NODE * len(draft.cluster.nodes)
         # Of equals, those that cannot make room have the first pick of what there is.
         ordered = sorted(workloads, key=lambda s: (-s.terms.priority, not s.terms.never_preempts))
         bands = [list(band) for _, band in groupby(ordered, lambda spec: spec.terms.priority)]
@@ -98,10 +103,13 @@ class Together:
         return arrangement
 
     def _turn(self, trial: Draft, work: Work) -> Steps[Turn]:
-        step = Outcome()
-        considerate = yield from self._considerate(trial, work)
-        yield from place_work(trial, self._rules, considerate, step, self._rights)
-        return Turn(work, step)
+        turn = Turn(work, Outcome())
+        yield from self._take(trial, turn, self._rights)
+        return turn
+
+    def _take(self, trial: Draft, turn: Turn, rights: Rights | None) -> Steps[None]:
+        work = yield from self._considerate(trial, turn.work)
+        yield from place_work(trial, self._rules, work, turn.step, rights)
 
     def _considerate(self, draft: Draft, work: Work) -> Steps[Work]:
         """Spares the neighbours on which earlier turns rely, if other victims will do."""
@@ -150,44 +158,55 @@ class Together:
         kinds = {(work.terms.queue, work.topology) for work, _ in given.turns}
         if len(given.turns) < 2 or len(kinds) > 1 or given.turns[0].work.topology:
             return given
+        hopeful = list(filter(_came_close, given.turns))
+        if len(hopeful) > 1 and (joint := (yield from self._as_one(draft, given, hopeful))):
+            return joint
         best, hopeless = given, set[Hashable]()
-        for turn in filter(_came_close, given.turns):
+        for turn in hopeful:
             if (request := _request(turn.work)) not in hopeless:
-                joint = yield from self._as_one(draft, best, turn)
+                joint = yield from self._as_one(draft, best, [turn])
                 if joint is None:
                     hopeless.add(request)
                 best = joint or best
             if len(hopeless) == _MAX_FAILED_REGROUPINGS:
                 break
         if best is given and any(step.evicted for _, step in given.turns):
-            joint = yield from self._as_one(draft, given, None)
+            joint = yield from self._as_one(draft, given, [])
             if joint and joint.price < given.price:
                 return joint
         return best
 
     def _as_one(
-        self, draft: Draft, given: Arrangement, newcomer: Turn | None
+        self, draft: Draft, given: Arrangement, newcomers: list[Turn]
     ) -> Steps[Arrangement | None]:
-        """All that was placed, and the newcomer, with the rights of the least entitled."""
-        members, rest = list(newcomer.work.members) if newcomer else [], []
+        """All that was placed, and the newcomers, with the rights of the least entitled."""
+        members, rest = [], []
         for turn in given.turns:
             placed = {each.task for each in turn.step.placed}
-            members += [member for member in turn.work.members if member.task in placed]
-            if turn.step.unplaced and not (newcomer and turn.step is newcomer.step):
+            joins = any(turn.step is each.step for each in newcomers)
+            members += [member for member in turn.work.members if joins or member.task in placed]
+            if turn.step.unplaced and not joins:
                 rest.append(_unplaced_part(turn))
-        terms = [member.terms for member in members] + ([newcomer.work.terms] if newcomer else [])
+        terms = [member.terms for member in members] + [work.terms for work, _ in newcomers]
         lowest = replace(
             min(terms, key=lambda each: each.priority),
             never_preempts=any(each.never_preempts for each in terms),
         )
-        trial = draft.trial()
-        joint = yield from self._turn(trial, Work(members, len(members), lowest, self._manager))
+        trial, work = draft.trial(), Work(members, len(members), lowest, self._manager)
+        rights = self._rights
+        if rights and len(members) > _TINY:
+            rights = rights._replace(steps=SEARCH_STEPS)  # A longer search seldom gains anything.
+        joint = Turn(work, Outcome())
+        for _ in self._take(trial, joint, rights):
+            if not self._regrouping.spend(1):
+                return None
+            yield
         return None if joint.step.unplaced else Arrangement(trial, [*rest, joint])
 
 
 def _is_tiny(arrangement: Arrangement) -> bool:
     tasks = sum(len(work.members) for work, _ in arrangement.turns)
-    return tasks <= _MAX_TASKS_REGROUPED_AT_EACH_PRIORITY
+    return tasks <= _TINY
 
 
 def _has_its_neighbours(draft: Draft, rules: Rules, placed: Allocation) -> bool:

@@ -1,13 +1,18 @@
 """Simulations leave nothing, and reasons are authoritative, through a real server."""
 
+import random
+
 import pytest
 
+from schedsvc.engine.simulation import Suppositions, simulate
+from schedsvc.model.base import DEFAULT
 from schedsvc.model.bookkeeping import Receipt
 from schedsvc.model.forecast import ArrivalCount, Forecast
+from schedsvc.state.draft import Draft
 from schedsvc.v1.device_pb2 import Claim, DeviceRequest
 from schedsvc_client import GPU, InvalidArgumentError, node, queue
 from tests.core.support import install
-from tests.planning.support import evicted, gang, lone, several, where
+from tests.planning.support import World, evicted, gang, lone, several, where
 
 BOOKS = (Receipt, ArrivalCount, Forecast)
 """A Schedule call is noted in these whatever comes of it."""
@@ -158,3 +163,24 @@ def test_a_fault_in_one_attempt_holds_up_no_other_workload(site, client, monkeyp
     site.enqueue(several("w", 2, cpu=1))
     assert site.names() == ["w1"]
     assert client.get_workload("w0").reason.cause.code == "internal_error"
+
+
+def test_many_unlike_workloads_on_a_full_cluster_take_a_bounded_search():
+    pick, world = random.Random(0), World([node(f"n{i}", cpu=16, memory="64Gi") for i in range(6)])
+
+    def unlike(prefix, count, priorities, cpu):
+        return [
+            lone(
+                f"{prefix}{index}",
+                priority=pick.choice(priorities),
+                cpu=pick.randint(1, cpu),
+                memory=f"{pick.randint(1, 3 * cpu)}Gi",
+            )
+            for index in range(count)
+        ]
+
+    world.schedule(unlike("old", 42, [0, 0, 10, 50, 200], 4))
+    draft = Draft(world.cluster, world.now_ms)
+    specs = world.specs(unlike("new", 16, [100, 60, 20], 8))
+    steps = simulate(draft, world.rules, Suppositions(), specs, DEFAULT, True)
+    assert sum(1 for _ in steps) < 60_000

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from schedsvc.model.allocation import Allocation
+from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
+from schedsvc.model.rejection import Summary
 from schedsvc.model.task import Shape
 from schedsvc.placement.cycle import UNFIT
 from schedsvc.planning import room
@@ -27,6 +28,7 @@ from schedsvc.state.load import Horizon
 _MAX_MEMBERS_SEARCHED = 16
 _MAX_VICTIMS_ALWAYS_TRIMMED = 64
 _MAX_ALLOCATIONS_CLEARED = 500
+_MAX_UNDECIDED_REPACKINGS = 2
 _SHARE_OF_BUDGET_PER_NODE = 8
 
 _Entry = tuple[int, int, list[int]]
@@ -60,7 +62,13 @@ class Search:
         if way is not None:
             self._offer((yield from self._trimmed(way)))
         if self._needed <= _MAX_MEMBERS_SEARCHED and (way or (yield from self._fits_if_cleared())):
+            first = self._best
             yield from self._extend(Way(self._draft), self._kinds, self._needed, 0)
+            if polish.ran_out and self._best and self._best is not first:
+                # Only a search that ran to its end has no needless victim.
+                enough = Budget(self._needed * len(self._best.victims))
+                self._setting, self._entangled = self._setting._replace(budget=enough), True
+                self._offer((yield from self._trimmed(self._best)))
         return self._best
 
     def _offer(self, way: Way) -> None:
@@ -213,6 +221,7 @@ class Search:
         cleared = yield from without(self._draft, way.victims)
         batches = pool.batches(self._draft.cluster, way.victims)
         batches.sort(key=lambda b: (-max(v.terms.priority for v in b), -len(b), b[0].start_ms))
+        patience = _MAX_UNDECIDED_REPACKINGS
         for batch in batches:
             spared = cleared.trial()
             for victim in batch:
@@ -222,13 +231,30 @@ class Search:
             if not budget.spend(self._needed):
                 break
             trial, ids = spared.trial(), {victim.id for victim in batch}
-            placed = yield from place_together(trial, placer, self._kinds, self._needed)
+            placed: list[Allocation] | Summary | None = yield from self._in_place(trial, way)
+            if placed is None and patience:
+                trial = spared.trial()
+                placed = yield from place_together(trial, placer, self._kinds, self._needed)
+                patience -= isinstance(placed, Summary) and placed.code == BUDGET_SPENT.code
             rest = [victim for victim in way.victims if victim.id not in ids]
             if isinstance(placed, list) and (
                 moves := (yield from rehouse(trial, self._setting, rest))
             ):
                 way, cleared = Way(trial, placed=tuple(placed)).then(moves), spared
         return way
+
+    def _in_place(self, trial: Draft, way: Way) -> Steps[list[Allocation] | None]:
+        """Puts the members on the nodes that a way gave them. A failure spoils the trial."""
+        moved, placed = {victim.task.key for victim in way.victims}, []
+        for each in way.placed:
+            if not (self._setting.pool.policy.moves and each.task.key in moved):
+                member = Assignment(each.task, "", (), each.workload, each.terms)
+                result = self._setting.placer.put(trial, member, each.node)
+                if not isinstance(result, Allocation):
+                    return None
+                placed.append(result)
+                yield
+        return placed
 
     def _fits_if_cleared(self) -> Steps[bool]:
         """False only if it is certain that no victims are enough."""
