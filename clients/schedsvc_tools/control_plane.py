@@ -7,7 +7,6 @@ on PATH (conda-forge's `kubernetes-server` and `etcd`), and so is openssl.
 import contextlib
 import http.client
 import json
-import os
 import secrets
 import shutil
 import socket
@@ -70,10 +69,6 @@ class Program:
                     return
             time.sleep(interval)
         raise RuntimeError(f"{self.log.stem} exited or timed out:\n{self.log.read_text()[-2000:]}")
-
-    def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 class RequestError(http.client.HTTPException):
