@@ -97,6 +97,34 @@ def test_a_pod_that_grew_while_it_waited_for_its_victim_is_placed_anew(cluster, 
         cluster.await_reason("p", "insufficient cpu")
 
 
+def test_a_refused_eviction_is_heard_though_its_pod_changed_meanwhile(cluster, bridge, proxy):
+    path = "/apis/scheduling.k8s.io/v1/priorityclasses"
+    cluster.api.call("POST", path, priority_class("insistent", 9))
+    cluster.create(node("a"), pod("victim", {"cpu": 4}, nodeName="a"))
+    came, go_on = threading.Event(), threading.Event()
+
+    def intercept(request):
+        if not request.path.endswith("/eviction"):
+            return False
+        came.set()
+        go_on.wait(90)
+        return request.answer(429, {"message": "it would violate the disruption budget"})
+
+    proxy.intercept = intercept
+    with bridge(proxy.kubeconfig):
+        cluster.create(pod("urgent", {"cpu": 4}, priorityClassName="insistent"))
+        assert came.wait(90)
+        cluster.await_reason("urgent", "waits for pods to leave a")
+        started = {"name": "main", "resources": {"requests": {"cpu": "4"}}}
+        status = {"status": {"containerStatuses": [started]}}
+        cluster.api.call("PATCH", f"{PODS}/victim/status", status)
+        # Once the bridge has seen this pod, it has seen the change before it.
+        cluster.create(pod("later", nodeSelector={"is": "nowhere"}))
+        cluster.await_reason("later", "node selector")
+        go_on.set()
+        cluster.await_reason("urgent", "insufficient cpu")
+
+
 def test_a_refused_bind_declines_the_placement(cluster, bridge, proxy):
     cluster.create(node("a"), node("b"), pod("p"))
     refused = []
