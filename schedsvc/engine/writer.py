@@ -27,6 +27,9 @@ log = structlog.get_logger()
 
 _RETRY_FAILED_CONTROLLER_SECONDS = 1.0
 _WRITES_BETWEEN_ALARMS = 16
+_SMALL_WRITE_NS = 1_000_000
+_GATHER_STEP_SECONDS = 0.001
+_MAX_GATHER_STEPS = 10
 
 
 class _Ticket:
@@ -62,6 +65,7 @@ class Writer:
         self._arrivals = itertools.count()
         self._unanswered: set[_Ticket] = set()
         self._work = asyncio.Event()
+        self._last_group = self._last_write_ns = 0
         self._alarms = {controller: asyncio.Event() for controller in controllers}
         self._wake_at: dict[Controller, float] = {}
         for controller in controllers:
@@ -96,6 +100,7 @@ class Writer:
                     tasks.create_task(self._keep_running(controller))
                 while True:
                     await self._work.wait()
+                    await self._gather()
                     self._work.clear()
                     await drive(self._drain())
         finally:
@@ -104,6 +109,21 @@ class Writer:
                     "the server stopped serving; retry with the same request id"
                 )
                 ticket.finish()
+
+    async def _gather(self) -> None:
+        """While small writes keep coming from several callers, let a group of them build up.
+
+        gRPC hands calls over one at a time, and a commit for each would cost more than the write.
+        A lone caller is never kept waiting.
+        """
+        crowded = self._last_group > 1 or len(self._unanswered) > 1
+        if crowded and self._last_write_ns < _SMALL_WRITE_NS:
+            for _ in range(_MAX_GATHER_STEPS):
+                queued = len(self.queue)
+                await asyncio.sleep(_GATHER_STEP_SECONDS)
+                if len(self.queue) == queued:
+                    break
+        self._last_group = len(self.queue)
 
     def _drain(self) -> Steps[None]:
         for count in itertools.count(1):
@@ -120,6 +140,7 @@ class Writer:
             except Exception as error:
                 ticket.outcome = error
             ticket.ended_ns = time.time_ns()
+            self._last_write_ns = ticket.ended_ns - ticket.started_ns
             self._journal.when_durable(self.head.revision, ticket.finish)
             yield
 
