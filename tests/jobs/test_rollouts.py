@@ -325,3 +325,10 @@ def test_a_replica_that_may_not_preempt_its_group_does_not_speak_for_other_jobs(
     assert fleet.replicas("stopping") == []
     fleet.client.put_job(job("other", job_group("app", 1, task(cpu=1), terms={"priority": 9})))
     assert len(fleet.replicas("stopping")) == 1
+
+
+def test_a_stopped_job_no_longer_speaks_of_its_rollout(fleet):
+    fleet.run(web("v1"))
+    fleet.run(web("v2"))
+    assert fleet.client.revert_job("web").job.message == "reverted to version 1"
+    assert fleet.client.stop_job("web").job.message == ""
