@@ -11,7 +11,7 @@ STUBS_OUT ?= .
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: faults help run test bench lint format stubs docs fresh clean
+.PHONY: faults help run test bench lint format stubs docs release fresh clean
 .DELETE_ON_ERROR:
 
 help: ## List the targets
@@ -48,6 +48,9 @@ stubs: $(VENV)/.dev ## Generate schedsvc/v1 from the protos
 
 docs: $(VENV)/.dev ## Generate docs/api.md from the protos
 	$(BIN)/python protos/reference.py docs/api.md
+
+release: ## Record the contract that later releases must keep; needs buf
+	buf build protos --exclude-source-info --output protos/released.binpb
 
 fresh: $(VENV)/.dev ## Check that the stubs and docs/api.md match the protos
 	@set -e; out=$$(mktemp -d); trap 'rm -r "$$out"' EXIT; \

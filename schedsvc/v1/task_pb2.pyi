@@ -673,7 +673,9 @@ class Workload(_message.Message):
     TERMS_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Unique in the service. Empty means "namespace/name" of the first task."""
+    """Unique in the service. Empty means "namespace/name" of the first task, except that a lone task
+    which is not enqueued then belongs to no workload.
+    """
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Task]:
         """The members, which may have different shapes."""

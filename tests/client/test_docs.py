@@ -1,15 +1,19 @@
-"""Runs the Python examples of docs/client.md, in order, against one server."""
+"""Runs the Python examples of a page, in order, against one server."""
 
 import functools
 import io
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "client.md"
+import pytest
+
+ROOT = Path(__file__).parents[2]
 
 
-def test_the_examples_print_what_they_say(server):
-    examples = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
+@pytest.mark.parametrize("page", ["README.md", "docs/client.md"])
+def test_the_examples_print_what_they_say(server, page):
+    text = (ROOT / page).read_text()
+    examples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert examples
     printed = io.StringIO()
     names = {"print": functools.partial(print, file=printed)}
