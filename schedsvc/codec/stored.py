@@ -66,14 +66,17 @@ def _shared(value: object) -> object:
     return value
 
 
+_shared_shape = functools.lru_cache(maxsize=256)(intern_shape)
+
+
 def _share_parts(edit: Edit) -> None:
     """Equal parts become one object, as they were before they were stored. Nobody else has seen
     the record yet, so this is still its construction."""
-    if isinstance(edit, Allocation | PendingTask):
-        force_setattr(edit.task, "shape", intern_shape(edit.task.shape))
+    if isinstance(edit, (Allocation, PendingTask)):
+        force_setattr(edit.task, "shape", _shared_shape(edit.task.shape))
         if replica := edit.task.replica:
             force_setattr(replica, "payload", _shared(replica.payload))
-    elif isinstance(edit, Job | JobVersion):
+    elif isinstance(edit, (Job, JobVersion)):
         for group in edit.spec.groups:
             force_setattr(group.template, "shape", intern_shape(group.template.shape))
     if isinstance(edit, Allocation):

@@ -22,7 +22,7 @@ from schedsvc.store import Chunk, Position, Record, Store, StoreError, StoreRefu
 
 log = structlog.get_logger()
 
-_EDITS_PER_PART = 1000
+_EDITS_PER_PART = 500
 _CHUNK_BYTES = 2**20
 
 

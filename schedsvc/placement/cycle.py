@@ -94,8 +94,8 @@ class Cycle:
         if not cluster.nodes:
             return None
         ratings = self.ranking(cluster, extra)
-        row = ratings.argmax()
-        return cluster.table_cache.states[row] if ratings[row] > UNFIT else None
+        row = int(ratings.argmax())
+        return cluster.table_cache.states[row] if ratings.item(row) > UNFIT else None
 
     def failures(
         self, cluster: Cluster, extra: tuple[Check, ...] = (), among: Mask | None = None

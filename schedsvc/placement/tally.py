@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -116,6 +117,7 @@ class Tally(View):
         np.add.at(self.totals, counted, self.values[self._in_scope])
         self.live_domains = np.flatnonzero(np.bincount(counted))
         self.total = int(self.totals.sum())
+        self._least: int | None = None
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
         for row in rows:
@@ -125,6 +127,7 @@ class Tally(View):
                 if self._in_scope[row]:
                     self.totals[self.domains[row]] += step
                     self.total += step
+                    self._least = None
         if self._node_clock != table.node_changes.clock:
             self._sum_domains(table)
 
@@ -141,16 +144,29 @@ class Tally(View):
                 count += 1
         return count
 
+    def least(self) -> int:
+        """The count in the emptiest live domain. There must be one."""
+        if self._least is None:
+            totals = self.totals[self.live_domains]
+            self._least = totals.item(totals.argmin())
+        return self._least
+
     def near(self, row: int) -> int:
         """The count in a node's domain."""
         count: int = self.totals.item(self.domains.item(row))
         return count
 
     def near_each(self) -> Ints:
-        return self.totals[self.domains]
+        return self.totals.take(self.domains)
 
     def content(self) -> list[Any]:
         return [self.near_each().tolist(), self.total, len(self.live_domains)]
+
+
+@lru_cache(maxsize=8192)
+def _shared(identity: tuple[Crowd, str, Scope]) -> tuple[Crowd, str, Scope]:
+    """Equal keys become one object, so that finding a view compares no terms."""
+    return identity
 
 
 class Census:
@@ -158,7 +174,7 @@ class Census:
 
     def __init__(self, crowd: Crowd, key: str, scope: Scope | None = None) -> None:
         self.crowd, self.key = crowd, key
-        self._identity = (crowd, key, scope or Scope((key,)))
+        self._identity = _shared((crowd, key, scope or Scope((key,))))
 
     def of(self, table: NodeTable) -> Tally:
         return table.view(self._identity, self._make)

@@ -29,6 +29,7 @@ class QueueUse(msgspec.Struct, frozen=True, gc=False):
 
 
 NO_USE = QueueUse({}, {})
+_INDEXED_STATES = frozenset({State.WAITING, State.RESERVED, State.STOPPING})
 
 
 def from_node(cluster: "Cluster", old: Node | None, new: Node | None) -> None:
@@ -121,7 +122,7 @@ def _count_allocation(cluster: "Cluster", allocation: Allocation, sign: int) -> 
     _index_name(cluster, allocation, sign)
     if allocation.workload:
         cluster.members = _index(cluster.members, allocation.workload, allocation, sign)
-    if allocation.state is not State.ASSIGNED and allocation.state is not State.RUNNING:
+    if allocation.state in _INDEXED_STATES:
         _index_state(cluster, allocation, sign)
     if shape.claims:
         for key in shape.claim_keys:

@@ -111,4 +111,6 @@ class _AntiAffinity(Check):
         if not (self._own or cluster.repelling_terms):
             return ()
         tallies = self._tallies(cluster)
-        return [(reason, (each.totals > 0)[each.domains]) for reason, each in tallies if each.total]
+        return [
+            (reason, (each.totals > 0).take(each.domains)) for reason, each in tallies if each.total
+        ]

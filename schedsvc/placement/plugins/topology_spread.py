@@ -58,7 +58,7 @@ class CompiledSpread:
         """The most that a domain may hold before the task joins it."""
         if len(tally.live_domains) < self._min_domains:
             return self._slack
-        return int(tally.totals[tally.live_domains].min()) + self._slack
+        return tally.least() + self._slack
 
 
 def compile_spread(shape: Shape, preferred: bool) -> list[CompiledSpread]:
@@ -91,4 +91,4 @@ class _Spread(Check):
         for constraint, tally in zip(self._constraints, tallies, strict=True):
             yield constraint.unlabelled, tally.unlabelled
         for constraint, tally in zip(self._counted, tallies, strict=False):
-            yield constraint.skewed, (tally.totals > constraint.ceiling(tally))[tally.domains]
+            yield constraint.skewed, (tally.totals > constraint.ceiling(tally)).take(tally.domains)
