@@ -40,6 +40,8 @@ _COUNTS = {
 
 def read_job(message: pb.Job, tasks: TaskReader) -> JobSpec:
     name = fields.name(message.name, "name", limits.MAX_JOB_NAME_LENGTH)
+    if "/" in name:
+        raise InvalidArgumentError("name", 'must not contain "/"')
     namespace = fields.namespace(message.namespace)
     if message.type not in pb.JobType.values():
         raise InvalidArgumentError("type", f"has the unknown value {message.type}")

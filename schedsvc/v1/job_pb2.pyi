@@ -87,7 +87,7 @@ class Job(_message.Message):
     TYPE_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Unique in its namespace."""
+    """Unique in its namespace, and without a "/"."""
     namespace: _builtins.str
     """Of the job and its replicas. Empty means "default"."""
     type: Global___JobType.ValueType

@@ -94,3 +94,9 @@ def test_drain_says_what_moves_and_what_remains(run, fleet):
     assert run("drain", "n0", "--undo").status == 0
     assert not fleet.client.get_node("n0").draining
     assert run("drain", "nope").error() == "node nope is not registered"
+
+
+def test_a_job_can_be_named_as_it_is_printed(run, file, fleet):
+    run("job", "run", "-f", file(SMALLEST))
+    assert run("job", "status", "default/web", "-o", "json").json()["version"] == 1
+    assert '"/"' in run("job", "run", "-f", file(SMALLEST.replace("web", "a/b"))).error()

@@ -10,6 +10,9 @@ from schedsvc_client.calls import Steps, many, method, pages, send
 
 
 def _named(name: str, namespace: str) -> NamespacedName:
+    """A job may also be named as it is printed: "namespace/name"."""
+    if not namespace and "/" in name:
+        namespace, _, name = name.partition("/")
     return NamespacedName(namespace=namespace, name=name)
 
 
