@@ -63,7 +63,7 @@ def remove(draft: Draft, record: Definition) -> None:
         draft.put_if_changed(replace(record, removed=True))
     else:
         draft.remove(record)
-    draft.bury(record)
+    draft.bury(type(record), record.key)
 
 
 def put_all(draft: Draft, records: Sequence[Definition], manager: str) -> Steps[None]:
@@ -80,4 +80,6 @@ def remove_all(
         if isinstance(record, Claim | DeviceClass | Namespace):
             check_owner(record, manager)
             remove(draft, record)
+        else:
+            draft.bury(kind, key)
         yield

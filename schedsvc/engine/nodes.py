@@ -93,7 +93,7 @@ def remove(draft: Draft, node: Node, spare: frozenset[str] = frozenset()) -> lis
         message = f"node {node.name} was removed"
         lifecycle.end(draft, allocations[identifier], EndReason.LOST, message)
     draft.remove(node)
-    draft.bury(node)
+    draft.bury(Node, node.name)
     return lost
 
 
@@ -103,5 +103,7 @@ def remove_all(draft: Draft, names: Sequence[str], manager: str) -> Steps[list[s
         if node := draft.cluster.node_records.get(name):
             check_owner(node, manager)
             lost += remove(draft, node)
+        else:
+            draft.bury(Node, name)  # A sync that is under way may still list it.
         yield
     return lost

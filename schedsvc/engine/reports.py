@@ -50,7 +50,7 @@ def _report_unknown(draft: Draft, report: Report, manager: str) -> Rejection | N
         record_fact(draft, report, manager)
         return None
     if report.event in _EXITS:  # It has overtaken the report that the work runs.
-        draft.put(Tombstone(Allocation.__name__, report.id, reported=True))
+        draft.bury(Allocation, report.id, reported=True)
     return ENDED if tombstone else NO_SUCH_ALLOCATION
 
 

@@ -53,7 +53,7 @@ def end(draft: Draft, allocation: Allocation, reason: EndReason, message: str = 
     ended = draft.put(
         allocation, state=State.ENDED, end_reason=reason, message=message or allocation.message
     )
-    draft.bury(allocation, reported=reason in _REPORTED)
+    draft.bury(Allocation, allocation.id, reported=reason in _REPORTED)
     for key in allocation.task.shape.claim_keys:
         release_claim(draft, key, allocation)
     never_started = reason in _NEVER_STARTED or (

@@ -67,6 +67,6 @@ class Draft:
         if change[0] is not None:
             self.changes.append(change)
 
-    def bury(self, record: Record, reported: bool = False) -> None:
+    def bury(self, kind: type[Record], key: str, reported: bool = False) -> None:
         """Remember that a record is gone, so that an older report cannot bring it back."""
-        self.put(Tombstone(type(record).__name__, record.key, reported, revision=self.revision))
+        self.put(Tombstone(kind.__name__, key, reported, revision=self.revision))

@@ -143,3 +143,14 @@ def test_a_sync_older_than_the_remembered_deletions_is_refused(server, client):
     wait_until(lambda: len(server.engine.durable.tombstones) == 3)
     with pytest.raises(OutOfRangeError, match="forgotten"):
         client.sync(nodes=[node("n0")], as_of=as_of)
+
+
+def test_a_removal_that_overtakes_the_sync_which_would_add_the_record_wins(client):
+    as_of = client.get_status().revision
+    client.remove_nodes("n")
+    client.remove_device_classes("d")
+    reply = client.sync(nodes=[node("n")], device_classes=[DeviceClass(name="d")], as_of=as_of)
+    assert differences(reply) == {
+        ("KIND_NODE", "superseded"): ["n"],
+        ("KIND_DEVICE_CLASS", "superseded"): ["d"],
+    }
