@@ -1,6 +1,6 @@
 """Devices, requests for them, and the claims that hold them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from schedsvc.model.base import DEFAULT, Amounts, Record, Value
@@ -16,6 +16,19 @@ class Attribute(Value, frozen=True):
     name: str
     value: bool | int | str
     is_version: bool = False
+
+    @property
+    def typed_value(self) -> Hashable:
+        """Equal only within a type: 1 is not true, and a version is not text."""
+        return type(self.value).__name__, self.is_version, self.value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Attribute):
+            return NotImplemented
+        return self.name == other.name and self.typed_value == other.typed_value
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.typed_value))
 
 
 class Device(Value, frozen=True, cache_hash=True):

@@ -170,6 +170,14 @@ def test_a_match_constraint_tells_types_apart():
     assert ids(fleet.place(asking(claims=("c",)))) == ["g0", "g2"]
 
 
+def test_devices_that_differ_only_in_the_type_of_an_attribute_are_judged_apart():
+    number, flag = (Device("g", attributes=(Attribute("n", value),)) for value in (1, True))
+    shape = asking(where("n == true", "r"))
+    assert Fleet(node("n", [flag])).reject(shape) is None
+    assert Fleet(node("n", [number])).reject(shape) is not None
+    assert number != flag
+
+
 def test_a_selector_that_fails_is_a_reason_and_never_a_match():
     fleet = Fleet(node("n", [*numbered(1), Device("bare")]))
     assert fleet.reject(asking(where("n >= 0", "r"))) is None

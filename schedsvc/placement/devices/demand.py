@@ -99,8 +99,7 @@ def _compile(
 
 
 def attribute_value(driver: str, device: Device, name: str) -> Hashable | None:
-    """A value that equals only those of its own type: 1 is not true, and a version is not text."""
     for attribute in device.attributes:
         if name in (attribute.name, f"{driver}/{attribute.name}"):
-            return type(attribute.value).__name__, attribute.is_version, attribute.value
+            return attribute.typed_value
     return None
