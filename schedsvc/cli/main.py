@@ -4,13 +4,14 @@ import os
 import pkgutil
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from schedsvc.cli.errors import CommandError
 from schedsvc.model.errors import ServiceError
-from schedsvc.model.text import inert
+from schedsvc.model.text import inert, without_passwords
 
 # In the order that `--help` lists them. A target is a Typer command function, or a `typer.Typer`.
 COMMANDS: dict[str, str] = {
@@ -32,9 +33,22 @@ COMMANDS: dict[str, str] = {
 }
 
 
+class _Commands(TyperGroup):
+    """Usage errors quote their argument, which may be a store's URL in the wrong place."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:
+            error.message = without_passwords(error.message)
+            raise
+
+
 def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     """The application, with the named subcommands."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    )
     app.callback()(_root)
     for name in commands:
         target = pkgutil.resolve_name(COMMANDS[name])
@@ -60,7 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _fail(message: str) -> None:
-    print("error:", "\n".join(map(inert, message.split("\n"))), file=sys.stderr)
+    lines = without_passwords(message).split("\n")
+    print("error:", "\n".join(map(inert, lines)), file=sys.stderr)
     sys.exit(1)
 
 

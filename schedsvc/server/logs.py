@@ -10,10 +10,9 @@ import structlog
 from opentelemetry import trace
 from structlog.typing import EventDict, Processor
 
-from schedsvc.model.text import inert
+from schedsvc.model.text import inert, without_passwords
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
-_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S+(?=@)|(password ?= ?)(?:'[^']*'|[^\s&]+)", re.IGNORECASE)
 
 # The gRPC context of the call that this task serves. Nothing is read from it unless a line is
 # written, which keeps the calls that write none cheap.
@@ -68,11 +67,6 @@ def trace_id() -> str:
     if not _invented_trace_id.get():
         _invented_trace_id.set(secrets.token_hex(16))
     return _invented_trace_id.get()
-
-
-def without_passwords(text: str) -> str:
-    """Hides the password of any URL or connection string in the text."""
-    return _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", text)
 
 
 def _add_trace_id(_logger: object, _level: str, event: EventDict) -> EventDict:

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import grpc
 from opentelemetry import trace
 
+from schedsvc.model.text import without_passwords
 from schedsvc.server.errors import StartupError
-from schedsvc.server.logs import without_passwords
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
