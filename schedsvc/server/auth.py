@@ -47,7 +47,7 @@ class Authenticator:
         managers = {rights.manager for rights in held if rights.manager}
         if len(managers) > 1:
             raise PermissionDeniedError("the call's credentials are bound to different managers")
-        if managers and method.writes and method.caller_path is None:
+        if managers and method.writes and (method.fleet_wide or method.caller_path is None):
             raise PermissionDeniedError(f"{method.name} needs a credential that is not bound")
         return managers.pop() if managers else ""
 

@@ -13,6 +13,8 @@ from google.protobuf.message_factory import GetMessageClass
 _READS = re.compile(r"(Get|List)[A-Z]\w*|(Pre|Stream)?Filter|EndCycle|Simulate|Watch|Audit")
 # These free room or keep nodes alive, so refusing them would make an overload worse.
 _URGENT = frozenset({"Heartbeat", "ReportAllocations"})
+# Quotas divide the fleet between managers, so no one manager may set them.
+_FLEET_WIDE = frozenset({"PutQueues", "RemoveQueues"})
 
 
 class Servicer(Protocol):
@@ -37,6 +39,8 @@ class Method:
     public: bool
     """A standard service that tells nothing of the state: it needs no credential."""
     writes: bool
+    fleet_wide: bool
+    """It changes what belongs to no manager."""
     urgent: bool
     caller_path: tuple[str, ...] | None
     """The fields that lead to the request's `Caller`, if it has one."""
@@ -61,6 +65,7 @@ def methods_of(servicer: Servicer) -> Iterator[Method]:
             streams_replies=descriptor.server_streaming,
             public=public,
             writes=not public and not is_read(descriptor.name),
+            fleet_wide=descriptor.name in _FLEET_WIDE,
             urgent=descriptor.name in _URGENT or (public and descriptor.name == "Check"),
             caller_path=_caller_path(descriptor.input_type),
         )

@@ -23,6 +23,7 @@ from schedsvc_client import (
     UnauthenticatedError,
     UnavailableError,
     node,
+    queue,
 )
 from schedsvc_client.channels import channel_options
 from tests.support.certificates import authority, issue
@@ -110,6 +111,18 @@ def test_a_bound_token_writes_only_as_its_manager(scripted, token_file):
     for other in ("default", "ci"):
         with pytest.raises(PermissionDeniedError, match=r"caller\.manager"):
             write(server, token=BATCH, manager=other)
+
+
+def test_a_bound_token_reads_queues_and_cannot_change_them(start_server, token_file):
+    server = start_server(auth_token_file=token_file)
+    server.client(token=ADMIN).put_queues(queue("team", quota={"cpu": 1}))
+    bound = server.client(token=BATCH)
+    before = bound.list_queues()
+    with pytest.raises(PermissionDeniedError, match="PutQueues needs a credential that is not"):
+        bound.put_queues(queue("team", quota={"cpu": 100}))
+    with pytest.raises(PermissionDeniedError, match="RemoveQueues needs"):
+        bound.remove_queues("team")
+    assert bound.list_queues() == before
 
 
 def test_a_bound_token_syncs_only_its_manager(scripted, token_file):
