@@ -158,6 +158,18 @@ def test_a_drain_is_paced_by_running_where_no_health_is_reported(fleet):
     assert fleet.client.list_allocations(node="n0") == []
 
 
+def test_a_drain_that_waits_for_an_unhealthy_replica_says_so(fleet):
+    fleet.run(web())
+    fleet.client.drain_nodes("n0")
+    fleet.obey(healthy=False)
+    assert len(fleet.client.list_allocations(node="n0")) == 2
+    assert fleet.status().groups[0].reason == (
+        "replicas wait on draining nodes: 1 not healthy, and max_parallel is 1"
+    )
+    fleet.client.drain_nodes("n0", undo=True)
+    assert fleet.status().groups[0].reason == ""
+
+
 def test_a_drain_with_nowhere_to_go_stops_nothing_and_batch_work_is_left_to_finish(bare_fleet):
     fleet = bare_fleet
     fleet.add_nodes(1)

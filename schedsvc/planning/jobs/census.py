@@ -7,7 +7,7 @@ from schedsvc.model.base import Steps
 from schedsvc.model.job import Job, Progress
 from schedsvc.model.workload import CANARY_SUFFIX
 from schedsvc.planning.jobs.roster import GroupRoster, Roster
-from schedsvc.planning.jobs.seats import Mark
+from schedsvc.planning.jobs.seats import Line, Mark
 from schedsvc.state.cluster import Cluster
 
 
@@ -24,6 +24,7 @@ def census(cluster: Cluster, job: Job, now_ms: int) -> Steps[list[GroupCensus]]:
         blank = Progress(job.key, group.goal.spec.name)
         progress = cluster.progress.get(blank.key, blank)
         reason = progress.blocked or (yield from _pending_reason(cluster, group))
+        reason = reason or _drain_reason(group)
         groups.append(GroupCensus(group.goal.count, group.counts, reason, progress.deadline_ms))
     return groups
 
@@ -37,3 +38,10 @@ def _pending_reason(cluster: Cluster, group: GroupRoster) -> Steps[str]:
                     return reason.message
             yield
     return ""
+
+
+def _drain_reason(group: GroupRoster) -> str:
+    down, most = group.counts[Mark.DOWN], group.goal.spec.update.max_parallel
+    if down < most or not group.first(Line.MOVE):
+        return ""
+    return f"replicas wait on draining nodes: {down} not healthy, and max_parallel is {most}"
