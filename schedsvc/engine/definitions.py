@@ -5,13 +5,13 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
+from schedsvc.engine.guesses import guess_claim
 from schedsvc.engine.ownership import check_owner
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.node import Namespace
-from schedsvc.model.task import Shape
-from schedsvc.placement.devices import reported_claim_grants, reported_grants
+from schedsvc.placement.devices import reported_claim_grants
 from schedsvc.state.draft import Draft
 
 Definition: TypeAlias = Claim | DeviceClass | Namespace
@@ -35,7 +35,13 @@ def _with_allocation(draft: Draft, claim: Claim) -> Claim:
     if claim.key not in cluster.claim_users:
         return claim
     if old and old.node:
-        return replace(claim, node=old.node, devices=old.devices, reported=old.reported)
+        return replace(
+            claim,
+            node=old.node,
+            devices=old.devices,
+            reported=old.reported,
+            devices_guessed=old.devices_guessed,
+        )
     return _held_by_its_users(draft, claim)
 
 
@@ -45,11 +51,7 @@ def _held_by_its_users(draft: Draft, claim: Claim) -> Claim:
     users = [user for _, user in sorted(draft.cluster.claim_users[claim.key].items())]
     if any(map(_holds_unrequested_devices, users)):
         return claim
-    trial = draft.trial()
-    trial.put(claim)
-    user = Shape(claim.namespace, claims=(claim.name,))
-    grants = reported_grants(trial.cluster, users[0].node, user, ())
-    return replace(claim, node=users[0].node, devices=grants) if grants else claim
+    return guess_claim(draft, claim, users[0].node) or claim
 
 
 def _holds_unrequested_devices(user: Allocation) -> bool:

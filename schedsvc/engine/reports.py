@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from schedsvc.engine.guesses import move_claim
 from schedsvc.engine.ownership import check_owner
 from schedsvc.model.allocation import Allocation, Assignment, EndReason, Event, Report, State
 from schedsvc.model.base import Steps
 from schedsvc.model.bookkeeping import Tombstone
-from schedsvc.model.device import DeviceGrant
+from schedsvc.model.device import Claim, DeviceGrant, DeviceKey
 from schedsvc.model.rejection import APPLIER, Rejection
 from schedsvc.model.task import DEFAULT_TERMS
 from schedsvc.placement import lifecycle
@@ -107,7 +108,8 @@ def record_fact(draft: Draft, report: Report, manager: str) -> bool:
         healthy=allocation.healthy if report.healthy is None else report.healthy,
         message=report.message or allocation.message,
     )
-    changed = draft.put_if_changed(allocation)
+    draft.put_if_changed(allocation)
+    changed = draft.cluster.allocations[report.id] is not known  # Its claim may have moved it.
     if changed and known is not None:
         for key in known.task.shape.claim_keys:
             lifecycle.release_claim(draft, key, known)
@@ -120,6 +122,7 @@ def _as_assigned(
     """What the fact leaves out stays as it was known."""
     if known is not None:
         _release_misplaced_claims(draft, fact, known)
+    _drop_refuted_guesses(draft, fact)
     grants = _grants(draft, fact, known)
     _record_claims(draft, fact, grants)
     guessed = bool(grants) and not fact.devices
@@ -173,16 +176,28 @@ def _grants(draft: Draft, fact: Assignment, known: Allocation | None) -> tuple[D
 
 def _release_misplaced_claims(draft: Draft, fact: Assignment, known: Allocation) -> None:
     """A claim that the service allocated for this work alone goes where the work really is."""
-    shape = fact.task.shape
-    has_all_devices = len(shape.claims) == 1 and not shape.devices
     for key in known.task.shape.claim_keys:
         claim = draft.cluster.claims.get(key)
         if not claim or claim.reported or len(draft.cluster.claim_users[key]) > 1:
             continue
-        named = {each.key for each in fact.devices if has_all_devices or each.claim == claim.name}
+        named = _named_for(claim, fact)
         elsewhere = named and named != {each.key for each in claim.devices}
         if claim.node and (claim.node != fact.node or elsewhere):
-            draft.put(claim, node="", devices=())
+            draft.put(claim.unallocated())
+
+
+def _drop_refuted_guesses(draft: Draft, fact: Assignment) -> None:
+    """Any user that names a claim's devices knows better than a guess."""
+    for key in fact.task.shape.claim_keys:
+        claim = draft.cluster.claims.get(key)
+        if claim and claim.devices_guessed and claim.node == fact.node and _named_for(claim, fact):
+            draft.put(claim.unallocated())
+
+
+def _named_for(claim: Claim, fact: Assignment) -> set[DeviceKey]:
+    shape = fact.task.shape
+    has_all_devices = len(shape.claims) == 1 and not shape.devices
+    return {each.key for each in fact.devices if has_all_devices or each.claim == claim.name}
 
 
 def _record_claims(draft: Draft, fact: Assignment, grants: Sequence[DeviceGrant]) -> None:
@@ -192,4 +207,7 @@ def _record_claims(draft: Draft, fact: Assignment, grants: Sequence[DeviceGrant]
         if claim and not claim.node:
             held = tuple(grant for grant in grants if grant.claim == claim.name)
             if held:
-                draft.put(claim, node=fact.node, devices=held)
+                guessed = {each.key for each in held}.isdisjoint(each.key for each in fact.devices)
+                move_claim(
+                    draft, replace(claim, node=fact.node, devices=held, devices_guessed=guessed)
+                )

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from msgspec.structs import replace
+
 from schedsvc.model.base import DEFAULT, Amounts, Record, Value
 
 WHOLE = 1000
@@ -178,6 +180,8 @@ class Claim(Record, frozen=True):
     devices: tuple[DeviceGrant, ...] = ()
     reported: bool = False
     """Its allocation is a fact from the manager, not a decision of ours."""
+    devices_guessed: bool = False
+    """Work was reported to run on it, without a word of its devices."""
     removed: bool = False
     """It is kept only for the tasks that still use it."""
     manager: str = DEFAULT
@@ -185,3 +189,6 @@ class Claim(Record, frozen=True):
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    def unallocated(self) -> "Claim":
+        return replace(self, node="", devices=(), reported=False, devices_guessed=False)

@@ -73,7 +73,7 @@ def release_claim(draft: Draft, key: str, last_user: Allocation) -> None:
         draft.remove(claim)
     # A reported allocation is a fact, and a user that never ran has not used it up.
     elif claim.node and (last_user.acknowledged or not claim.reported):
-        draft.put(claim, node="", devices=(), reported=False)
+        draft.put(claim.unallocated())
 
 
 def _wait_again(draft: Draft, allocation: Allocation, declined: bool) -> None:

@@ -180,7 +180,7 @@ def _unallocate_claims(scratch: Draft, members: Sequence[Allocation]) -> dict[st
         claim = scratch.cluster.claims.get(key)
         if claim and not claim.reported and key not in scratch.cluster.claim_users:
             claims[key] = claim
-            scratch.put(claim, node="", devices=())
+            scratch.put(claim.unallocated())
     return claims
 
 

@@ -79,6 +79,43 @@ def test_a_guessed_device_gives_way_to_work_that_names_it(server, client):
     assert feasible(client, task(gpus=1)) == []
 
 
+@pytest.fixture(params=["claim first", "work first"])
+def guessed_claim(request, server, client):
+    client.register_nodes(node("n", gpus=2))
+    if request.param == "claim first":
+        client.put_claims(CLAIM)
+    client.report_allocations(running("vague", "n", claims=["c"]))
+    client.put_claims(CLAIM)
+    server.restart()
+
+
+def test_a_claims_guessed_device_gives_way_to_work_that_names_it(client, guessed_claim):
+    client.schedule(task("sharer", claims=["c"]))
+    client.report_allocations(running("exact", "n", "gpu-0", gpus=1))
+    assert feasible(client, task(gpus=1)) == []
+    assert [each for each in cards(client).values() if "gpu-0" in each] == [["gpu-0"]]
+
+
+def test_any_user_of_a_claim_can_correct_its_guessed_device(client, guessed_claim):
+    client.report_allocations(running("exact", "n", "gpu-1", claims=["c"]))
+    assert run(client, task("u", gpus=1)).devices[0].device_id == "gpu-0"
+    assert "gpu-0" not in cards(client)["vague"]
+
+
+def test_a_claims_device_stays_once_a_user_has_confirmed_the_guess(client, guessed_claim):
+    client.report_allocations(running("exact", "n", "gpu-0", claims=["c"]))
+    client.report_allocations(running("other", "n", "gpu-0", gpus=1))
+    assert cards(client)["exact"] == ["gpu-0"]
+
+
+def test_a_claim_used_before_its_nodes_devices_came_takes_one_of_them(client):
+    client.register_nodes(node("n"))
+    client.put_claims(CLAIM)
+    client.report_allocations(running("early", "n", claims=["c"]))
+    client.register_nodes(node("n", gpus=2))
+    assert run(client, task("u", gpus=1)).devices[0].device_id == "gpu-1"
+
+
 def test_work_reported_before_its_nodes_devices_takes_one_when_they_come(client):
     client.register_nodes(node("n"))
     client.report_allocations(running("early", "n", gpus=1))
