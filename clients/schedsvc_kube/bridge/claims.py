@@ -27,13 +27,15 @@ class Claims:
     def __init__(self, api: Api, cluster: Cluster) -> None:
         self._api, self._cluster = api, cluster
         self._holders: dict[_Device, set[str]] = {}
+        # The claim that each device was last written into, which the watch may not show yet.
+        self._last_given: dict[_Device, str] = {}
         cluster.claims.listeners.append(self._claim_changed)
 
     async def reserve(self, pod: Pod, node: str, grants: Sequence[DeviceGrant]) -> None:
         for key in claim_keys(pod):
             name = key.partition("/")[2]
             own = [grant for grant in grants if grant.claim in (name, key)]
-            await self._wait_until_free(key, own)
+            await self._take(key, {(grant.driver, grant.device_id) for grant in own})
             await self._update(key, functools.partial(self._reserving, pod, node, own))
 
     async def unreserve(self, pod: Pod) -> None:
@@ -51,26 +53,37 @@ class Claims:
             for device in _held(new):
                 self._holders.setdefault(device, set()).add(new.key)
 
-    async def _wait_until_free(self, key: str, grants: Sequence[DeviceGrant]) -> None:
+    async def _take(self, key: str, devices: set[_Device]) -> None:
         """The service frees devices when their pod exits, and Kubernetes a moment later."""
         for _ in range(DEALLOCATION_SECONDS * 10):
-            held = (self._holders.get((grant.driver, grant.device_id), ()) for grant in grants)
-            others = {holder for holders in held for holder in holders} - {key}
-            if not others:
+            other = await self._other_holder(key, devices)
+            if other is None:
+                self._last_given |= dict.fromkeys(devices, key)
                 return
             await asyncio.sleep(0.1)
-        raise ClaimError(f"claim {min(others)} still holds a device that was meant for {key}")
+        raise ClaimError(f"claim {other} still holds a device that was meant for {key}")
+
+    async def _other_holder(self, key: str, devices: set[_Device]) -> str | None:
+        if seen := {each for device in devices for each in self._holders.get(device, ())} - {key}:
+            return min(seen)
+        for other in sorted({self._last_given.get(device, key) for device in devices} - {key}):
+            claim = await self._read(other)
+            if claim and _held(claim) & devices:
+                return other
+        return None
+
+    async def _read(self, key: str) -> ResourceClaim | None:
+        return await insist(lambda: self._api.read(_path(key), ResourceClaim))
 
     async def _update(
         self, key: str, next_patch: Callable[[ResourceClaim | None], dict[str, Any] | None]
     ) -> None:
         """Applies patches, each conditional on the version that it was made for, until none."""
-        namespace, _, name = key.partition("/")
-        path = f"{RESOURCE_API}/namespaces/{namespace}/resourceclaims/{name}"
+        path = _path(key)
         claim: ResourceClaim | None = None
         for attempt in range(_ATTEMPTS):
             if claim is None:
-                claim = await insist(lambda: self._api.read(path, ResourceClaim))
+                claim = await self._read(key)
             patch = next_patch(claim)
             if claim is None or patch is None:
                 return
@@ -134,6 +147,11 @@ class Claims:
         for config in claim.spec.devices.config:
             if not config.get("requests") or met.intersection(config["requests"]):
                 yield config | {"source": "FromClaim"}
+
+
+def _path(key: str) -> str:
+    namespace, _, name = key.partition("/")
+    return f"{RESOURCE_API}/namespaces/{namespace}/resourceclaims/{name}"
 
 
 def _held(claim: ResourceClaim) -> set[_Device]:

@@ -9,7 +9,7 @@ import pytest
 
 from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_RUNNING as RUNNING
 from schedsvc_tools.control_plane import free_ports
-from tests.kube.bridge.cluster import PODS, Cluster, collection_of, eventually, shipped
+from tests.kube.bridge.cluster import CLAIMS, PODS, Cluster, collection_of, eventually, shipped
 from tests.kube.objects import (
     GROUP,
     card,
@@ -67,6 +67,30 @@ def test_a_pod_deleted_while_being_placed_keeps_nothing(cluster, bridge, proxy, 
         assert cluster.bound() == {}
         cluster.create(claim("two"), pod("next", gpu(), resourceClaims=using("two")))
         assert cluster.await_node("next") == "a"
+
+
+def test_a_device_is_not_given_twice_while_the_watch_of_claims_lags(cluster, bridge, proxy):
+    cluster.create(node("a"), resource_slice("a", "x"), device_class(), claim("one"), claim("two"))
+    cluster.create(pod("p", resourceClaims=using("one")))
+    caught_up, looked = threading.Event(), threading.Event()
+
+    def intercept(request):
+        if "resourceclaims" in request.path and "watch=1" in request.path:
+            caught_up.wait(90)
+        elif request.command == "GET" and request.path.endswith("resourceclaims/one"):
+            looked.set()
+
+    proxy.intercept = intercept
+    with bridge(proxy.kubeconfig), contextlib.ExitStack() as stack:
+        stack.callback(caught_up.set)
+        cluster.await_node("p")
+        looked.clear()
+        cluster.remove_pod("p")
+        cluster.create(pod("q", resourceClaims=using("two")))
+        eventually(lambda: looked.is_set() or cluster.bound())
+        assert cluster.claim("two")["status"] == {}
+        cluster.api.call("PATCH", f"{CLAIMS}/one/status", {"status": None})
+        assert cluster.await_node("q") == "a"
 
 
 def grow(cluster, name, cpu):
