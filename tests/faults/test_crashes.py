@@ -26,9 +26,11 @@ def finds_unfinished_snapshot(server, within_seconds=0):
 @pytest.mark.parametrize("series", range(times(1, 10)))
 def test_kill_9_at_random_moments(series):
     rng = random.Random(series)
-    kills, in_snapshots, start_seconds = times(4, 20), 0, 0
+    at_least, in_snapshots, start_seconds = times(4, 20), 0, 0
     with LocalServer(BUSY_SNAPSHOTS) as server, Load(server.address) as load:
-        for kill in range(kills):
+        for kill in range(at_least + 30):
+            if kill >= at_least and in_snapshots:
+                break
             load.progress(rng.randint(1, 40))
             if kill % 3 == 0:
                 finds_unfinished_snapshot(server, within_seconds=3)
@@ -45,7 +47,8 @@ def test_kill_9_at_random_moments(series):
             server.start()
             start_seconds = time.monotonic() - began
         load.progress()
-    print(f"{kills} kills under load, {in_snapshots} in snapshots: {load.summary()}")
+    assert in_snapshots, "no kill landed inside a snapshot"
+    print(f"{kill} kills under load, {in_snapshots} in snapshots: {load.summary()}")
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
