@@ -110,10 +110,11 @@ class Cluster:
         eventually(lambda: text in self.reason(name))
         assert "nodeName" not in self.pod(name)["spec"]
 
-    def await_event(self, name, reason):
+    def await_event(self, name, reason, text):
+        """A pod may have several events of one reason, which are listed in no useful order."""
         query = f"fieldSelector=involvedObject.name={name},reason={reason}"
         path = f"/api/v1/namespaces/default/events?{query}"
-        return eventually(lambda: self.api.call("GET", path)["items"])[0]["message"]
+        eventually(lambda: any(text in e["message"] for e in self.api.call("GET", path)["items"]))
 
     def lock(self, name):
         return self.node(name)["metadata"].get("annotations", {}).get("hami.io/mutex.lock")

@@ -162,7 +162,7 @@ def test_a_refused_bind_declines_the_placement(cluster, bridge, proxy):
     proxy.intercept = intercept
     with bridge(proxy.kubeconfig):
         assert f'"name": "{cluster.await_node("p")}"'.encode() not in refused[0]
-        assert "denied by policy" in cluster.await_event("p", "FailedScheduling")
+        cluster.await_event("p", "FailedScheduling", "denied by policy")
 
 
 def test_a_bind_whose_reply_is_lost_frees_nothing(cluster, bridge, proxy, client):

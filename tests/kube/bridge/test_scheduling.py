@@ -30,11 +30,11 @@ def test_plain_pods_are_bound_or_told_why_not(cluster, bridge, client):
     cluster.create(pod("not-ours", schedulerName="default-scheduler"))
     with bridge():
         assert cluster.await_node("early") == "a"
-        assert cluster.await_event("early", "Scheduled").endswith("default/early to a")
+        cluster.await_event("early", "Scheduled", "default/early to a")
         cluster.create(pod("big", {"cpu": 3}))
         cluster.await_reason("big", "0/1 nodes fit: 1 insufficient cpu")
         assert cluster.pod("big")["status"]["conditions"][0]["reason"] == "Unschedulable"
-        assert "insufficient cpu" in cluster.await_event("big", "FailedScheduling")
+        cluster.await_event("big", "FailedScheduling", "insufficient cpu")
 
         cluster.api.call("PATCH", f"{PODS}/theirs/status", {"status": {"phase": "Succeeded"}})
         assert cluster.await_node("big") == "a"
