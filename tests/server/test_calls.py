@@ -288,7 +288,8 @@ def test_a_long_slow_line_of_calls_is_shed_while_urgent_calls_pass_it(scripted):
     assert 0 < len(refused) < len(flood)
     assert {error.code() for error in refused} == {StatusCode.RESOURCE_EXHAUSTED}
     assert detail(refused[0], details.RetryInfo).retry_delay.ToMilliseconds() > 0
-    nodes.GetNode(GetNodeRequest())
+    # The server hears a moment late that its last marker has passed.
+    wait_until(lambda: nodes.GetNode.future(GetNodeRequest()).exception() is None)
 
 
 def test_a_short_line_is_never_shed_however_slow(scripted, monkeypatch):
