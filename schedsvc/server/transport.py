@@ -24,6 +24,8 @@ RELOAD_SECONDS = 2.0
 MAX_CALLS_IN_LINE = 50_000
 # How long the last replies get to leave. Only a peer that has stopped reading uses it all.
 _LINGER_SECONDS = 1.0
+# gRPC crashes if one stop's grace ends just as another stop frees the server, so none may end.
+_ENDLESS_GRACE_SECONDS = 1e9
 _OPTIONS = (
     # Otherwise two servers share a port, and each gets some of the calls.
     ("grpc.so_reuseport", 0),
@@ -107,7 +109,7 @@ class Transport:
         await self.admission.backlog.close()
         await asyncio.sleep(0)  # Those who watch health hear of it before their streams end.
         self.calls.close("the server is shutting down")
-        stopping = asyncio.gather(*(s.stop(grace + _LINGER_SECONDS) for s in self._servers))
+        stopping = asyncio.gather(*(s.stop(_ENDLESS_GRACE_SECONDS) for s in self._servers))
         with suppress(TimeoutError):
             async with asyncio.timeout(grace):
                 while self.calls.unfinished:

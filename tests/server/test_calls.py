@@ -14,7 +14,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_status import rpc_status
 
 from schedsvc.model import errors
-from schedsvc.server import backlog
+from schedsvc.server import backlog, transport
 from schedsvc.server.logs import configure_logs
 from schedsvc.v1.allocation_service_pb2 import ReportAllocationsRequest
 from schedsvc.v1.allocation_service_pb2_grpc import AllocationServiceStub
@@ -261,13 +261,16 @@ def test_a_stop_finishes_calls_and_waits_for_no_watch(scripted):
     assert server.script.open_watches == 0
 
 
-def test_a_stop_gives_up_on_a_call_after_the_grace_period(scripted):
-    server = scripted(shutdown_grace_seconds=0)
-    server.call(server.script.gate.clear)
-    write = NodeServiceStub(server.channel).RegisterNodes.future(RegisterNodesRequest())
-    wait_until(lambda: server.script.requests)
-    server.stop()
-    assert failure(write.result).code() == StatusCode.UNAVAILABLE
+def test_a_stop_gives_up_on_a_call_after_the_grace_period(scripted, monkeypatch):
+    # Many times, since a race between two timers of a stop can crash gRPC.
+    for attempt in range(100):
+        monkeypatch.setattr(transport, "_LINGER_SECONDS", 0.001 + attempt / 20_000)
+        server = scripted(shutdown_grace_seconds=0)
+        server.call(server.script.gate.clear)
+        write = NodeServiceStub(server.channel).RegisterNodes.future(RegisterNodesRequest())
+        wait_until(server.script.requests.__len__)
+        server.stop()
+        assert failure(write.result).code() == StatusCode.UNAVAILABLE
 
 
 def test_a_long_slow_line_of_calls_is_shed_while_urgent_calls_pass_it(scripted):
