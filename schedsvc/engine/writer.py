@@ -127,7 +127,8 @@ class Writer:
 
     def _drain(self) -> Steps[None]:
         for count in itertools.count(1):
-            if not self.queue or count % _WRITES_BETWEEN_ALARMS == 0:
+            was_long = self._last_write_ns >= _SMALL_WRITE_NS
+            if not self.queue or was_long or count % _WRITES_BETWEEN_ALARMS == 0:
                 self._ring_alarms()
             if not self.queue:
                 return

@@ -1,0 +1,45 @@
+import asyncio
+import time
+from types import SimpleNamespace
+
+from schedsvc.engine.controller import Controller
+from schedsvc.engine.options import EngineOptions
+from schedsvc.engine.write import Write
+from schedsvc.engine.writer import Writer
+from schedsvc.state.cluster import Cluster
+
+
+class Chore(Controller):
+    """Falls due with the first write."""
+
+    def __init__(self, done):
+        self._done = done
+
+    def due_in_ms(self, cluster, now_ms):
+        return 0 if self._done and "chore" not in self._done else None
+
+    def run(self, draft):
+        self._done.append("chore")
+        yield
+
+
+async def test_a_line_of_long_writes_does_not_keep_a_controller_asleep():
+    done = []
+    journal = SimpleNamespace(durable=Cluster(), when_durable=lambda _, finish: finish())
+    writer = Writer(journal, [Chore(done)], EngineOptions())
+
+    def long_work(draft):
+        done.append("write")
+        for _ in range(3):
+            time.sleep(0.003)
+            yield
+
+    async def caller():
+        for _ in range(6):
+            await writer.submit(Write(long_work))
+
+    running = asyncio.create_task(writer.run())
+    await asyncio.sleep(0.01)
+    await asyncio.gather(caller(), caller())
+    running.cancel()
+    assert done.index("chore") < 6
