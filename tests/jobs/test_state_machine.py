@@ -374,7 +374,7 @@ def lose_names_beyond_the_count(monkeypatch):
 
 
 def ignore_the_budget(monkeypatch):
-    monkeypatch.setattr("schedsvc.planning.jobs.reconcile._has_budget", lambda *_: True)
+    monkeypatch.setattr("schedsvc.planning.jobs.reconcile.has_budget", lambda *_: True)
 
 
 @pytest.mark.parametrize(

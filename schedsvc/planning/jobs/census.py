@@ -6,6 +6,7 @@ from typing import NamedTuple
 from schedsvc.model.base import Steps
 from schedsvc.model.job import Job, Progress
 from schedsvc.model.workload import CANARY_SUFFIX
+from schedsvc.planning.jobs.reconcile import has_budget
 from schedsvc.planning.jobs.roster import GroupRoster, Roster
 from schedsvc.planning.jobs.seats import Line, Mark
 from schedsvc.state.cluster import Cluster
@@ -41,7 +42,7 @@ def _pending_reason(cluster: Cluster, group: GroupRoster) -> Steps[str]:
 
 
 def _drain_reason(group: GroupRoster) -> str:
-    down, most = group.counts[Mark.DOWN], group.goal.spec.update.max_parallel
-    if down < most or not group.first(Line.MOVE):
+    if has_budget(group, Line.MOVE) or not group.first(Line.MOVE):
         return ""
+    down, most = group.counts[Mark.DOWN], group.goal.spec.update.max_parallel
     return f"replicas wait on draining nodes: {down} not healthy, and max_parallel is {most}"

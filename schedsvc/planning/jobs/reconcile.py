@@ -123,12 +123,12 @@ def settle(draft: Draft, rules: Rules, job: Job) -> Steps[Job]:
 
 def _next_seat(group: GroupRoster) -> Seat | None:
     for line in Line:
-        if (seat := group.first(line)) and _has_budget(group, line):
+        if (seat := group.first(line)) and has_budget(group, line):
             return seat
     return None
 
 
-def _has_budget(group: GroupRoster, line: Line) -> bool:
+def has_budget(group: GroupRoster, line: Line) -> bool:
     counts, most = group.counts, group.goal.spec.update.max_parallel
     match line:
         case Line.MEND:
