@@ -17,24 +17,24 @@ from schedsvc.model.job import (
     UpdatePolicy,
 )
 from schedsvc.model.task import Shape
-from schedsvc.planning.jobs.census import GroupCensus
 from schedsvc.planning.jobs.difference import GroupDifference
-from schedsvc.planning.jobs.seats import Mark
+from schedsvc.planning.jobs.replica_diff import ReplicaStatus
+from schedsvc.planning.jobs.status import GroupStatus
 from schedsvc.v1 import job_pb2 as pb
 from schedsvc.v1 import task_pb2
 
 _DEADLINE_FOR_REVERT_MS = 600_000
 _COUNTS = {
-    Mark.PLACED: "placed",
-    Mark.CURRENT: "up_to_date",
-    Mark.HEALTHY: "healthy",
-    Mark.ROLLED_OUT: "rolled_out",
-    Mark.PENDING: "pending",
-    Mark.BACKING_OFF: "backing_off",
-    Mark.FAILED: "failed",
-    Mark.FINISHED: "finished",
-    Mark.CANARY: "canaries",
-    Mark.HEALTHY_CANARY: "healthy_canaries",
+    ReplicaStatus.PLACED: "placed",
+    ReplicaStatus.CURRENT: "up_to_date",
+    ReplicaStatus.HEALTHY: "healthy",
+    ReplicaStatus.ROLLED_OUT: "rolled_out",
+    ReplicaStatus.PENDING: "pending",
+    ReplicaStatus.BACKING_OFF: "backing_off",
+    ReplicaStatus.FAILED: "failed",
+    ReplicaStatus.FINISHED: "finished",
+    ReplicaStatus.CANARY: "canaries",
+    ReplicaStatus.HEALTHY_CANARY: "healthy_canaries",
 }
 
 
@@ -158,7 +158,7 @@ def write_job(out: pb.JobStatus, job: Job) -> None:
         out.groups.add(name=group.name, version=rollout.version, needs_promotion=rollout.gated)
 
 
-def write_census(out: pb.JobStatus, groups: Sequence[GroupCensus]) -> None:
+def write_group_statuses(out: pb.JobStatus, groups: Sequence[GroupStatus]) -> None:
     for status, group in zip(out.groups, groups, strict=True):
         counts = {field: group.counts[mark] for mark, field in _COUNTS.items()}
         status.counts.CopyFrom(pb.ReplicaCounts(desired=group.desired, **counts))

@@ -4,19 +4,19 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 
-from schedsvc.engine.collector import Collector
-from schedsvc.engine.controller import Controller
+from schedsvc.core.controller import Controller
+from schedsvc.core.controllers.heartbeats import Heartbeats
+from schedsvc.core.controllers.jobs import Jobs
+from schedsvc.core.controllers.pending import Overdue, PendingQueue
+from schedsvc.core.controllers.reservations import Nominations, Reservations
+from schedsvc.core.controllers.retention import Retention
+from schedsvc.core.facts.inferred_devices import Guesses
+from schedsvc.core.options import EngineOptions
+from schedsvc.core.write import Write
 from schedsvc.engine.extensions import installed_rules
-from schedsvc.engine.guesses import Guesses
-from schedsvc.engine.heartbeats import Heartbeats
-from schedsvc.engine.jobs import Jobs
+from schedsvc.engine.gc_tuning import Collector
 from schedsvc.engine.journal import Journal
 from schedsvc.engine.leadership import Leadership
-from schedsvc.engine.options import EngineOptions
-from schedsvc.engine.pending import Overdue, PendingQueue
-from schedsvc.engine.retention import Retention
-from schedsvc.engine.upkeep import Promises, Reservations
-from schedsvc.engine.write import Write
 from schedsvc.engine.writer import Writer
 from schedsvc.state.cluster import Cluster
 from schedsvc.store import Store
@@ -38,7 +38,7 @@ class Engine:
     def _controllers(self) -> list[Controller]:
         return [
             Guesses(),
-            Promises(self.rules),
+            Nominations(self.rules),
             Reservations(),
             Jobs(self.rules),
             PendingQueue(self.rules, self.options),

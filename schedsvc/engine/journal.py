@@ -12,8 +12,8 @@ from typing import NamedTuple
 import structlog
 
 from schedsvc.codec import stored
+from schedsvc.core.options import EngineOptions
 from schedsvc.engine.feed import Feed
-from schedsvc.engine.options import EngineOptions
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change, edit_of

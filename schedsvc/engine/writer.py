@@ -12,12 +12,12 @@ from contextlib import suppress
 
 import structlog
 
+from schedsvc.core.controller import Controller
+from schedsvc.core.options import EngineOptions
+from schedsvc.core.write import URGENT, Write, check_caller
 from schedsvc.engine import spans
-from schedsvc.engine.controller import Controller
 from schedsvc.engine.journal import Journal, encode_commit
-from schedsvc.engine.options import EngineOptions
 from schedsvc.engine.pacing import drive
-from schedsvc.engine.write import URGENT, Write, check_caller
 from schedsvc.model.base import Steps
 from schedsvc.model.bookkeeping import Manager, Receipt
 from schedsvc.model.errors import InvalidArgumentError, OverloadedError, UnavailableError

@@ -2,6 +2,8 @@
 
 import enum
 
+import msgspec
+
 from schedsvc.model.base import DEFAULT, Record, Value
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
@@ -67,7 +69,7 @@ class Allocation(Record, frozen=True):
     start_ms: int = 0
     acknowledged: int = 0
     """The revision at which its manager first said that it runs, or 0."""
-    promise: str = ""
+    nomination: str = msgspec.field(default="", name="promise")
     """WAITING: the group that it is promoted with. STOPPING: the group that it makes room for."""
     lapse_ms: int | None = None
     evicted: bool = False

@@ -9,7 +9,7 @@ from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Shape
-from schedsvc.placement.cycle import UNFIT, Cycle, summary_of
+from schedsvc.placement.compiled_task import UNFIT, CompiledTask, summary_of
 from schedsvc.placement.plugin import Check
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NODE_NOT_FOUND
@@ -31,13 +31,13 @@ class Verdicts(msgspec.Struct):
 
 def never_fits(cluster: Cluster, rules: Rules, shape: Shape) -> Summary | None:
     """Why a task fits no node even when empty, if so."""
-    cycle = rules.cycle(shape, Horizon.EMPTY)
-    return cycle.summarize(cluster) if cycle.best(cluster) is None else None
+    compiled = rules.compiled(shape, Horizon.EMPTY)
+    return compiled.summarize(cluster) if compiled.best(cluster) is None else None
 
 
 def judge(
     cluster: Cluster,
-    cycle: Cycle,
+    compiled: CompiledTask,
     extra: tuple[Check, ...],
     names: Sequence[str] | None,
     max_fits: int = 0,
@@ -45,8 +45,8 @@ def judge(
 ) -> Verdicts:
     """Judge the named nodes, which are distinct and sorted, or all of them."""
     if names is not None and len(names) <= _MAX_SCALAR_NODES:
-        return _judge_each(cluster, cycle, extra, names, max_fits)
-    ratings, table = cycle.ranking(cluster, extra), cluster.table()
+        return _judge_each(cluster, compiled, extra, names, max_fits)
+    ratings, table = compiled.ranking(cluster, extra), cluster.table()
     among = None if names is None else table.named(names)
     unknown = [name for name in names or () if name not in table.rows]
     fits = ratings > UNFIT if among is None else (ratings > UNFIT) & among
@@ -57,7 +57,7 @@ def judge(
     verdicts = Verdicts(feasible, None, [(table.names[r], ratings.item(r)) for r in top], [])
     asked = len(table) if names is None else len(names)
     if len(rows) < asked:
-        failures = cycle.failures(cluster, extra, among)
+        failures = compiled.failures(cluster, extra, among)
         counts = [(rejection, int(np.count_nonzero(mask))) for rejection, mask in failures]
         verdicts.summary = summary_of(asked, counts + [(NODE_NOT_FOUND, 1)] * len(unknown))
         if max_rejections:
@@ -68,11 +68,15 @@ def judge(
 
 
 def _judge_each(
-    cluster: Cluster, cycle: Cycle, extra: tuple[Check, ...], names: Sequence[str], max_fits: int
+    cluster: Cluster,
+    compiled: CompiledTask,
+    extra: tuple[Check, ...],
+    names: Sequence[str],
+    max_fits: int,
 ) -> Verdicts:
     verdicts, counts = Verdicts([], None, [], []), []
     for name in names:
-        if rejection := _reject(cluster, cycle, extra, name):
+        if rejection := _reject(cluster, compiled, extra, name):
             verdicts.rejected.append(name)
             counts.append((rejection, 1))
         else:
@@ -80,31 +84,35 @@ def _judge_each(
     if counts:
         verdicts.summary = summary_of(len(names), counts)
     if max_fits:
-        rated = [(name, cycle.rate(cluster, cluster.nodes[name])) for name in verdicts.feasible]
+        rated = [(name, compiled.rate(cluster, cluster.nodes[name])) for name in verdicts.feasible]
         verdicts.best = sorted(rated, key=lambda each: -each[1])[:max_fits]
     return verdicts
 
 
 def _reject(
-    cluster: Cluster, cycle: Cycle, extra: tuple[Check, ...], name: str
+    cluster: Cluster, compiled: CompiledTask, extra: tuple[Check, ...], name: str
 ) -> Rejection | None:
     node = cluster.nodes.get(name)
-    return NODE_NOT_FOUND if node is None else cycle.reject(cluster, node, extra)
+    return NODE_NOT_FOUND if node is None else compiled.reject(cluster, node, extra)
 
 
-def devices_on(cluster: Cluster, cycle: Cycle, name: str) -> tuple[DeviceGrant, ...]:
+def devices_on(cluster: Cluster, compiled: CompiledTask, name: str) -> tuple[DeviceGrant, ...]:
     """What the task would get on a node that fits."""
-    grants = cycle.fit(cluster, cluster.nodes[name])
+    grants = compiled.fit(cluster, cluster.nodes[name])
     return () if isinstance(grants, Rejection) else grants
 
 
 def nearest_misses(
-    cluster: Cluster, cycle: Cycle, extra: tuple[Check, ...], names: Sequence[str], limit: int
+    cluster: Cluster,
+    compiled: CompiledTask,
+    extra: tuple[Check, ...],
+    names: Sequence[str],
+    limit: int,
 ) -> Steps[list[tuple[str, Rejection]]]:
     """Causes that can be mended come first, and of those the smallest shortfalls."""
     misses = []
     for name in names:
-        if rejection := _reject(cluster, cycle, extra, name):
+        if rejection := _reject(cluster, compiled, extra, name):
             misses.append((name, rejection))
         yield
     return sorted(misses, key=lambda miss: (_distance(miss[1]), miss[0]))[:limit]

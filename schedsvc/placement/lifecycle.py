@@ -33,7 +33,11 @@ def take_pending(draft: Draft, task: Task, manager: str) -> PendingTask | None:
 
 
 def stop(
-    draft: Draft, allocation: Allocation, message: str = "", evict: bool = False, promise: str = ""
+    draft: Draft,
+    allocation: Allocation,
+    message: str = "",
+    evict: bool = False,
+    nomination: str = "",
 ) -> Allocation:
     """Tell an allocation to stop. One that cannot have been launched ends at once."""
     if allocation.state in NOT_LAUNCHED:
@@ -41,7 +45,7 @@ def stop(
         return end(draft, allocation, reason, message)
     if allocation.state is not State.STOPPING:
         return draft.put(
-            allocation, state=State.STOPPING, evicted=evict, promise=promise, message=message
+            allocation, state=State.STOPPING, evicted=evict, nomination=nomination, message=message
         )
     if allocation.evicted and not evict:
         return draft.put(allocation, evicted=False, message=message)  # No longer refusable.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from schedsvc.model.task import Shape
-from schedsvc.placement.cycle import Cycle
+from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.devices import devices
 from schedsvc.placement.plugin import Plugin, Scorer
 from schedsvc.placement.plugins.availability import Availability
@@ -54,12 +54,12 @@ class Rules:
             known = ", ".join(sorted(self.policies))
             raise ValueError(f"unknown node policy {default_policy!r}; there are {known}")
         self._default = self.policies[default_policy]
-        self.cycle = lru_cache(_MAX_COMPILED_SHAPES)(self._compile)
+        self.compiled = lru_cache(_MAX_COMPILED_SHAPES)(self._compile)
         """The cycle of a shape at a horizon."""
 
-    def _compile(self, shape: Shape, horizon: Horizon) -> Cycle:
+    def _compile(self, shape: Shape, horizon: Horizon) -> CompiledTask:
         # A stored task may name a policy that has since been uninstalled.
         scorers = (self.policies.get(shape.node_policy, self._default), *_PREFERENCES)
         checks = [check for plugin in self._plugins if (check := plugin(shape, horizon))]
         scores = [score for scorer in scorers if (score := scorer(shape, horizon))]
-        return Cycle(shape, horizon, checks, scores)
+        return CompiledTask(shape, horizon, checks, scores)

@@ -42,12 +42,12 @@ def place(
     assignment: Assignment,
     manager: str,
     state: State = State.ASSIGNED,
-    promise: str = "",
+    nomination: str = "",
     lapse_ms: int | None = None,
 ) -> Allocation | Rejection:
     """Check one assignment against the draft, and add it. A rejection leaves the draft as it was.
 
-    WAITING work needs a `promise`, the same for its whole group.
+    WAITING work needs a `nomination`, the same for its whole group.
     """
     cluster, task, terms = draft.cluster, assignment.task, assignment.terms
     grants = _admit(draft, rules, assignment, state)
@@ -67,7 +67,7 @@ def place(
             terms,
             manager,
             draft.now_ms,
-            promise=promise,
+            nomination=nomination,
             lapse_ms=lapse_ms,
             declined_on=pending.declined_on if pending else (),
             revision=cluster.revision,
@@ -94,9 +94,9 @@ def _admit(
         return rejection
     if assignment.devices and not (shape.devices or shape.claims):
         return UNWANTED_DEVICES
-    cycle = rules.cycle(shape, Horizon.LATER if state is State.WAITING else Horizon.NOW)
+    compiled = rules.compiled(shape, Horizon.LATER if state is State.WAITING else Horizon.NOW)
     holds = hold_checks(cluster, assignment.workload, terms, draft.now_ms)
-    grants = cycle.fit(cluster, node, assignment.devices, holds)
+    grants = compiled.fit(cluster, node, assignment.devices, holds)
     if isinstance(grants, Rejection) or not (cluster.queues and is_bounded(cluster, terms)):
         return grants
     return over_quota(cluster, terms, quota_charge(cluster, shape, grants)) or grants
@@ -132,15 +132,15 @@ def apply_group(
         states = [State.RESERVED]
     else:
         states = [State.ASSIGNED, State.WAITING] if stops or group.may_wait else [State.ASSIGNED]
-    promise, stopped = draft.next_id(), draft.trial() if stops else draft
+    nomination, stopped = draft.next_id(), draft.trial() if stops else draft
     for index, operation in enumerate(group.operations if stops else ()):
         if isinstance(operation, Stop):
-            if rejection := _stop(stopped, operation, manager, promise):
+            if rejection := _stop(stopped, operation, manager, nomination):
                 return Refusal(index, rejection)
             yield
     for state in states:
-        trial, own_promise = stopped.trial(), promise if state is State.WAITING else ""
-        result = yield from _place_all(trial, rules, group, manager, state, own_promise)
+        trial, own_nomination = stopped.trial(), nomination if state is State.WAITING else ""
+        result = yield from _place_all(trial, rules, group, manager, state, own_nomination)
         if not isinstance(result, Refusal):
             stopped.adopt(trial)
             if stops:
@@ -150,13 +150,13 @@ def apply_group(
 
 
 def _place_all(
-    trial: Draft, rules: Rules, group: Group, manager: str, state: State, promise: str
+    trial: Draft, rules: Rules, group: Group, manager: str, state: State, nomination: str
 ) -> Steps[list[Allocation] | Refusal]:
     lapse_ms = None if group.reserve_ms is None else trial.now_ms + group.reserve_ms
     placed = []
     for index, operation in enumerate(group.operations):
         if isinstance(operation, Assignment):
-            result = place(trial, rules, operation, manager, state, promise, lapse_ms)
+            result = place(trial, rules, operation, manager, state, nomination, lapse_ms)
             if isinstance(result, Rejection):
                 return Refusal(index, result)
             placed.append(result)
@@ -164,7 +164,7 @@ def _place_all(
     return placed
 
 
-def _stop(draft: Draft, stop: Stop, manager: str, promise: str) -> Rejection | None:
+def _stop(draft: Draft, stop: Stop, manager: str, nomination: str) -> Rejection | None:
     allocation = draft.cluster.allocations.get(stop.allocation_id)
     if allocation is None:
         # One that has already left is what the plan wanted.
@@ -174,7 +174,7 @@ def _stop(draft: Draft, stop: Stop, manager: str, promise: str) -> Rejection | N
         return NOT_PREEMPTIBLE.because(allocation.id)
     if not stop.evict and allocation.manager != manager:
         return NOT_OWNER.because(allocation.id)
-    lifecycle.stop(draft, allocation, stop.message, stop.evict, promise)
+    lifecycle.stop(draft, allocation, stop.message, stop.evict, nomination)
     return None
 
 

@@ -13,7 +13,7 @@ from schedsvc.placement.verify import NAME_TAKEN
 from schedsvc.planning import topology
 from schedsvc.planning.gangs import Kind, kinds_of, place_together
 from schedsvc.planning.placer import Placer
-from schedsvc.planning.victims.eviction import Eviction, NoRoom, Rights
+from schedsvc.planning.preemption.eviction import Eviction, NoRoom, PreemptionOptions
 from schedsvc.planning.work import Failure, Work
 from schedsvc.state.draft import Draft
 
@@ -38,7 +38,7 @@ class Attempt:
         self._surroundings: list[Placer] = []
         self._misfits: dict[Shape, Summary] = {}
 
-    def place_minimum(self, rights: Rights | None) -> Steps[Failure | None]:
+    def place_minimum(self, rights: PreemptionOptions | None) -> Steps[Failure | None]:
         """With rights it may evict. On a failure the draft is as it was."""
         work = self.work
         if work.needed > len(work.members):
@@ -61,7 +61,7 @@ class Attempt:
         self._list_extras()
         return None
 
-    def _may_evict(self, reason: Summary, rights: Rights) -> bool:
+    def _may_evict(self, reason: Summary, rights: PreemptionOptions) -> bool:
         """The reason of a workload with a topology speaks of one domain only."""
         work = self.work
         could_help = reason.remedy is Remedy.EVICTION or bool(work.topology and reason.nodes)
@@ -69,7 +69,7 @@ class Attempt:
             could_help &= bool(self._draft.cluster.stopping) and not rights.can_stay_pending
         return could_help and work.needed > 0
 
-    def _evict(self, reason: Summary, rights: Rights) -> Steps[Failure | None]:
+    def _evict(self, reason: Summary, rights: PreemptionOptions) -> Steps[Failure | None]:
         result = yield from Eviction(self._draft, self._placer, self.work, rights).make_room()
         if isinstance(result, NoRoom):
             finding = None if self.work.terms.never_preempts else result.finding
@@ -77,7 +77,7 @@ class Attempt:
         self.placed += result.placed
         self.evicted += result.evicted
         # Extras must not start before the minimum does.
-        self._placer = self._placer.waiting(result.placed[0].promise)
+        self._placer = self._placer.waiting(result.placed[0].nomination)
         return None
 
     def _place_together(self, needed: int) -> Steps[list[Allocation] | Summary]:

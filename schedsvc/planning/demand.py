@@ -85,9 +85,9 @@ def _price(cluster: Cluster, shape: Shape) -> _Price:
 
 def _work_out(cluster: Cluster, shape: Shape) -> _Price:
     """A share of a device costs what it would on the node that suits the task best."""
-    cycle = _BUILT_IN.cycle(shape, Horizon.EMPTY)
-    node = cycle.best(cluster)
-    grants = cycle.fit(cluster, node) if node else None
+    compiled = _BUILT_IN.compiled(shape, Horizon.EMPTY)
+    node = compiled.best(cluster)
+    grants = compiled.fit(cluster, node) if node else None
     if grants is None or isinstance(grants, Rejection):
         return {}, {}
     costs: dict[str, Counter[str]] = {"": Counter(dict(shape.resources))}

@@ -15,8 +15,8 @@ from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.task import Shape
-from schedsvc.placement.cycle import UNFIT
-from schedsvc.planning import room
+from schedsvc.placement.compiled_task import UNFIT
+from schedsvc.planning import capacity_bounds
 from schedsvc.planning.placer import Barred, Placer
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -61,8 +61,10 @@ def kinds_of(draft: Draft, placer: Placer, members: Sequence[Assignment]) -> Ste
 
 def _ease(draft: Draft, placer: Placer, shape: Shape) -> float:
     """How many such tasks the cluster could take if it were empty."""
-    suitable = placer.rules.cycle(shape, Horizon.EMPTY).ranking(draft.cluster) > UNFIT
-    return float(room.roominess(draft.cluster.table(), shape, Horizon.EMPTY)[suitable].sum())
+    suitable = placer.rules.compiled(shape, Horizon.EMPTY).ranking(draft.cluster) > UNFIT
+    return float(
+        capacity_bounds.roominess(draft.cluster.table(), shape, Horizon.EMPTY)[suitable].sum()
+    )
 
 
 def slots_of(draft: Draft, placer: Placer, kind: Kind) -> Ints:
@@ -71,8 +73,8 @@ def slots_of(draft: Draft, placer: Placer, kind: Kind) -> Ints:
     shape, checks = member.task.shape, placer.checks(draft, member)
     # Another member may yet meet its affinity, or even out its spread.
     relaxed = replace(shape, affinity=(), spread=()) if shape.affinity or shape.spread else shape
-    fits = placer.rules.cycle(relaxed, placer.horizon).ranking(draft.cluster, checks) > UNFIT
-    return room.slots(draft.cluster.table(), shape, placer.horizon) * fits
+    fits = placer.rules.compiled(relaxed, placer.horizon).ranking(draft.cluster, checks) > UNFIT
+    return capacity_bounds.slots(draft.cluster.table(), shape, placer.horizon) * fits
 
 
 def could_fit(draft: Draft, placer: Placer, kinds: Sequence[Kind], needed: int) -> Steps[bool]:
@@ -88,12 +90,14 @@ def could_fit(draft: Draft, placer: Placer, kinds: Sequence[Kind], needed: int) 
 def _totals_suffice(
     draft: Draft, placer: Placer, kinds: Sequence[Kind], needed: int, usable: Mask
 ) -> bool:
-    sizes = [(dict(room.size_of(kind[0].task.shape)), len(kind)) for kind in kinds]
+    sizes = [(dict(capacity_bounds.size_of(kind[0].task.shape)), len(kind)) for kind in kinds]
     for name in {name for size, _ in sizes for name in size}:
         least, left = 0, needed
         for amount, count in sorted((size.get(name, 0), count) for size, count in sizes):
             least, left = least + amount * min(count, left), max(left - count, 0)
-        if least > sum(room.free(draft.cluster.table(), name, placer.horizon)[usable].tolist()):
+        if least > sum(
+            capacity_bounds.free(draft.cluster.table(), name, placer.horizon)[usable].tolist()
+        ):
             return False
     return True
 

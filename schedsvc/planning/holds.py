@@ -15,13 +15,13 @@ from schedsvc.model.base import Steps
 from schedsvc.model.device import WHOLE
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.workload import Hold, Workload
-from schedsvc.placement.cycle import UNFIT
+from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.rules import Rules
-from schedsvc.planning import room, topology
+from schedsvc.planning import capacity_bounds, topology
 from schedsvc.planning.gangs import Kind, kinds_of, place_together
 from schedsvc.planning.placer import Barred, Placer
+from schedsvc.planning.preemption.node import without
 from schedsvc.planning.shares import Shares
-from schedsvc.planning.victims.node import without
 from schedsvc.planning.work import Failure, Work
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -90,10 +90,12 @@ def drop_useless_hold(draft: Draft, rules: Rules, work: Work, failure: Failure) 
     cluster, hold = draft.cluster, draft.cluster.holds.get(work.name)
     if hold is None or draft.now_ms >= hold.lapse_ms:
         return
-    cycles = [rules.cycle(s, Horizon.EMPTY) for s in {member.task.shape for member in work.members}]
+    compiled_tasks = [
+        rules.compiled(s, Horizon.EMPTY) for s in {member.task.shape for member in work.members}
+    ]
     nodes = map(cluster.nodes.get, hold.nodes)
     suitable = all(
-        node and not all(each.reject(cluster, node) for each in cycles) for node in nodes
+        node and not all(each.reject(cluster, node) for each in compiled_tasks) for node in nodes
     )
     if not (suitable and failure.reason.nodes):
         draft.remove(hold)
@@ -102,8 +104,8 @@ def drop_useless_hold(draft: Draft, rules: Rules, work: Work, failure: Failure) 
 def _suitable(draft: Draft, placer: Placer, kinds: Sequence[Kind]) -> Mask:
     rows = np.zeros(len(draft.cluster.nodes), np.bool_)
     for kind in kinds:
-        cycle = placer.rules.cycle(kind[0].task.shape, Horizon.EMPTY)
-        rows |= cycle.ranking(draft.cluster, placer.within) > UNFIT
+        compiled = placer.rules.compiled(kind[0].task.shape, Horizon.EMPTY)
+        rows |= compiled.ranking(draft.cluster, placer.within) > UNFIT
     return rows
 
 
@@ -113,11 +115,14 @@ def _latest_start(node: NodeState) -> int:
 
 def _is_overtaken(cluster: Cluster, workload: Workload, work: Work, suitable: Mask) -> bool:
     """Whether smaller work has started, since it came, where it could run."""
-    table, size = cluster.table(), room.smallest(member.task.shape for member in work.members)
+    table, size = (
+        cluster.table(),
+        capacity_bounds.smallest(member.task.shape for member in work.members),
+    )
     starts = np.where(suitable, table.column("latest start", _latest_start), -1)
 
     def is_smaller(other: Allocation) -> bool:
-        theirs = dict(room.size_of(other.task.shape))
+        theirs = dict(capacity_bounds.size_of(other.task.shape))
         smaller = any(theirs.get(name, 0) < amount * work.needed for name, amount in size)
         return smaller or _device_share(other) < _asked_share(work)
 
@@ -143,18 +148,24 @@ def _asked_share(work: Work) -> int:
 
 def _emptiest_first(draft: Draft, placer: Placer, kinds: Sequence[Kind]) -> list[int]:
     rows = np.flatnonzero(_suitable(draft, placer, kinds))
-    spare = room.roominess(draft.cluster.table(), kinds[0][0].task.shape, Horizon.LATER)
+    spare = capacity_bounds.roominess(draft.cluster.table(), kinds[0][0].task.shape, Horizon.LATER)
     ordered: list[int] = rows[np.argsort(-spare[rows], kind="stable")].tolist()
     return ordered
 
 
 def _capacity(cluster: Cluster, kinds: Sequence[Kind], rows: list[int]) -> int:
-    slots = (room.slots(cluster.table(), kind[0].task.shape, Horizon.EMPTY) for kind in kinds)
+    slots = (
+        capacity_bounds.slots(cluster.table(), kind[0].task.shape, Horizon.EMPTY) for kind in kinds
+    )
     return sum(min(len(kind), int(n[rows].sum())) for kind, n in zip(kinds, slots, strict=True))
 
 
 def _room_now(cluster: Cluster, kinds: Sequence[Kind], rows: list[int]) -> float:
-    return float(room.roominess(cluster.table(), kinds[0][0].task.shape, Horizon.LATER)[rows].sum())
+    return float(
+        capacity_bounds.roominess(cluster.table(), kinds[0][0].task.shape, Horizon.LATER)[
+            rows
+        ].sum()
+    )
 
 
 def _nodes_to_clear(

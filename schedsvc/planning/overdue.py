@@ -4,7 +4,7 @@ from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Hold
 from schedsvc.placement import lifecycle
-from schedsvc.planning.victims.pool import gang_minimum
+from schedsvc.planning.preemption.pool import gang_minimum
 from schedsvc.planning.workloads import members_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.rejection import Rejection, Summary
-from schedsvc.placement.cycle import Cycle
+from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import missing_queue
@@ -39,40 +39,40 @@ class Placer:
     manager: str
     within: tuple[Check, ...] = ()
     avoided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    promise: str = ""
+    nomination: str = ""
     """If set, tasks are placed as WAITING, in room that is free later."""
 
     @property
     def horizon(self) -> Horizon:
-        return Horizon.LATER if self.promise else Horizon.NOW
+        return Horizon.LATER if self.nomination else Horizon.NOW
 
     def inside(self, *checks: Check) -> "Placer":
-        return Placer(self.rules, self.manager, self.within + checks, self.avoided, self.promise)
+        return Placer(self.rules, self.manager, self.within + checks, self.avoided, self.nomination)
 
     def anywhere(self) -> "Placer":
-        return Placer(self.rules, self.manager, promise=self.promise)
+        return Placer(self.rules, self.manager, nomination=self.nomination)
 
-    def waiting(self, promise: str) -> "Placer":
-        return Placer(self.rules, self.manager, self.within, self.avoided, promise)
+    def waiting(self, nomination: str) -> "Placer":
+        return Placer(self.rules, self.manager, self.within, self.avoided, nomination)
 
-    def cycle(self, member: Assignment) -> Cycle:
-        return self.rules.cycle(member.task.shape, self.horizon)
+    def compiled(self, member: Assignment) -> CompiledTask:
+        return self.rules.compiled(member.task.shape, self.horizon)
 
     def checks(self, draft: Draft, member: Assignment) -> tuple[Check, ...]:
         return self.within + hold_checks(draft.cluster, member.workload, member.terms, draft.now_ms)
 
     def best(self, draft: Draft, member: Assignment) -> str | None:
-        cluster, cycle, checks = draft.cluster, self.cycle(member), self.checks(draft, member)
+        cluster, compiled, checks = draft.cluster, self.compiled(member), self.checks(draft, member)
         node = None
         if self.avoided and (names := self.avoided.get(member.task.key)):
-            node = cycle.best(cluster, (*checks, Barred(cluster.table().named(names))))
-        node = node or cycle.best(cluster, checks)
+            node = compiled.best(cluster, (*checks, Barred(cluster.table().named(names))))
+        node = node or compiled.best(cluster, checks)
         return node.node.name if node else None
 
     def put(self, draft: Draft, member: Assignment, node: str) -> Allocation | Rejection:
         assignment = Assignment(member.task, node, (), member.workload, member.terms)
-        state = State.WAITING if self.promise else State.ASSIGNED
-        return place(draft, self.rules, assignment, self.manager, state, self.promise)
+        state = State.WAITING if self.nomination else State.ASSIGNED
+        return place(draft, self.rules, assignment, self.manager, state, self.nomination)
 
     def place(self, draft: Draft, member: Assignment) -> Allocation | Rejection | None:
         """None if no node fits."""
@@ -85,4 +85,4 @@ class Placer:
         cause = refusal or name_taken(cluster, member.task) or missing_queue(cluster, member.terms)
         if cause:
             return Summary(cause=cause)
-        return self.cycle(member).summarize(cluster, self.checks(draft, member))
+        return self.compiled(member).summarize(cluster, self.checks(draft, member))

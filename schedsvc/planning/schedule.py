@@ -11,7 +11,7 @@ from schedsvc.placement.rules import Rules
 from schedsvc.placement.scorers.waste.arrivals import noting_arrivals
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
-from schedsvc.planning.victims.eviction import Rights
+from schedsvc.planning.preemption.eviction import PreemptionOptions
 from schedsvc.planning.work import Failure, Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -24,7 +24,7 @@ def schedule(
     manager: str,
     preempt: bool = False,
 ) -> Steps[Outcome]:
-    outcome, rights = Outcome(), Rights() if preempt else None
+    outcome, rights = Outcome(), PreemptionOptions() if preempt else None
     for spec in noting_arrivals(draft, workloads):
         if placed := _place_lone_task(draft, rules, spec, manager):
             outcome.placed.append(placed)
@@ -46,7 +46,7 @@ def _place_lone_task(
         return None
     task = spec.tasks[0]
     holds = hold_checks(cluster, name, terms, draft.now_ms)
-    node = rules.cycle(task.shape, Horizon.NOW).best(cluster, holds)
+    node = rules.compiled(task.shape, Horizon.NOW).best(cluster, holds)
     if node is None:
         return None
     result = place(draft, rules, Assignment(task, node.node.name, (), name, terms), manager)
@@ -54,7 +54,7 @@ def _place_lone_task(
 
 
 def place_work(
-    draft: Draft, rules: Rules, work: Work, outcome: Outcome, rights: Rights | None
+    draft: Draft, rules: Rules, work: Work, outcome: Outcome, rights: PreemptionOptions | None
 ) -> Steps[None]:
     attempt = Attempt(draft, rules, work)
     yield from conclude(attempt, (yield from attempt.place_minimum(rights)), outcome)

@@ -1,7 +1,7 @@
 """Bounds the calls in progress. Each kind has its own slots, so one cannot starve another."""
 
 from schedsvc.model.errors import OverloadedError
-from schedsvc.server.backlog import Backlog
+from schedsvc.server.load_shedding import LoadShedder
 from schedsvc.server.methods import Method
 from schedsvc.server.settings import Settings
 
@@ -32,7 +32,7 @@ class Admission:
     """All the slots of a server."""
 
     def __init__(self, settings: Settings) -> None:
-        self.backlog = Backlog()
+        self.shedder = LoadShedder()
         self.calls = Slots("calls", settings.max_calls, 100)
         self.reports = Slots("reports", settings.max_reports, 100)
         self.streams = Slots("streams", settings.max_streams, 500)

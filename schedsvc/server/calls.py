@@ -98,13 +98,13 @@ class Calls:
     def _guarded(self, method: Method) -> Handler:
         slots = self._admission.slots_for(method)
         authenticator = None if method.public else self._authenticator
-        backlog = None if method.urgent else self._admission.backlog
+        shedder = None if method.urgent else self._admission.shedder
 
         async def handle(data: Any, context: Any) -> bytes | None:
             logs.current_call.set(context)
             try:
-                if backlog:
-                    backlog.check()
+                if shedder:
+                    shedder.check()
                 manager = authenticator.authorize(method, context) if authenticator else ""
                 slots.take()
                 try:

@@ -7,8 +7,8 @@ from typing import Any
 
 import structlog
 
+from schedsvc.core.options import EngineOptions
 from schedsvc.engine.engine import Engine
-from schedsvc.engine.options import EngineOptions
 from schedsvc.model.errors import FailedPreconditionError
 from schedsvc.server.address import TcpAddress
 from schedsvc.server.errors import StartupError

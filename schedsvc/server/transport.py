@@ -30,7 +30,7 @@ _OPTIONS = (
     # Otherwise two servers share a port, and each gets some of the calls.
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # Past these gRPC cancels waiting calls, which no client retries. `Backlog` acts long before.
+    # Past these gRPC cancels waiting calls, which no client retries. We shed long before.
     ("grpc.server.max_pending_requests", MAX_CALLS_IN_LINE),
     ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS_IN_LINE),
     ("grpc.server_max_unrequested_time_in_server", 3600),
@@ -75,7 +75,7 @@ class Transport:
         """Takes the addresses, or raises StartupError."""
         settings = self._settings
         self.address = self._bind(settings.listen, self._tls.credentials if self._tls else None)
-        self.admission.backlog.bind(self._servers[0])
+        self.admission.shedder.bind(self._servers[0])
         if settings.health_listen:
             self.health_address = self._bind(settings.health_listen, None)
         if not self.address.is_local and not (settings.authenticates and self._tls):
@@ -93,7 +93,7 @@ class Transport:
             self._add(server, self.health)
             await server.start()
         self._started = True
-        await self.admission.backlog.connect()
+        await self.admission.shedder.connect()
         if self._authenticator or self._tls:
             self._reloader = asyncio.create_task(self._follow_credentials())
 
@@ -106,7 +106,7 @@ class Transport:
             for server in self._servers:
                 await server.start()  # gRPC never closes the port of a server that has not run.
         self.health.set_ready(False)
-        await self.admission.backlog.close()
+        await self.admission.shedder.close()
         await asyncio.sleep(0)  # Those who watch health hear of it before their streams end.
         self.calls.close("the server is shutting down")
         stopping = asyncio.gather(*(s.stop(_ENDLESS_GRACE_SECONDS) for s in self._servers))

@@ -72,7 +72,7 @@ class _Recount:
         self.on_node: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)
         self.footprints: defaultdict[str, list[Footprint]] = defaultdict(list)
         fields = (
-            "names members claim_users promises reserved stopping queue_use pending_by_workload "
+            "names members claim_users nominations reserved stopping queue_use pending_by_workload "
             "pending_shapes held_nodes residents shapes_by_tag repelling_terms replica_names"
         )
         self.indexes: dict[str, dict[Any, Any]] = {f: defaultdict(dict) for f in fields.split()}
@@ -88,7 +88,7 @@ class _Recount:
         for key in shape.claim_keys:
             indexes["claim_users"][key][allocation.id] = allocation
         if allocation.state is State.WAITING:
-            indexes["promises"][allocation.promise][allocation.id] = allocation
+            indexes["nominations"][allocation.nomination][allocation.id] = allocation
         elif allocation.state in (State.RESERVED, State.STOPPING):
             indexes[allocation.state.name.lower()][allocation.id] = allocation
         counts, place = indexes["residents"][shape], (allocation.node, PRESENCE[allocation.state])

@@ -69,7 +69,7 @@ class Cluster(msgspec.Struct, eq=False):
     members: "Index[str, str, Allocation]" = EMPTY
     """By workload."""
     claim_users: "Index[str, str, Allocation]" = EMPTY
-    promises: "Index[str, str, Allocation]" = EMPTY
+    nominations: "Index[str, str, Allocation]" = EMPTY
     """WAITING allocations, by the group that they are promoted with."""
     reserved: "Map[str, Allocation]" = EMPTY
     stopping: "Map[str, Allocation]" = EMPTY
@@ -89,9 +89,15 @@ class Cluster(msgspec.Struct, eq=False):
     trail: Trail = ("", None, 0)
     table_cache: NodeTable = msgspec.field(default_factory=NodeTable)
 
-    def fork(self) -> "Cluster":
-        """An independent state, in O(1). Neither side sees what the other then does."""
-        return copy.copy(self)
+    def fork(self, table: NodeTable | None = None) -> "Cluster":
+        """An independent state, in O(1). Neither side sees what the other then does.
+
+        It shares this state's table, unless its owner brings one of its own.
+        """
+        fork = copy.copy(self)
+        if table is not None:
+            fork.table_cache = table
+        return fork
 
     def table(self) -> NodeTable:
         """This state's nodes as columns. Valid until any fork changes or asks for the table."""

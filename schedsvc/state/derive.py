@@ -142,7 +142,7 @@ def _index(
 
 def _index_state(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
     if allocation.state is State.WAITING:
-        cluster.promises = _index(cluster.promises, allocation.promise, allocation, sign)
+        cluster.nominations = _index(cluster.nominations, allocation.nomination, allocation, sign)
         return
     field = "reserved" if allocation.state is State.RESERVED else "stopping"
     index = getattr(cluster, field)

@@ -52,7 +52,7 @@ def _names_between(one: Trail | None, other: Trail | None) -> set[str] | None:
     return None if one is None else names
 
 
-class Journal:
+class DirtyRows:
     """Which rows changed when."""
 
     def __init__(self, size: int) -> None:
@@ -176,7 +176,7 @@ class NodeTable:
         self.names = [state.node.name for state in states]
         self.rows = {name: row for row, name in enumerate(self.names)}
         self.views: OrderedDict[Hashable, View] = OrderedDict()
-        self.changes, self.node_changes = Journal(len(states)), Journal(len(states))
+        self.changes, self.node_changes = DirtyRows(len(states)), DirtyRows(len(states))
         self._max_views = min(_MAX_VIEWS, 64 + _MAX_VIEW_CELLS // max(len(states), 1))
 
     def __len__(self) -> int:

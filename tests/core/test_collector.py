@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from schedsvc.engine.collector import Collector
+from schedsvc.engine.gc_tuning import Collector
 from schedsvc.model.base import finish
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft

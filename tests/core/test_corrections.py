@@ -2,7 +2,7 @@
 
 import pytest
 
-from schedsvc.engine.heartbeats import Heartbeats
+from schedsvc.core.controllers.heartbeats import Heartbeats
 from schedsvc.model.base import finish
 from schedsvc.model.node import Node
 from schedsvc.state.cluster import Cluster

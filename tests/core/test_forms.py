@@ -11,7 +11,7 @@ from schedsvc.model.base import finish
 from schedsvc.model.node import Namespace, Node, Taint, TaintEffect
 from schedsvc.model.selector import Operator, Requirement, Selector
 from schedsvc.model.task import AffinityTerm, HostPort, NodeTerm, Shape, Spread, Task, Toleration
-from schedsvc.placement.cycle import UNFIT
+from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.rules import Rules
 from schedsvc.state import table
 from schedsvc.state.audit import audit
@@ -121,7 +121,7 @@ def test_both_forms_agree_on_every_fork(seed, monkeypatch):
             forks = [*forks[-3:], draft.trial()]
         dice.change(draft, shapes)
         for shape in dice.sample(shapes, 3):
-            assert_forms_agree(draft.cluster, rules.cycle(shape, dice.choice(list(Horizon))))
+            assert_forms_agree(draft.cluster, rules.compiled(shape, dice.choice(list(Horizon))))
     for draft in forks:
         assert finish(audit(draft.cluster)).drift == []
 

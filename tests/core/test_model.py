@@ -151,7 +151,7 @@ class Service(RuleBasedStateMachine):
     def restart(self):
         self.server.restart()
 
-    def settle_promises(self, actual):
+    def settle_nominations(self, actual):
         """A promise is kept as soon as it can be, and is withdrawn only if it cannot be."""
         waiting = {key: each for key, each in self.model.work.items() if each.state == WAITING}
         for key, work in waiting.items():
@@ -171,7 +171,7 @@ class Service(RuleBasedStateMachine):
     @invariant()
     def the_service_agrees_with_the_model(self):
         actual = {each.id: each for each in self.client.list_allocations()}
-        self.settle_promises(actual)
+        self.settle_nominations(actual)
         assert {key: (each.node, cards_of(each), each.state) for key, each in actual.items()} == {
             key: (each.node, each.cards, each.state) for key, each in self.model.work.items()
         }

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from schedsvc.engine.write import Write
+from schedsvc.core.write import Write
 from schedsvc.v1.common_pb2 import Selector
 from schedsvc.v1.device_pb2 import Claim, DeviceRequest
 from schedsvc.v1.task_pb2 import AffinityTerm, HostPort

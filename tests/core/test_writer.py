@@ -2,9 +2,9 @@ import asyncio
 import time
 from types import SimpleNamespace
 
-from schedsvc.engine.controller import Controller
-from schedsvc.engine.options import EngineOptions
-from schedsvc.engine.write import Write
+from schedsvc.core.controller import Controller
+from schedsvc.core.options import EngineOptions
+from schedsvc.core.write import Write
 from schedsvc.engine.writer import Writer
 from schedsvc.state.cluster import Cluster
 

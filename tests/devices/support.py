@@ -54,9 +54,9 @@ class Fleet:
 
     def place(self, shape, on="n", named=(), state=State.ASSIGNED):
         task = Task(self.draft.next_id(), shape)
-        promise = "p" if state is State.WAITING else ""
+        nomination = "p" if state is State.WAITING else ""
         assignment = Assignment(task, on, tuple(named))
-        return place(self.draft, self.rules, assignment, "default", state, promise)
+        return place(self.draft, self.rules, assignment, "default", state, nomination)
 
     def record(self, grants, on="n", state=State.RUNNING):
         name = self.draft.next_id()
@@ -66,7 +66,7 @@ class Fleet:
         return lifecycle.stop(self.draft, allocation)
 
     def reject(self, shape, on="n", horizon=Horizon.NOW):
-        return self.rules.cycle(shape, horizon).reject(self.cluster, self.cluster.nodes[on])
+        return self.rules.compiled(shape, horizon).reject(self.cluster, self.cluster.nodes[on])
 
     def audit(self):
         return finish(audit(self.cluster))

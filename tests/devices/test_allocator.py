@@ -187,7 +187,7 @@ def test_a_selector_that_fails_is_a_reason_and_never_a_match():
 
 def test_a_class_is_looked_up_afresh():
     fleet, shape = Fleet(node("n", gpus(1))), asking(DeviceRequest("r", device_class="gpu"))
-    cycle = fleet.rules.cycle(shape, Horizon.NOW)
+    cycle = fleet.rules.compiled(shape, Horizon.NOW)
     assert cycle.summarize(fleet.cluster).message == "device class gpu does not exist"
     for driver, fits in ((GPU, True), ("other", False)):
         fleet.draft.put(DeviceClass("gpu", (f'device.driver == "{driver}"',)))
@@ -199,7 +199,7 @@ def test_an_allocated_claim_pins_the_node_and_is_charged_once():
     shape = asking(claims=("c",))
     first, second = fleet.place(shape), fleet.place(shape)
     assert first.devices == second.devices == fleet.cluster.claims["default/c"].devices
-    assert fleet.rules.cycle(shape, Horizon.NOW).candidates(fleet.cluster) == {"n"}
+    assert fleet.rules.compiled(shape, Horizon.NOW).candidates(fleet.cluster) == {"n"}
     assert fleet.reject(shape, on="m").code == "claim_allocated_elsewhere"
     assert (
         fleet.reject(asking(whole(2), claims=("c",)), horizon=Horizon.EMPTY).remedy is Remedy.NONE
@@ -229,7 +229,7 @@ def test_work_on_a_missing_device_closes_its_driver():
     fleet.record(reported_grants(fleet.cluster, "n", asking(whole()), named("gone")))
     for shape in (asking(whole()), asking(whole(name="a"), whole(name="b"))):
         assert fleet.reject(shape).code == "device_missing"
-        assert fleet.rules.cycle(shape, Horizon.NOW).best(fleet.cluster) is None
+        assert fleet.rules.compiled(shape, Horizon.NOW).best(fleet.cluster) is None
         assert fleet.reject(shape, horizon=Horizon.EMPTY) is None
 
 

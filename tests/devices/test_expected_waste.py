@@ -37,7 +37,7 @@ def run(fleet, *shapes):
 def choices(fleet, shape):
     """The node that the default policy picks, and the one that binpack does."""
     both = (shape, replace(shape, node_policy="binpack"))
-    return [fleet.rules.cycle(each, Horizon.NOW).best(fleet.cluster).name for each in both]
+    return [fleet.rules.compiled(each, Horizon.NOW).best(fleet.cluster).name for each in both]
 
 
 def test_a_share_goes_where_it_leaves_a_gap_that_others_can_fill():
@@ -113,7 +113,7 @@ def test_ratings_agree_in_both_forms_and_depend_on_the_ledger_alone(rng):
         fleet.draft.put(some_node(rng, f"n{rng.randrange(6)}"))
         cluster, reloaded = fleet.cluster, Fleet(*fleet.cluster.records())
         for shape in shapes:
-            cycle = fleet.rules.cycle(shape, Horizon.NOW)
+            cycle = fleet.rules.compiled(shape, Horizon.NOW)
             ranking = cycle.ranking(cluster).tolist()
             assert ranking == [
                 -math.inf if cycle.reject(cluster, state) else cycle.rate(cluster, state)

@@ -167,7 +167,7 @@ def brute_force(cluster, shape, residents):
 def test_an_assignment_is_found_exactly_when_one_exists(rng):
     fleet = some_fleet(rng, "n")
     shape = some_task(rng, fleet)
-    cluster, cycle = fleet.cluster, fleet.rules.cycle(shape, Horizon.NOW)
+    cluster, cycle = fleet.cluster, fleet.rules.compiled(shape, Horizon.NOW)
     residents = [grant for each in cluster.allocations.values() for grant in each.devices]
     valid = brute_force(cluster, shape, residents)
     result = cycle.fit(cluster, cluster.nodes["n"])
@@ -197,7 +197,7 @@ def test_all_nodes_at_once_agree_with_one_at_a_time(rng):
     shapes = [some_task(rng, fleet), asking(some_request(rng, "0", nested=True))]
     for _ in range(3):
         for shape, horizon in itertools.product(shapes, Horizon):
-            cluster, cycle = fleet.cluster, fleet.rules.cycle(shape, horizon)
+            cluster, cycle = fleet.cluster, fleet.rules.compiled(shape, horizon)
             failures = cycle.failures(cluster)
             for row, state in enumerate(cluster.table().states):
                 one = cycle.reject(cluster, state)
@@ -241,7 +241,7 @@ def test_a_report_is_never_refused_and_keeps_every_named_device(rng):
     assert grants
     assert not named or {each.key for each in grants} == {each.key for each in named}
 
-    chosen = fleet.rules.cycle(shape, Horizon.NOW).fit(cluster, cluster.nodes["n"])
+    chosen = fleet.rules.compiled(shape, Horizon.NOW).fit(cluster, cluster.nodes["n"])
     if not isinstance(chosen, Rejection):
         as_sent = tuple(
             replace(g, quota_milli=0, startup_step=0, keeps_running=False) for g in chosen

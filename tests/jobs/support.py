@@ -1,4 +1,4 @@
-from schedsvc.engine.options import wall_clock_ms
+from schedsvc.core.options import wall_clock_ms
 from schedsvc.v1 import allocation_pb2
 from schedsvc_client import job, job_group, node, report, task
 from tests.support.loop import wait_until

@@ -3,9 +3,9 @@
 import json
 
 from schedsvc.codec import stored
-from schedsvc.engine import nodes
-from schedsvc.engine.jobs import STEPS_PER_PASS
-from schedsvc.engine.reports import apply_reports
+from schedsvc.core import node_manager
+from schedsvc.core.controllers.jobs import STEPS_PER_PASS
+from schedsvc.core.facts.reports import apply_reports
 from schedsvc.model.allocation import Event, Report, State
 from schedsvc.model.base import DEFAULT
 from schedsvc.model.change import edit_of
@@ -13,7 +13,7 @@ from schedsvc.model.job import GroupSpec, JobSpec, Template, UpdatePolicy
 from schedsvc.model.node import Node
 from schedsvc.model.task import Shape
 from schedsvc.planning.jobs import commands
-from schedsvc.planning.jobs.roster import GroupRoster
+from schedsvc.planning.jobs.replica_index import GroupIndex
 from schedsvc_tools.bench import __main__ as bench
 from tests.jobs.world import World
 
@@ -33,16 +33,16 @@ def report_healthy(world):
 def cost_of_one_health_report(count, monkeypatch):
     """The names that are judged, and the bytes that are stored, for the step that it allows."""
     world, surveyed = World(), []
-    world.commit(lambda draft: nodes.register(draft, Node("n"), DEFAULT))
+    world.commit(lambda draft: node_manager.register(draft, Node("n"), DEFAULT))
     for image in ("old", "new"):
         put(world, count, image)
         world.settle()
         report_healthy(world)
         if image == "old":
             world.settle()
-    survey = GroupRoster.survey
+    survey = GroupIndex.survey
     with monkeypatch.context() as patch:
-        patch.setattr(GroupRoster, "survey", lambda *a: surveyed.append(a) or survey(*a))
+        patch.setattr(GroupIndex, "survey", lambda *a: surveyed.append(a) or survey(*a))
         changes = world.commit(world.jobs.run)
         world.settle()
     assert len(world.cluster.stopping) == 2

@@ -20,8 +20,8 @@ from hypothesis.stateful import (
 )
 from msgspec.structs import replace
 
-from schedsvc.engine import nodes
-from schedsvc.engine.reports import apply_reports
+from schedsvc.core import node_manager
+from schedsvc.core.facts.reports import apply_reports
 from schedsvc.model.allocation import Allocation, Assignment, Event, Report, State
 from schedsvc.model.base import DEFAULT, finish
 from schedsvc.model.errors import FailedPreconditionError
@@ -29,9 +29,9 @@ from schedsvc.model.job import GroupSpec, JobSpec, RolloutState, Template, Updat
 from schedsvc.model.node import Node
 from schedsvc.model.task import Shape, Task, Terms, intern_shape
 from schedsvc.placement import lifecycle
-from schedsvc.planning.jobs import commands, goal, seats
+from schedsvc.planning.jobs import commands, desired, replica_diff
 from schedsvc.planning.jobs.reconcile import settle
-from schedsvc.planning.jobs.roster import Roster
+from schedsvc.planning.jobs.replica_index import ReplicaIndex
 from schedsvc.state.audit import audit
 from tests.jobs.world import World
 
@@ -97,11 +97,11 @@ class Jobs(RuleBasedStateMachine):
 
     def register(self, name, cpu):
         node = Node(name, resources=(("cpu", cpu),), heartbeat_timeout_ms=1000)
-        self.world.commit(lambda draft: nodes.register(draft, node, DEFAULT))
+        self.world.commit(lambda draft: node_manager.register(draft, node, DEFAULT))
 
     def flag(self, name, **flag):
         if name in self.world.cluster.nodes:
-            self.world.commit(lambda draft: nodes.set_flag(draft, [name], DEFAULT, **flag))
+            self.world.commit(lambda draft: node_manager.set_flag(draft, [name], DEFAULT, **flag))
 
     @initialize(
         count=st.integers(1, 5),
@@ -214,7 +214,7 @@ class Jobs(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from(NODES))
     def replace_node(self, name):
-        self.world.commit(lambda draft: nodes.remove_all(draft, [name], DEFAULT))
+        self.world.commit(lambda draft: node_manager.remove_all(draft, [name], DEFAULT))
         self.register(name, self.cpu)
 
     @rule(ms=st.sampled_from([1000, 70_000]))
@@ -262,7 +262,7 @@ class Jobs(RuleBasedStateMachine):
             key
             for key in keys
             for each in after.holders(key, False)
-            if goal.version_of(each.task) == rollout.version and not serves(after, key)
+            if desired.version_of(each.task) == rollout.version and not serves(after, key)
         ]
         if taken_down:
             assert len({*taken_down, *new_and_unhealthy}) <= group.update.max_parallel
@@ -275,11 +275,11 @@ class Jobs(RuleBasedStateMachine):
 
     def check_roster(self):
         """What was kept up to date name by name equals what is built afresh."""
-        world, kept = self.world, self.world.jobs.rosters.get(KEY)
+        world, kept = self.world, self.world.jobs.indexes.get(KEY)
         if kept is None or kept.job is not self.job:
             return
         finish(kept.refresh(world.cluster, world.now_ms))
-        fresh = finish(Roster.build(world.cluster, self.job, world.now_ms))
+        fresh = finish(ReplicaIndex.build(world.cluster, self.job, world.now_ms))
         for name, group in fresh.groups.items():
             assert kept.groups[name].verdicts == group.verdicts
             assert +kept.groups[name].counts == +group.counts
@@ -355,17 +355,19 @@ def test_names_stay_unique_the_budget_holds_and_the_job_converges():
 
 
 def overlook_waiting_holders(monkeypatch):
-    holders = seats.Name.holders
+    holders = replica_diff.ReplicaSlot.holders
     monkeypatch.setattr(
-        seats.Name,
+        replica_diff.ReplicaSlot,
         "holders",
         lambda self, canary: [e for e in holders(self, canary) if e.state is not State.WAITING],
     )
 
 
 def count_one_holder_at_most(monkeypatch):
-    holders = seats.Name.holders
-    monkeypatch.setattr(seats.Name, "holders", lambda self, canary: holders(self, canary)[:1])
+    holders = replica_diff.ReplicaSlot.holders
+    monkeypatch.setattr(
+        replica_diff.ReplicaSlot, "holders", lambda self, canary: holders(self, canary)[:1]
+    )
 
 
 def lose_names_beyond_the_count(monkeypatch):

@@ -1,10 +1,10 @@
 """The engine's own controllers on a bare cluster, run one commit at a time."""
 
 from schedsvc.codec import stored
-from schedsvc.engine.jobs import Jobs
-from schedsvc.engine.options import EngineOptions
-from schedsvc.engine.pending import PendingQueue
-from schedsvc.engine.upkeep import Promises
+from schedsvc.core.controllers.jobs import Jobs
+from schedsvc.core.controllers.pending import PendingQueue
+from schedsvc.core.controllers.reservations import Nominations
+from schedsvc.core.options import EngineOptions
 from schedsvc.model.base import finish
 from schedsvc.placement.rules import Rules
 from schedsvc.state.cluster import Cluster
@@ -20,7 +20,7 @@ class World:
 
     def _start(self):
         self.jobs, self.queue = Jobs(self.rules), PendingQueue(self.rules, EngineOptions())
-        self._controllers = [Promises(self.rules), self.jobs, self.queue]
+        self._controllers = [Nominations(self.rules), self.jobs, self.queue]
         for controller in self._controllers:
             controller.reset(self.cluster, self.now_ms)
 

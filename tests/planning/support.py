@@ -4,12 +4,13 @@ from schedsvc.codec.devices import read_claim
 from schedsvc.codec.nodes import read_node
 from schedsvc.codec.queues import read_queue
 from schedsvc.codec.tasks import TaskReader
-from schedsvc.engine import definitions, nodes
-from schedsvc.engine.options import EngineOptions
-from schedsvc.engine.pending import Overdue, PendingQueue
-from schedsvc.engine.reports import apply_reports
-from schedsvc.engine.simulation import Suppositions, simulate
-from schedsvc.engine.upkeep import Promises
+from schedsvc.core import node_manager
+from schedsvc.core.controllers.pending import Overdue, PendingQueue
+from schedsvc.core.controllers.reservations import Nominations
+from schedsvc.core.facts import definitions
+from schedsvc.core.facts.reports import apply_reports
+from schedsvc.core.options import EngineOptions
+from schedsvc.core.simulation.suppositions import Suppositions, simulate
 from schedsvc.model.allocation import Event, Report, State
 from schedsvc.model.base import DEFAULT, finish
 from schedsvc.placement.rules import Rules
@@ -34,7 +35,7 @@ class World:
         self._reader = TaskReader(self.rules.policies)
         options = EngineOptions(**options)
         self._controllers = [
-            Promises(self.rules),
+            Nominations(self.rules),
             PendingQueue(self.rules, options),
             Overdue(options),
         ]
@@ -78,7 +79,7 @@ class World:
 
     def register(self, machines):
         records = [read_node(each) for each in machines]
-        self.write(lambda draft: nodes.register_all(draft, records, DEFAULT))
+        self.write(lambda draft: node_manager.register_all(draft, records, DEFAULT))
 
     def put_claims(self, claims):
         records = [read_claim(each) for each in claims]

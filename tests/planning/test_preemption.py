@@ -162,7 +162,7 @@ def test_tasks_that_wait_to_be_near_each_other_both_start(site, client):
 def test_a_spent_budget_is_its_own_answer(site, client, monkeypatch):
     client.register_nodes(node("n", cpu=30))
     site.run([lone(f"low{index}", cpu=1) for index in range(30)])
-    monkeypatch.setattr("schedsvc.planning.victims.eviction._STEPS_PER_MEMBER", -19_990)
+    monkeypatch.setattr("schedsvc.planning.preemption.eviction._STEPS_PER_MEMBER", -19_990)
     (unplaced,) = client.schedule(lone("urgent", priority=1, cpu=20), preempt=True).unplaced
     assert unplaced.preemption.code == "search_budget_spent"
     assert unplaced.reason.message == "0/1 nodes fit: 1 insufficient cpu"

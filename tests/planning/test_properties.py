@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from schedsvc.engine.simulation import Suppositions
+from schedsvc.core.simulation.suppositions import Suppositions
 from schedsvc.model.allocation import Assignment, Event, State
 from schedsvc.model.base import DEFAULT
 from schedsvc.model.rejection import Rejection, Remedy

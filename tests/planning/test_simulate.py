@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from schedsvc.engine.simulation import Suppositions, simulate
+from schedsvc.core.simulation.suppositions import Suppositions, simulate
 from schedsvc.model.base import DEFAULT
 from schedsvc.model.bookkeeping import Receipt
 from schedsvc.model.forecast import ArrivalCount, Forecast

@@ -14,7 +14,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_status import rpc_status
 
 from schedsvc.model import errors
-from schedsvc.server import backlog, transport
+from schedsvc.server import load_shedding, transport
 from schedsvc.server.logs import configure_logs
 from schedsvc.v1.allocation_service_pb2 import ReportAllocationsRequest
 from schedsvc.v1.allocation_service_pb2_grpc import AllocationServiceStub
@@ -296,7 +296,7 @@ def test_a_long_slow_line_of_calls_is_shed_while_urgent_calls_pass_it(scripted):
 
 
 def test_a_short_line_is_never_shed_however_slow(scripted, monkeypatch):
-    monkeypatch.setattr(backlog, "MAX_WAIT_MS", 0)
+    monkeypatch.setattr(load_shedding, "MAX_WAIT_MS", 0)
     nodes = NodeServiceStub(scripted().channel)
     with ThreadPoolExecutor(32) as pool:
         assert len(list(pool.map(nodes.GetNode, [GetNodeRequest()] * 600))) == 600

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from schedsvc.engine.options import EngineOptions
+from schedsvc.core.options import EngineOptions
 from schedsvc.model import limits
-from schedsvc.server import admission, backlog, settings, transport
+from schedsvc.server import admission, load_shedding, settings, transport
 from schedsvc.server.credentials import Rights, read_rights
 from schedsvc.server.methods import is_read
 from schedsvc.server.servicers import ServicerOptions
@@ -50,7 +50,7 @@ def test_every_limit_is_listed_with_its_value():
     table = [row for row in rows("settings.md") if len(row) == 4 and row[1][:1].isdigit()]
     fixed = {
         name: value
-        for module in (limits, admission, backlog, settings, transport)
+        for module in (limits, admission, load_shedding, settings, transport)
         for name, value in vars(module).items()
         if name.startswith("MAX_") and name != "MAX_SOCKET_PATH_BYTES"
     }

@@ -1,8 +1,8 @@
 """Whole devices, shares and claims: one mechanism with one allocator.
 
-A request compiles to an `Ask`, and what it would take of one device is a `Seat`. All that a task
-still needs, its unallocated claims included, is a `Demand`, which `Search` meets by backtracking.
-A lone request for a number of devices needs no search, only counting: see `counting`.
+A request compiles to an `Ask`, and what it would take of one device is a `Candidate`. All that a
+task still needs, its unallocated claims included, is a `Demand`, which `DeviceSearch` meets by
+backtracking. A lone request for a number of devices needs no search, only `counting`.
 """
 
 from schedsvc.model.task import Shape

@@ -25,7 +25,7 @@ Uses: TypeAlias = Mapping[DeviceKey, DeviceUse]
 DeviceLists: TypeAlias = tuple[DeviceList, ...]
 
 
-class Seat(msgspec.Struct, frozen=True, gc=False):
+class Candidate(msgspec.Struct, frozen=True, gc=False):
     """A device, with the grant that one request would get of it."""
 
     key: DeviceKey
@@ -104,7 +104,7 @@ class Ask:
                 return result
         return True
 
-    def seat(self, driver: str, device: Device) -> Seat:
+    def candidate(self, driver: str, device: Device) -> Candidate:
         request, share = self.request, self.request.share
         if share is None:
             memory, compute, quota = device.memory_bytes, device.compute_milli, WHOLE
@@ -124,7 +124,7 @@ class Ask:
             request.startup_step,
             request.keeps_running,
         )
-        return Seat((driver, device.id), device, grant)
+        return Candidate((driver, device.id), device, grant)
 
 
 @lru_cache(maxsize=4096)
@@ -135,7 +135,7 @@ def ask_of(request: DeviceRequest, label: str, class_selectors: tuple[str, ...] 
 class Offer(msgspec.Struct, frozen=True, gc=False):
     """What a node's devices, were they all idle, could give to one ask."""
 
-    seats: Mapping[DeviceKey, Seat]
+    candidates: Mapping[DeviceKey, Candidate]
     """The matching devices that are large enough, healthy or not."""
     healthy: int
     of_driver: int
@@ -146,7 +146,7 @@ class Offer(msgspec.Struct, frozen=True, gc=False):
 
 @lru_cache(maxsize=16_384)
 def offer_of(ask: Ask, lists: DeviceLists) -> Offer:
-    seats, of_driver, matching, error = [], 0, 0, ""
+    candidates, of_driver, matching, error = [], 0, 0, ""
     for each in lists:
         if ask.accepts_driver(each.driver):
             of_driver += len(each.devices)
@@ -156,10 +156,12 @@ def offer_of(ask: Ask, lists: DeviceLists) -> Offer:
                     error = error or result
                 elif result:
                     matching += 1
-                    if (seat := ask.seat(each.driver, device)).fits_alone:
-                        seats.append(seat)
-    healthy = sum(not seat.device.unhealthy for seat in seats)
-    return Offer({seat.key: seat for seat in seats}, healthy, of_driver, matching, error)
+                    if (candidate := ask.candidate(each.driver, device)).fits_alone:
+                        candidates.append(candidate)
+    healthy = sum(not candidate.device.unhealthy for candidate in candidates)
+    return Offer(
+        {candidate.key: candidate for candidate in candidates}, healthy, of_driver, matching, error
+    )
 
 
 @lru_cache(maxsize=8192)

@@ -20,7 +20,7 @@ from schedsvc.placement.devices.claims import (
 from schedsvc.placement.devices.demand import Demand
 from schedsvc.placement.devices.named import Named
 from schedsvc.placement.devices.reasons import NAMED_MISMATCH, NAMED_NOT_FOUND
-from schedsvc.placement.devices.verdict import Attempt
+from schedsvc.placement.devices.verdict import DeviceFit
 from schedsvc.placement.plugin import Check, Failures, Score
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -94,17 +94,17 @@ class DeviceCheck(Check):
                 if rejection:
                     yield rejection, verdicts.values == code
 
-    def _attempt(self, cluster: Cluster, node: NodeState, needs: Needs) -> Attempt | Rejection:
+    def _attempt(self, cluster: Cluster, node: NodeState, needs: Needs) -> DeviceFit | Rejection:
         lists, empty = node.node.device_lists, self._horizon is Horizon.EMPTY
         if not needs.held:
-            return Attempt(needs.demand, lists, node.loads[self._horizon].devices, {}, empty)
+            return DeviceFit(needs.demand, lists, node.loads[self._horizon].devices, {}, empty)
         for claim in needs.held:
             if claim.node != node.name:
                 return allocated_elsewhere(claim)
         uses = uses_beside(cluster, node, needs.held, self._horizon)
         if isinstance(uses, Rejection):
             return uses
-        return Attempt(needs.demand, lists, uses, with_claims({}, needs.held), empty)
+        return DeviceFit(needs.demand, lists, uses, with_claims({}, needs.held), empty)
 
 
 def _general_verdict(demand: Demand, horizon: Horizon, node: NodeState) -> Rejection | None:
@@ -116,7 +116,7 @@ def _general_verdict(demand: Demand, horizon: Horizon, node: NodeState) -> Rejec
 def _verdict_of_like_nodes(
     demand: Demand, lists: DeviceLists, uses: frozenset[tuple[DeviceKey, DeviceUse]], empty: bool
 ) -> Rejection | None:
-    rejection = Attempt(demand, lists, dict(uses), {}, empty).rejection()
+    rejection = DeviceFit(demand, lists, dict(uses), {}, empty).rejection()
     return rejection and rejection.general()
 
 

@@ -8,12 +8,12 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from schedsvc.model.device import DeviceUse
-from schedsvc.placement.devices.asks import Seat
+from schedsvc.placement.devices.asks import Candidate
 from schedsvc.placement.plugin import Score
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
 
-DeviceOrder: TypeAlias = Callable[[Seat, DeviceUse], float]
+DeviceOrder: TypeAlias = Callable[[Candidate, DeviceUse], float]
 """The cost of a seat beside what is taken of its device. The cheapest is tried first."""
 
 _MAX_LINKED_SETS = 1000
@@ -27,11 +27,11 @@ class DeviceScore(Score):
     def device_order(self, cluster: Cluster, node: NodeState) -> DeviceOrder: ...
 
 
-def fullest_first(seat: Seat, use: DeviceUse) -> float:
+def fullest_first(candidate: Candidate, use: DeviceUse) -> float:
     return -use.quota_milli - use.grants / 1024
 
 
-def emptiest_first(seat: Seat, use: DeviceUse) -> float:
+def emptiest_first(candidate: Candidate, use: DeviceUse) -> float:
     return use.quota_milli + use.grants / 1024
 
 
@@ -49,28 +49,30 @@ def device_order(
     return fullest_first
 
 
-def best_linked(seats: Sequence[Seat], count: int) -> tuple[int, Sequence[Seat]]:
+def best_linked(candidates: Sequence[Candidate], count: int) -> tuple[int, Sequence[Candidate]]:
     """The set whose links add up highest, with that sum. Of equals, the one that comes first.
 
     A lone whole device is the one whose links would be missed least.
     """
-    if not any(seat.device.link_scores for seat in seats):
-        return 0, seats[:count]
-    if count == 1 and not seats[0].grant.exclusive:
-        return 0, seats[:1]
-    seats = seats[: max(count, _MAX_LINKED_DEVICES)]
+    if not any(candidate.device.link_scores for candidate in candidates):
+        return 0, candidates[:count]
+    if count == 1 and not candidates[0].grant.exclusive:
+        return 0, candidates[:1]
+    candidates = candidates[: max(count, _MAX_LINKED_DEVICES)]
     if count >= _MAX_LINKED_DEVICES:
-        return 0, seats
-    scores = [dict(seat.device.link_scores) for seat in seats]
+        return 0, candidates
+    scores = [dict(candidate.device.link_scores) for candidate in candidates]
     links = tuple(
         tuple(
-            own.get(other.key[1], 0) if other.key[0] == seat.key[0] and other is not seat else 0
-            for other in seats
+            own.get(other.key[1], 0)
+            if other.key[0] == candidate.key[0] and other is not candidate
+            else 0
+            for other in candidates
         )
-        for seat, own in zip(seats, scores, strict=True)
+        for candidate, own in zip(candidates, scores, strict=True)
     )
     total, chosen = _best_set(links, count)
-    return total, [seats[index] for index in chosen]
+    return total, [candidates[index] for index in chosen]
 
 
 @lru_cache(maxsize=1024)

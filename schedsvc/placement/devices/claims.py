@@ -32,8 +32,11 @@ class Needs(NamedTuple):
     def grants(self, picks: Iterable[Pick]) -> tuple[DeviceGrant, ...]:
         """The task's own grants first, then those of its claims."""
         own, claimed = [], self.held_grants
-        for option, seats in picks:
-            grants = [seat.grant for seat in sorted(seats, key=lambda seat: seat.key)]
+        for option, candidates in picks:
+            grants = [
+                candidate.grant
+                for candidate in sorted(candidates, key=lambda candidate: candidate.key)
+            ]
             if option.claim == OWN:
                 own += grants
             else:

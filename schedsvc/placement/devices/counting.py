@@ -8,7 +8,7 @@ import numpy as np
 from schedsvc.model.device import UNUSED, DeviceGrant
 from schedsvc.model.rejection import Rejection, Unit
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import Ask, Seat, Uses, ask_of, closed_drivers, offer_of
+from schedsvc.placement.devices.asks import Ask, Candidate, Uses, ask_of, closed_drivers, offer_of
 from schedsvc.placement.devices.check import DeviceCheck
 from schedsvc.placement.devices.choice import best_linked, device_order
 from schedsvc.placement.devices.columns import device_layout, device_room
@@ -48,39 +48,43 @@ class CountingCheck(DeviceCheck):
         return None
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
-        seats = self._free_seats(node)
-        return seats if isinstance(seats, Rejection) else None
+        candidates = self._free_seats(node)
+        return candidates if isinstance(candidates, Rejection) else None
 
     def passes(self, cluster: Cluster, node: NodeState) -> bool:
         lists, uses = node.node.device_lists, node.loads[self._horizon].devices
         if self._any_health or closed_drivers(lists, uses):
             return self.reject(cluster, node) is None
         missing, shared = self._count, self._share is not None
-        for key, seat in offer_of(self._ask, lists).seats.items():
+        for key, candidate in offer_of(self._ask, lists).candidates.items():
             if (
-                key not in uses or (shared and seat.admits(uses[key]))
-            ) and not seat.device.unhealthy:
+                key not in uses or (shared and candidate.admits(uses[key]))
+            ) and not candidate.device.unhealthy:
                 missing -= 1
                 if not missing:
                     return True
         return False
 
-    def _free_seats(self, node: NodeState) -> list[Seat] | Rejection:
+    def _free_seats(self, node: NodeState) -> list[Candidate] | Rejection:
         lists, uses = node.node.device_lists, node.loads[self._horizon].devices
         offer, count, reasons = offer_of(self._ask, lists), self._count, self._ask.reasons
-        if (present := len(offer.seats)) < count:
+        if (present := len(offer.candidates)) < count:
             return never_fits(self._ask, offer, count).short(count, present)
         if self._share is None:
-            roomy = [seat for key, seat in offer.seats.items() if key not in uses]
+            roomy = [candidate for key, candidate in offer.candidates.items() if key not in uses]
         else:
-            roomy = [seat for key, seat in offer.seats.items() if seat.admits(uses.get(key))]
+            roomy = [
+                candidate
+                for key, candidate in offer.candidates.items()
+                if candidate.admits(uses.get(key))
+            ]
         free = healthy = roomy
         if offer.healthy < present and not self._any_health:
             if offer.healthy < count:
                 return reasons.too_few_healthy.short(count, offer.healthy)
-            free = healthy = [seat for seat in roomy if not seat.device.unhealthy]
+            free = healthy = [candidate for candidate in roomy if not candidate.device.unhealthy]
         if free and (closed := closed_drivers(lists, uses)):
-            free = [seat for seat in healthy if seat.key[0] not in closed]
+            free = [candidate for candidate in healthy if candidate.key[0] not in closed]
         if len(free) >= count:
             return free
         if len(roomy) >= count:
@@ -88,7 +92,7 @@ class CountingCheck(DeviceCheck):
         elif self._share is None:
             reason = reasons.in_use
         else:
-            reason = reasons.in_use.because(_nearest_miss(list(offer.seats.values()), uses))
+            reason = reasons.in_use.because(_nearest_miss(list(offer.candidates.values()), uses))
         return reason.short(count, len(free))
 
     def choose(
@@ -98,22 +102,26 @@ class CountingCheck(DeviceCheck):
         named: tuple[DeviceGrant, ...],
         scores: Sequence[Score],
     ) -> tuple[DeviceGrant, ...] | Rejection:
-        seats, count = self._free_seats(node), self._count
-        if isinstance(seats, Rejection):
-            return seats
+        candidates, count = self._free_seats(node), self._count
+        if isinstance(candidates, Rejection):
+            return candidates
         if named:
             labels = ("", self._ask.label)
             keys = {each.key for each in named if not each.claim and each.request in labels}
-            seats = [seat for seat in seats if seat.key in keys]
-            if not len(named) == len(seats) == count:
+            candidates = [candidate for candidate in candidates if candidate.key in keys]
+            if not len(named) == len(candidates) == count:
                 return super().choose(cluster, node, named, scores)
-        elif len(seats) > count:
+        elif len(candidates) > count:
             if self._share is not None:
                 order = device_order(self._shape.device_policy, scores, cluster, node)
                 uses = node.loads[self._horizon].devices
-                seats.sort(key=lambda seat: order(seat, uses.get(seat.key, UNUSED)))
-            seats = sorted(best_linked(seats, count)[1], key=lambda seat: seat.key)
-        return tuple([seat.grant for seat in seats])
+                candidates.sort(
+                    key=lambda candidate: order(candidate, uses.get(candidate.key, UNUSED))
+                )
+            candidates = sorted(
+                best_linked(candidates, count)[1], key=lambda candidate: candidate.key
+            )
+        return tuple([candidate.grant for candidate in candidates])
 
     def failures(self, cluster: Cluster) -> Failures:
         table, count, reasons = cluster.table(), self._count, self._ask.reasons
@@ -134,11 +142,11 @@ class CountingCheck(DeviceCheck):
             yield reasons.closed, layout.per_node(healthy & (room.values[room.OPEN] != 0)) < count
 
 
-def _nearest_miss(seats: Sequence[Seat], uses: Uses) -> str:
+def _nearest_miss(candidates: Sequence[Candidate], uses: Uses) -> str:
     """What the emptiest of the devices that are too full lacks."""
-    full = [seat for seat in seats if not seat.admits(uses.get(seat.key))]
-    seat = min(full, key=lambda seat: uses[seat.key].quota_milli)
-    device, grant, use = seat.device, seat.grant, uses[seat.key]
+    full = [candidate for candidate in candidates if not candidate.admits(uses.get(candidate.key))]
+    candidate = min(full, key=lambda candidate: uses[candidate.key].quota_milli)
+    device, grant, use = candidate.device, candidate.grant, uses[candidate.key]
     memory, compute = (
         device.memory_bytes - use.memory_bytes,
         device.compute_milli - use.compute_milli,
@@ -173,7 +181,7 @@ class Supply(View):
             (
                 ask.accepts_driver(driver),
                 ask.matches(driver, device) is True,
-                ask.seat(driver, device).fits_alone,
+                ask.candidate(driver, device).fits_alone,
                 not device.unhealthy,
             )
             for driver, device in layout.kinds

@@ -49,6 +49,6 @@ class Named:
 
     def has_taker(self, demand: Demand, key: DeviceKey, lists: DeviceLists) -> bool:
         return any(
-            self.allows(option, key) and key in offer_of(option.ask, lists).seats
+            self.allows(option, key) and key in offer_of(option.ask, lists).candidates
             for option in demand.options
         )

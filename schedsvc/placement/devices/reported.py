@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from schedsvc.model.device import UNUSED, WHOLE, Claim, Device, DeviceClass, DeviceGrant
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices.asks import (
+    Candidate,
     DeviceLists,
-    Seat,
     Uses,
     inventory,
     offer_of,
@@ -19,7 +19,7 @@ from schedsvc.placement.devices.choice import fullest_first
 from schedsvc.placement.devices.claims import Needs, grants_of
 from schedsvc.placement.devices.demand import Demand, Option, class_names, demand_of
 from schedsvc.placement.devices.named import Named
-from schedsvc.placement.devices.search import BudgetSpentError, Pick, Search, Shortfall
+from schedsvc.placement.devices.search import BudgetSpentError, DeviceSearch, Pick, Shortfall
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 
@@ -87,7 +87,7 @@ def _search(
     demand: Demand, lists: DeviceLists, uses: Uses, named: Named | None
 ) -> tuple[Pick, ...] | None:
     for any_health in (False, True):
-        search = Search(
+        search = DeviceSearch(
             demand, lists, uses, any_health=any_health, named=named, order=fullest_first
         )
         with suppress(BudgetSpentError):
@@ -104,33 +104,42 @@ def _make_do(
     for option, *_ in requests:
         request, offer = option.ask.request, offer_of(option.ask, lists)
         needed = request.count or max(offer.matching, 1)
-        seats = [seat for key, seat in offer.seats.items() if seat.admits(uses.get(key))][:needed]
+        candidates = [
+            candidate
+            for key, candidate in offer.candidates.items()
+            if candidate.admits(uses.get(key))
+        ][:needed]
         if 0 in option.steps:
-            uses |= {seat.key: uses.get(seat.key, UNUSED).plus(seat.grant.use) for seat in seats}
-        like = next(iter(offer.seats.values()), None)
+            uses |= {
+                candidate.key: uses.get(candidate.key, UNUSED).plus(candidate.grant.use)
+                for candidate in candidates
+            }
+        like = next(iter(offer.candidates.values()), None)
         driver = like.key[0] if like else request.driver or request.device_class or _UNKNOWN
-        while len(seats) < needed:
+        while len(candidates) < needed:
             placeholders += 1
-            seats.append(
+            candidates.append(
                 _seat(option, driver, f"{_UNKNOWN}-{placeholders}", like.device if like else None)
             )
-        yield option, seats
+        yield option, candidates
 
 
-def _seat(option: Option, driver: str, device_id: str, device: Device | None) -> Seat:
-    seat = option.ask.seat(driver, replace(device, id=device_id) if device else Device(device_id))
+def _seat(option: Option, driver: str, device_id: str, device: Device | None) -> Candidate:
+    candidate = option.ask.candidate(
+        driver, replace(device, id=device_id) if device else Device(device_id)
+    )
     share = option.ask.request.share
     if device is None and share and share.memory_milli:
         # A part of an unknown size: only the whole device is sure to cover it.
-        return replace(seat, grant=replace(seat.grant, exclusive=True))
-    return seat
+        return replace(candidate, grant=replace(candidate.grant, exclusive=True))
+    return candidate
 
 
 def _deal(
     needs: Needs, naming: Named, named: Sequence[DeviceGrant], lists: DeviceLists, uses: Uses
 ) -> tuple[DeviceGrant, ...]:
     """Deals out named devices that do not meet the requests, each to the likeliest one."""
-    dealt: dict[Option, dict[tuple[str, str], Seat]] = {}
+    dealt: dict[Option, dict[tuple[str, str], Candidate]] = {}
     unasked = []
     for grant in dict.fromkeys(named):
         device = inventory(lists).get(grant.key)
@@ -159,7 +168,9 @@ def _deal(
         for options in needs.demand.requests
         if not any(each.ask.accepts_driver(driver) for each in options for driver in drivers)
     ]
-    picks: list[Pick] = [(option, list(seats.values())) for option, seats in dealt.items()]
+    picks: list[Pick] = [
+        (option, list(candidates.values())) for option, candidates in dealt.items()
+    ]
     return (*needs.grants([*picks, *_make_do(unnamed, lists, uses)]), *unasked)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from schedsvc.model.device import UNUSED, DeviceKey, DeviceUse
-from schedsvc.placement.devices.asks import DeviceLists, Seat, Uses, inventory, offer_of
+from schedsvc.placement.devices.asks import Candidate, DeviceLists, Uses, inventory, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder, best_linked
 from schedsvc.placement.devices.demand import Binding, Demand, Option, attribute_value
 from schedsvc.placement.devices.named import Named
@@ -18,7 +18,7 @@ from schedsvc.placement.devices.named import Named
 STEP_BUDGET = 30_000
 """Looks at a device that a search may spend on backtracking."""
 
-Pick: TypeAlias = tuple[Option, Sequence[Seat]]
+Pick: TypeAlias = tuple[Option, Sequence[Candidate]]
 
 
 class BudgetSpentError(Exception):
@@ -53,8 +53,8 @@ def device_kinds(demand: Demand, lists: DeviceLists) -> dict[DeviceKey, Hashable
     """For each device that some option could take, all that the options can see of it."""
     takers: dict[DeviceKey, list[int]] = {}
     for position, option in enumerate(demand.options):
-        for seat in offer_of(option.ask, lists).seats.values():
-            takers.setdefault(seat.key, []).append(position)
+        for candidate in offer_of(option.ask, lists).candidates.values():
+            takers.setdefault(candidate.key, []).append(position)
     numa = any(option.ask.request.same_numa_node for option in demand.options)
     return {
         key: (
@@ -68,7 +68,7 @@ def device_kinds(demand: Demand, lists: DeviceLists) -> dict[DeviceKey, Hashable
     }
 
 
-class Search:
+class DeviceSearch:
     def __init__(
         self,
         demand: Demand,
@@ -131,18 +131,22 @@ class Search:
         # A device on which a selector fails may be one of "all".
         return max(offer.matching + bool(offer.error), 1)
 
-    def _free_seats(self, state: _State, option: Option) -> list[Seat]:
+    def _free_seats(self, state: _State, option: Option) -> list[Candidate]:
         wants_idle = option.ask.request.count is None
         during = [at for at, step in enumerate(self._demand.steps) if step in option.steps]
         free = []
-        for seat in offer_of(option.ask, self._lists).seats.values():
-            if seat.key[0] in self._closed or (seat.device.unhealthy and not self._any_health):
+        for candidate in offer_of(option.ask, self._lists).candidates.values():
+            if candidate.key[0] in self._closed or (
+                candidate.device.unhealthy and not self._any_health
+            ):
                 continue
-            if self._named and not self._named.allows(option, seat.key):
+            if self._named and not self._named.allows(option, candidate.key):
                 continue
-            uses = state.devices[seat.key].uses
-            if all(seat.admits(uses[at]) and not (wants_idle and uses[at].grants) for at in during):
-                free.append(seat)
+            uses = state.devices[candidate.key].uses
+            if all(
+                candidate.admits(uses[at]) and not (wants_idle and uses[at].grants) for at in during
+            ):
+                free.append(candidate)
         return free
 
     def _shortfall(self, state: _State, option: Option) -> Shortfall:
@@ -158,7 +162,7 @@ class Search:
                 return self._shortfall(start, options[0])
             if all(each.ask.request.share is None and 0 in each.steps for each, _ in possible):
                 whole += min(self._needed(option) for option, _ in possible)
-                pool.update(seat.key for _, seats in possible for seat in seats)
+                pool.update(candidate.key for _, candidates in possible for candidate in candidates)
                 if whole > len(pool):
                     return Shortfall(options[0], whole, len(pool))
         return None
@@ -170,65 +174,74 @@ class Search:
             pools = self._pools(state, option, needed)
             if self._order:
                 linked = [best_linked(pool, needed) for pool in pools]
-                for _, seats in sorted(linked, key=lambda pair: -pair[0]):
-                    yield self._after(state, option, seats)
+                for _, candidates in sorted(linked, key=lambda pair: -pair[0]):
+                    yield self._after(state, option, candidates)
             for pool in pools:
-                kinds: dict[_Device, list[Seat]] = {}
-                for seat in pool:
-                    kinds.setdefault(state.devices[seat.key], []).append(seat)
-                for seats in _selections(list(kinds.values()), needed):
-                    yield self._after(state, option, seats)
+                kinds: dict[_Device, list[Candidate]] = {}
+                for candidate in pool:
+                    kinds.setdefault(state.devices[candidate.key], []).append(candidate)
+                for candidates in _selections(list(kinds.values()), needed):
+                    yield self._after(state, option, candidates)
 
-    def _pools(self, state: _State, option: Option, needed: int) -> list[list[Seat]]:
+    def _pools(self, state: _State, option: Option, needed: int) -> list[list[Candidate]]:
         """The free seats, best first, in groups that agree on all that they must."""
-        seats = self._free_seats(state, option)
+        candidates = self._free_seats(state, option)
         if self._order or self._named:
-            seats.sort(key=lambda seat: self._preference(state, option, seat))
+            candidates.sort(key=lambda candidate: self._preference(state, option, candidate))
         one_numa_node = option.ask.request.same_numa_node and needed > 1
-        pools: dict[Hashable, list[Seat]] = {}
-        for seat in seats:
-            values = _values(option, seat)
+        pools: dict[Hashable, list[Candidate]] = {}
+        for candidate in candidates:
+            values = _values(option, candidate)
             if any(v is None or state.bound.get(rule, v) != v for rule, v in values.items()):
                 continue
-            numa_node = seat.device.numa_node if one_numa_node else 0
+            numa_node = candidate.device.numa_node if one_numa_node else 0
             if numa_node is not None:
-                pools.setdefault((numa_node, *values.values()), []).append(seat)
+                pools.setdefault((numa_node, *values.values()), []).append(candidate)
         return [pool for pool in pools.values() if len(pool) >= needed]
 
-    def _preference(self, state: _State, option: Option, seat: Seat) -> tuple[bool, bool, float]:
+    def _preference(
+        self, state: _State, option: Option, candidate: Candidate
+    ) -> tuple[bool, bool, float]:
         """A device that the task holds during other steps costs nothing more, so it comes first."""
-        device = state.devices[seat.key]
+        device = state.devices[candidate.key]
         use = device.uses[self._demand.steps.index(min(option.steps))]
         held_anyway = any(other.grants > use.grants for other in device.uses)
-        return not device.owed, not held_anyway, self._order(seat, use) if self._order else 0.0
+        return not device.owed, not held_anyway, self._order(candidate, use) if self._order else 0.0
 
-    def _after(self, state: _State, option: Option, seats: Sequence[Seat]) -> _State:
+    def _after(self, state: _State, option: Option, candidates: Sequence[Candidate]) -> _State:
         devices = dict(state.devices)
-        for seat in seats:
-            kind, uses, owed = devices[seat.key]
+        for candidate in candidates:
+            kind, uses, owed = devices[candidate.key]
             uses = tuple(
-                use.plus(seat.grant.use) if step in option.steps else use
+                use.plus(candidate.grant.use) if step in option.steps else use
                 for step, use in zip(self._demand.steps, uses, strict=True)
             )
             if self._named:
                 owed = frozenset(each for each in owed if not self._named.answers(option, each))
-            devices[seat.key] = _Device(kind, uses, owed)
-        bound = {**state.bound, **_values(option, seats[0])}
-        return _State(devices, bound, (*state.picks, (option, seats)))
+            devices[candidate.key] = _Device(kind, uses, owed)
+        bound = {**state.bound, **_values(option, candidates[0])}
+        return _State(devices, bound, (*state.picks, (option, candidates)))
 
 
-def _values(option: Option, seat: Seat) -> dict[Binding, Hashable | None]:
-    return {rule: attribute_value(seat.key[0], seat.device, rule[2]) for rule in option.bindings}
+def _values(option: Option, candidate: Candidate) -> dict[Binding, Hashable | None]:
+    return {
+        rule: attribute_value(candidate.key[0], candidate.device, rule[2])
+        for rule in option.bindings
+    }
 
 
-def _selections(kinds: Sequence[Sequence[Seat]], count: int) -> Iterator[list[Seat]]:
+def _selections(kinds: Sequence[Sequence[Candidate]], count: int) -> Iterator[list[Candidate]]:
     """Every way to draw `count` seats from the kinds, most from the first kinds first."""
     taken, start, left = [0] * len(kinds), 0, count
     while True:
         for at in range(start, len(kinds)):
             taken[at] = min(len(kinds[at]), left)
             left -= taken[at]
-        yield [seat for kind, number in zip(kinds, taken, strict=True) for seat in kind[:number]]
+        yield [
+            candidate
+            for kind, number in zip(kinds, taken, strict=True)
+            for candidate in kind[:number]
+        ]
         room = 0
         for at in reversed(range(len(kinds))):
             if taken[at] and room > left:

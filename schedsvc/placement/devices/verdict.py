@@ -11,8 +11,8 @@ from schedsvc.placement.devices.named import Named
 from schedsvc.placement.devices.reasons import BUDGET_SPENT, NAMED_MISMATCH
 from schedsvc.placement.devices.search import (
     BudgetSpentError,
+    DeviceSearch,
     Pick,
-    Search,
     Shortfall,
     device_kinds,
 )
@@ -21,7 +21,7 @@ _MAX_REMEMBERED = 4096
 _verdicts: dict[Hashable, Rejection | None] = {}
 
 
-class Attempt:
+class DeviceFit:
     """One demand on one node. `fixed` is the part of `uses` that the task itself keeps there."""
 
     def __init__(
@@ -60,7 +60,7 @@ class Attempt:
     def _solve(
         self, named: Named | None, order: DeviceOrder | None
     ) -> tuple[Pick, ...] | Rejection:
-        search = partial(Search, self._demand, self._lists, named=named)
+        search = partial(DeviceSearch, self._demand, self._lists, named=named)
         try:
             result = search(
                 self._uses, closed=self._closed, any_health=self._any_health, order=order
@@ -73,7 +73,9 @@ class Attempt:
         """Takes away one obstacle at a time, to see which of them matter."""
 
         def shortfall(uses: Uses, any_health: bool) -> Shortfall | None:
-            search = Search(self._demand, self._lists, uses, any_health=any_health, named=named)
+            search = DeviceSearch(
+                self._demand, self._lists, uses, any_health=any_health, named=named
+            )
             try:
                 result = search.run()
             except BudgetSpentError:

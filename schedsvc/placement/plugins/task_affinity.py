@@ -11,7 +11,13 @@ from schedsvc.model.allocation import Presence
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
 from schedsvc.placement.plugin import Check, Failures
-from schedsvc.placement.tally import Census, Matching, Repelling, Tally, term_matches
+from schedsvc.placement.topology_counts import (
+    CountKey,
+    Matching,
+    Repelling,
+    TopologyCounts,
+    term_matches,
+)
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.maps import EMPTY
@@ -38,63 +44,70 @@ def anti_affinity(shape: Shape, horizon: Horizon) -> Check | None:
     return _AntiAffinity(shape, horizon) if horizon != Horizon.EMPTY else None
 
 
-def repellers(cluster: Cluster, shape: Shape) -> list[Census]:
+def repellers(cluster: Cluster, shape: Shape) -> list[CountKey]:
     """Counts of the work that will stay and that a task may not be near."""
-    return [census for _, census in _AntiAffinity(shape, Horizon.LATER).censuses(cluster)]
+    return [count_key for _, count_key in _AntiAffinity(shape, Horizon.LATER).count_keys(cluster)]
 
 
 class _Affinity(Check):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape = shape
-        self._crowd = Matching(_ATTRACTING[horizon], shape.affinity)
-        self._censuses = [Census(self._crowd, term.topology_key) for term in shape.affinity]
+        self._matcher = Matching(_ATTRACTING[horizon], shape.affinity)
+        self._count_keys = [CountKey(self._matcher, term.topology_key) for term in shape.affinity]
         anyone = Matching(_REPELLING[horizon], shape.affinity)
-        self._with_waiting = [Census(anyone, term.topology_key) for term in shape.affinity]
+        self._with_waiting = [CountKey(anyone, term.topology_key) for term in shape.affinity]
 
-    def _attractions(self, cluster: Cluster) -> list[Tally]:
+    def _attractions(self, cluster: Cluster) -> list[TopologyCounts]:
         """What it must be near. The first task of a group that is drawn to itself has nobody."""
         table = cluster.table()
-        tallies = [census.of(table) for census in self._censuses]
-        if any(each.total for each in tallies) or not self._crowd.includes(cluster, self._shape):
-            return tallies
-        tallies = [census.of(table) for census in self._with_waiting]
-        return tallies if any(each.total for each in tallies) else []
+        all_counts = [count_key.of(table) for count_key in self._count_keys]
+        if any(each.total for each in all_counts) or not self._matcher.includes(
+            cluster, self._shape
+        ):
+            return all_counts
+        all_counts = [count_key.of(table) for count_key in self._with_waiting]
+        return all_counts if any(each.total for each in all_counts) else []
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
-        if any(census.key not in node.labels for census in self._censuses):
+        if any(count_key.key not in node.labels for count_key in self._count_keys):
             return NOT_NEAR
         row = cluster.table().rows[node.name]
-        return None if all(tally.near(row) for tally in self._attractions(cluster)) else NOT_NEAR
+        return None if all(counts.near(row) for counts in self._attractions(cluster)) else NOT_NEAR
 
     def failures(self, cluster: Cluster) -> Failures:
-        if tallies := self._attractions(cluster):
-            return [(NOT_NEAR, np.equal(tally.near_each(), 0)) for tally in tallies]
-        return [(NOT_NEAR, census.of(cluster.table()).unlabelled) for census in self._censuses]
+        if all_counts := self._attractions(cluster):
+            return [(NOT_NEAR, np.equal(counts.near_each(), 0)) for counts in all_counts]
+        return [
+            (NOT_NEAR, count_key.of(cluster.table()).unlabelled) for count_key in self._count_keys
+        ]
 
 
 class _AntiAffinity(Check):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape, self._presences = shape, _REPELLING[horizon]
         self._own = [
-            (TOO_NEAR, Census(Matching(self._presences, (term,)), term.topology_key))
+            (TOO_NEAR, CountKey(Matching(self._presences, (term,)), term.topology_key))
             for term in shape.anti_affinity
         ]
         self._all = self._own
         self._valid_for: tuple[object, object] = (EMPTY, None)
 
-    def censuses(self, cluster: Cluster) -> list[tuple[Rejection, Census]]:
+    def count_keys(self, cluster: Cluster) -> list[tuple[Rejection, CountKey]]:
         terms, namespaces = self._valid_for
         if terms is not cluster.repelling_terms or namespaces is not cluster.namespaces:
             self._all = self._own + self._residents_terms(cluster)
             self._valid_for = (cluster.repelling_terms, cluster.namespaces)
         return self._all
 
-    def _tallies(self, cluster: Cluster) -> list[tuple[Rejection, Tally]]:
-        return [(reason, census.of(cluster.table())) for reason, census in self.censuses(cluster)]
-
-    def _residents_terms(self, cluster: Cluster) -> list[tuple[Rejection, Census]]:
+    def _counts(self, cluster: Cluster) -> list[tuple[Rejection, TopologyCounts]]:
         return [
-            (REPELLED, Census(Repelling(self._presences, term), term.topology_key))
+            (reason, count_key.of(cluster.table()))
+            for reason, count_key in self.count_keys(cluster)
+        ]
+
+    def _residents_terms(self, cluster: Cluster) -> list[tuple[Rejection, CountKey]]:
+        return [
+            (REPELLED, CountKey(Repelling(self._presences, term), term.topology_key))
             for anchor in (*self._shape.labels, None)
             for term in cluster.repelling_terms.get(anchor, EMPTY)
             if term_matches(cluster, term, self._shape)
@@ -102,15 +115,17 @@ class _AntiAffinity(Check):
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         if self._own or cluster.repelling_terms:
-            for reason, tally in self._tallies(cluster):
-                if tally.near(cluster.table().rows[node.name]):
+            for reason, counts in self._counts(cluster):
+                if counts.near(cluster.table().rows[node.name]):
                     return reason
         return None
 
     def failures(self, cluster: Cluster) -> Failures:
         if not (self._own or cluster.repelling_terms):
             return ()
-        tallies = self._tallies(cluster)
+        all_counts = self._counts(cluster)
         return [
-            (reason, (each.totals > 0).take(each.domains)) for reason, each in tallies if each.total
+            (reason, (each.totals > 0).take(each.domains))
+            for reason, each in all_counts
+            if each.total
         ]

@@ -7,7 +7,7 @@ from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.plugins.node_affinity import selected_nodes
 from schedsvc.placement.plugins.taints import blocked_nodes
 from schedsvc.placement.plugins.task_affinity import STAYING
-from schedsvc.placement.tally import Census, Matching, Scope, Tally
+from schedsvc.placement.topology_counts import CountKey, Matching, Scope, TopologyCounts
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -44,9 +44,9 @@ class CompiledSpread:
             None if spread.ignore_node_affinity else (shape.node_selector, shape.node_affinity),
             shape.tolerations if spread.honor_taints else None,
         )
-        crowd = Matching(STAYING, (AffinityTerm(key, selector, (shape.namespace,)),))
+        matcher = Matching(STAYING, (AffinityTerm(key, selector, (shape.namespace,)),))
         counts_itself = selector is not None and selector.matches(dict(shape.labels))
-        self.census = Census(crowd, key, scope)
+        self.count_key = CountKey(matcher, key, scope)
         self._min_domains = max(spread.min_domains, 1)
         self._slack = spread.max_skew - counts_itself
         self.unlabelled = Rejection(_PLUGIN, "topology_label_missing", f"no label {key}", key)
@@ -54,11 +54,11 @@ class CompiledSpread:
             _PLUGIN, SPREAD_EXCEEDED, f"uneven spread over {key}", key, Remedy.EVICTION
         )
 
-    def ceiling(self, tally: Tally) -> int:
+    def ceiling(self, counts: TopologyCounts) -> int:
         """The most that a domain may hold before the task joins it."""
-        if len(tally.live_domains) < self._min_domains:
+        if len(counts.live_domains) < self._min_domains:
             return self._slack
-        return tally.least() + self._slack
+        return counts.least() + self._slack
 
 
 def compile_spread(shape: Shape, preferred: bool) -> list[CompiledSpread]:
@@ -76,19 +76,22 @@ class _Spread(Check):
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         for constraint in self._constraints:
-            if constraint.census.key not in node.labels:
+            if constraint.count_key.key not in node.labels:
                 return constraint.unlabelled
         table = cluster.table()
         for constraint in self._counted:
-            tally = constraint.census.of(table)
-            if tally.near(table.rows[node.name]) > constraint.ceiling(tally):
+            counts = constraint.count_key.of(table)
+            if counts.near(table.rows[node.name]) > constraint.ceiling(counts):
                 return constraint.skewed
         return None
 
     def failures(self, cluster: Cluster) -> Failures:
         table = cluster.table()
-        tallies = [constraint.census.of(table) for constraint in self._constraints]
-        for constraint, tally in zip(self._constraints, tallies, strict=True):
-            yield constraint.unlabelled, tally.unlabelled
-        for constraint, tally in zip(self._counted, tallies, strict=False):
-            yield constraint.skewed, (tally.totals > constraint.ceiling(tally)).take(tally.domains)
+        all_counts = [constraint.count_key.of(table) for constraint in self._constraints]
+        for constraint, counts in zip(self._constraints, all_counts, strict=True):
+            yield constraint.unlabelled, counts.unlabelled
+        for constraint, counts in zip(self._counted, all_counts, strict=False):
+            yield (
+                constraint.skewed,
+                (counts.totals > constraint.ceiling(counts)).take(counts.domains),
+            )

@@ -12,7 +12,7 @@ from schedsvc.placement.plugins.node_affinity import term_mask
 from schedsvc.placement.plugins.taints import nodes_by_taints, untolerated
 from schedsvc.placement.plugins.task_affinity import STAYING
 from schedsvc.placement.plugins.topology_spread import CompiledSpread, compile_spread
-from schedsvc.placement.tally import Census, Matching
+from schedsvc.placement.topology_counts import CountKey, Matching
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -89,22 +89,22 @@ class _PreferredNeighbours(Score):
     def __init__(self, shape: Shape) -> None:
         scale = _TERMS_WORTH / sum(abs(weight) for weight, _ in shape.preferred_affinity)
         self._terms = [
-            (weight * scale, Census(Matching(STAYING, (term,)), term.topology_key))
+            (weight * scale, CountKey(Matching(STAYING, (term,)), term.topology_key))
             for weight, term in shape.preferred_affinity
         ]
 
     def rate(self, cluster: Cluster, node: NodeState) -> float:
         table, rating = cluster.table(), 0.0
-        for worth, census in self._terms:
-            near = census.of(table).near(table.rows[node.name])
+        for worth, count_key in self._terms:
+            near = count_key.of(table).near(table.rows[node.name])
             rating += worth * (near / (near + 1))
         return rating
 
     def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
         table = cluster.table()
         ratings = np.zeros(len(table))
-        for worth, census in self._terms:
-            near = census.of(table).near_each()
+        for worth, count_key in self._terms:
+            near = count_key.of(table).near_each()
             ratings += worth * (near / (near + 1))
         return ratings
 
@@ -113,19 +113,19 @@ class _PreferredSpread(Score):
     """A node without the label is rated below every node that has it."""
 
     def __init__(self, constraints: list[CompiledSpread]) -> None:
-        self._censuses = [constraint.census for constraint in constraints]
+        self._count_keys = [constraint.count_key for constraint in constraints]
 
     def rate(self, cluster: Cluster, node: NodeState) -> float:
         table, crowding = cluster.table(), 0
-        for census in self._censuses:
-            tally, row = census.of(table), table.rows[node.name]
-            crowding += tally.total + 1 if tally.unlabelled[row] else tally.near(row)
+        for count_key in self._count_keys:
+            counts, row = count_key.of(table), table.rows[node.name]
+            crowding += counts.total + 1 if counts.unlabelled[row] else counts.near(row)
         return -_SPREAD_COST * crowding
 
     def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
         table = cluster.table()
         crowding = np.zeros(len(table))
-        for census in self._censuses:
-            tally = census.of(table)
-            crowding += np.where(tally.unlabelled, tally.total + 1, tally.near_each())
+        for count_key in self._count_keys:
+            counts = count_key.of(table)
+            crowding += np.where(counts.unlabelled, counts.total + 1, counts.near_each())
         return -_SPREAD_COST * crowding

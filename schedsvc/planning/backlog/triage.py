@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 
 from schedsvc.model.base import Steps
 from schedsvc.model.task import Terms
-from schedsvc.planning import room
-from schedsvc.planning.backlog.lines import Line
+from schedsvc.planning import capacity_bounds
+from schedsvc.planning.backlog.equivalence import EquivalenceClass
+from schedsvc.planning.preemption.policies import Tier, is_movable, tiers_in
 from schedsvc.planning.shares import Shares
-from schedsvc.planning.victims.policies import Tier, is_movable, tiers_in
 from schedsvc.state.cluster import Cluster
 
 
@@ -20,12 +20,15 @@ class Triage:
         self.forget_room()
 
     def forget_room(self) -> None:
-        self._freed, self._anywhere = room.Largest(self._freed_nodes), room.Largest()
+        self._freed, self._anywhere = (
+            capacity_bounds.Largest(self._freed_nodes),
+            capacity_bounds.Largest(),
+        )
 
-    def fits_freed_room(self, cluster: Cluster, line: Line) -> bool:
+    def fits_freed_room(self, cluster: Cluster, line: EquivalenceClass) -> bool:
         return self._freed.could_take(cluster, line.size)
 
-    def is_still_stuck(self, cluster: Cluster, line: Line, terms: Terms) -> Steps[bool]:
+    def is_still_stuck(self, cluster: Cluster, line: EquivalenceClass, terms: Terms) -> Steps[bool]:
         """Whether it lacked room, no node has any for it, and it may evict nobody."""
         assert line.failure is not None
         if not line.failure.reason.nodes or self._anywhere.could_take(cluster, line.size):

@@ -17,9 +17,9 @@ from schedsvc.model.job import (
     ReplicaName,
     RolloutState,
 )
-from schedsvc.planning.jobs.goal import Goal, launch_alike
-from schedsvc.planning.jobs.roster import Roster
-from schedsvc.planning.jobs.seats import Mark, Name
+from schedsvc.planning.jobs.desired import DesiredGroup, launch_alike
+from schedsvc.planning.jobs.replica_diff import ReplicaSlot, ReplicaStatus
+from schedsvc.planning.jobs.replica_index import ReplicaIndex
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
@@ -70,7 +70,7 @@ def _continues(old: Job, new: Job) -> bool:
 def _next_rollout(
     cluster: Cluster, old: Job | None, group: GroupSpec, version: int
 ) -> GroupRollout:
-    before = Goal.of(old, group.name) if old else None
+    before = DesiredGroup.of(old, group.name) if old else None
     if before is None or before.removed:
         return GroupRollout(version)
     if before.spec.template == group.template:
@@ -89,20 +89,20 @@ def _with_gates(draft: Draft, job: Job, old: Job) -> Steps[Job]:
     """Canaries come first wherever something new would take a replica's place."""
     rollouts = []
     for group, rollout in zip(job.spec.groups, job.rollouts, strict=True):
-        before, gated = Goal.of(old, group.name), rollout.gated
+        before, gated = DesiredGroup.of(old, group.name), rollout.gated
         if rollout.version == job.version and rollout.fallback and group.update.canaries:
             if launch_alike(group.template, before.spec.template):
                 gated = before.rollout.gated
             elif not launch_alike(group.template, rollout.fallback.template):
-                gated = yield from _replaces_any(draft, Goal.of(job, group.name))
+                gated = yield from _replaces_any(draft, DesiredGroup.of(job, group.name))
         rollouts.append(replace(rollout, gated=gated))
     return replace(job, rollouts=tuple(rollouts))
 
 
-def _replaces_any(draft: Draft, goal: Goal) -> Steps[bool]:
-    for index in range(goal.count):
-        holders = Name(draft.cluster, goal, index, draft.now_ms).holders(False)
-        if any(goal.needs_restart(holder.task) for holder in holders):
+def _replaces_any(draft: Draft, desired: DesiredGroup) -> Steps[bool]:
+    for index in range(desired.count):
+        holders = ReplicaSlot(draft.cluster, desired, index, draft.now_ms).holders(False)
+        if any(desired.needs_restart(holder.task) for holder in holders):
             return True
         yield
     return False
@@ -176,15 +176,20 @@ def revert(draft: Draft, job: Job, version: int | None) -> Steps[Job]:
 
 def promote(draft: Draft, job: Job, names: Sequence[str]) -> Steps[Job]:
     _require(job, "promoted", RolloutState.RUNNING, RolloutState.PAUSED)
-    roster = yield from Roster.build(draft.cluster, job, draft.now_ms)
-    gated = {each.goal.spec.name: each for each in roster.declared if each.goal.rollout.gated}
+    replicas = yield from ReplicaIndex.build(draft.cluster, job, draft.now_ms)
+    gated = {
+        each.desired.spec.name: each for each in replicas.declared if each.desired.rollout.gated
+    }
     if not gated:
         raise FailedPreconditionError(f"job {job.key} has no canaries to promote")
     for name in names or gated:
         if name not in gated:
             raise FailedPreconditionError(f"job {job.key} has no group {name} with canaries")
         if not gated[name].canaries_are_healthy:
-            healthy, wanted = gated[name].counts[Mark.HEALTHY_CANARY], gated[name].goal.canaries
+            healthy, wanted = (
+                gated[name].counts[ReplicaStatus.HEALTHY_CANARY],
+                gated[name].desired.canaries,
+            )
             raise FailedPreconditionError(
                 f"{healthy} of {wanted} canaries of group {name} are reported healthy"
             )

@@ -7,8 +7,8 @@ import msgspec
 from schedsvc.model.base import Steps
 from schedsvc.model.job import GroupSpec, Job
 from schedsvc.placement.rules import Rules
-from schedsvc.planning.jobs.goal import Goal
-from schedsvc.planning.jobs.seats import Mark, Name, Refit
+from schedsvc.planning.jobs.desired import DesiredGroup
+from schedsvc.planning.jobs.replica_diff import Refit, ReplicaSlot, ReplicaStatus
 from schedsvc.planning.jobs.steps import stop_and_place, take
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
@@ -34,15 +34,15 @@ def difference(
     trial, differences = draft.trial(), []
     groups = (*new.spec.groups, *(old.spec.groups if old else ()))
     for name in dict.fromkeys(group.name for group in groups):
-        goal, before = Goal.of(new, name), Goal.of(old, name) if old else None
-        alike = before and not (before.removed or goal.removed)
-        changed = list(_changed_fields(before.spec, goal.spec)) if before and alike else []
-        differences.append((goal, GroupDifference(name, changed, canaries=goal.canaries)))
-    for goal, found in differences:  # First, as others may need the room.
-        yield from _count_stops(trial, rules, goal, found)
-    for goal, found in differences:
-        for index in range(goal.count):
-            yield from _count_replica(trial, rules, goal, index, found, try_placing)
+        desired, before = DesiredGroup.of(new, name), DesiredGroup.of(old, name) if old else None
+        alike = before and not (before.removed or desired.removed)
+        changed = list(_changed_fields(before.spec, desired.spec)) if before and alike else []
+        differences.append((desired, GroupDifference(name, changed, canaries=desired.canaries)))
+    for desired, found in differences:  # First, as others may need the room.
+        yield from _count_stops(trial, rules, desired, found)
+    for desired, found in differences:
+        for index in range(desired.count):
+            yield from _count_replica(trial, rules, desired, index, found, try_placing)
             yield
     return [found for _, found in differences]
 
@@ -64,28 +64,37 @@ def _changed_fields(old: GroupSpec, new: GroupSpec) -> Iterator[str]:
                 yield f"{part}.{field}"
 
 
-def _count_stops(trial: Draft, rules: Rules, goal: Goal, found: GroupDifference) -> Steps[None]:
-    for group, index in sorted(trial.cluster.replica_names.get(goal.job.key, EMPTY)):
-        if group == goal.spec.name and index >= goal.count:
-            name = Name(trial.cluster, goal, index, trial.now_ms)
+def _count_stops(
+    trial: Draft, rules: Rules, desired: DesiredGroup, found: GroupDifference
+) -> Steps[None]:
+    for group, index in sorted(trial.cluster.replica_names.get(desired.job.key, EMPTY)):
+        if group == desired.spec.name and index >= desired.count:
+            name = ReplicaSlot(trial.cluster, desired, index, trial.now_ms)
             if name.holders(False) and (step := name.regular().step):
                 found.stop += 1
-                yield from take(trial, rules, step, goal.job.manager)
+                yield from take(trial, rules, step, desired.job.manager)
             yield
 
 
 def _count_replica(
-    trial: Draft, rules: Rules, goal: Goal, index: int, found: GroupDifference, try_placing: bool
+    trial: Draft,
+    rules: Rules,
+    desired: DesiredGroup,
+    index: int,
+    found: GroupDifference,
+    try_placing: bool,
 ) -> Steps[None]:
-    name, manager = Name(trial.cluster, goal, index, trial.now_ms), goal.job.manager
+    name, manager = ReplicaSlot(trial.cluster, desired, index, trial.now_ms), desired.job.manager
     holder = next(iter(name.holders(False)), None)
-    task, terms = goal.task(index, goal.release), goal.release.template.terms
-    if Mark.FINISHED in name.regular().marks or (holder and goal.is_current(holder.task)):
+    task, terms = desired.task(index, desired.release), desired.release.template.terms
+    if ReplicaStatus.FINISHED in name.regular().statuses or (
+        holder and desired.is_current(holder.task)
+    ):
         found.unchanged += 1
         return
     if holder is None:
         found.create += 1
-    elif goal.needs_restart(holder.task) or (
+    elif desired.needs_restart(holder.task) or (
         yield from take(trial, rules, Refit(holder, task, terms), manager)
     ):
         found.replace += 1

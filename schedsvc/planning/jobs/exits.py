@@ -6,7 +6,7 @@ from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.model.job import Exit, ReplicaName
-from schedsvc.planning.jobs.goal import Goal, version_of
+from schedsvc.planning.jobs.desired import DesiredGroup, version_of
 from schedsvc.state.draft import Draft
 
 STEADY_MS = 600_000
@@ -30,9 +30,9 @@ def _note(draft: Draft, ended: Allocation) -> None:
     job = cluster.jobs.get(name.job) if name else None
     if name is None or job is None or job.stopped:
         return
-    goal = Goal.of(job, name.group)
+    desired = DesiredGroup.of(job, name.group)
     last = cluster.exits.get(Exit.key_of(task.key, task.canary))
-    if goal.removed or ended.manager != job.manager or (last and not last.failures):
+    if desired.removed or ended.manager != job.manager or (last and not last.failures):
         return
     version = version_of(task)
     if job.spec.batch and ended.end_reason is EndReason.EXITED and not task.canary:

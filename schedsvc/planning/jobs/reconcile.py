@@ -9,8 +9,15 @@ from schedsvc.model.base import Steps
 from schedsvc.model.job import Job, Progress, RolloutState
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.jobs import commands
-from schedsvc.planning.jobs.roster import GroupRoster, Roster, Rosters, Seat
-from schedsvc.planning.jobs.seats import Line, Mark, Name, Refit, Retire, Step
+from schedsvc.planning.jobs.replica_diff import (
+    Refit,
+    ReplicaSlot,
+    ReplicaStatus,
+    Retire,
+    Step,
+    StepPriority,
+)
+from schedsvc.planning.jobs.replica_index import GroupIndex, ReplicaIndex, ReplicaIndexes, Seat
 from schedsvc.planning.jobs.steps import take
 from schedsvc.state.draft import Draft
 
@@ -18,41 +25,43 @@ _STEPS_PER_OBSTACLE = 10
 """A step that fails may have searched for victims first."""
 
 
-class Pass:
+class Reconciler:
     """Takes at most so many steps, over any number of jobs."""
 
-    def __init__(self, draft: Draft, rules: Rules, rosters: Rosters, most_steps: int) -> None:
-        self._draft, self._rules, self._rosters = draft, rules, rosters
+    def __init__(
+        self, draft: Draft, rules: Rules, indexes: ReplicaIndexes, most_steps: int
+    ) -> None:
+        self._draft, self._rules, self._indexes = draft, rules, indexes
         self.steps_left = most_steps
 
-    def reconcile(self, job: Job, patient: bool = False) -> Steps[Roster]:
+    def reconcile(self, job: Job, patient: bool = False) -> Steps[ReplicaIndex]:
         """There is more to do if no step is left, or if the job's record has changed.
 
         A `patient` pass fails no rollout for its deadline.
         """
-        roster = yield from self._rosters.current(self._draft.cluster, job, self._draft.now_ms)
-        for name in sorted(roster.groups):
-            group = roster.groups[name]
-            yield from self._serve_lines(group)
+        replicas = yield from self._indexes.current(self._draft.cluster, job, self._draft.now_ms)
+        for name in sorted(replicas.groups):
+            group = replicas.groups[name]
+            yield from self._take_due_steps(group)
             yield from self._keep_canaries(group)
         if self.steps_left > 0:
-            self._advance(roster, patient)
-        return roster
+            self._advance(replicas, patient)
+        return replicas
 
-    def _serve_lines(self, group: GroupRoster) -> Steps[None]:
+    def _take_due_steps(self, group: GroupIndex) -> Steps[None]:
         while self.steps_left > 0 and (seat := _next_seat(group)):
             step = group.verdicts[seat].step
             assert step is not None
             yield from self._take(group, seat, step)
 
-    def _take(self, group: GroupRoster, seat: Seat, step: Step) -> Steps[None]:
+    def _take(self, group: GroupIndex, seat: Seat, step: Step) -> Steps[None]:
         draft, seen = self._draft, len(self._draft.changes)
         self.steps_left -= 1
-        obstacle = yield from take(draft, self._rules, step, group.goal.job.manager)
+        obstacle = yield from take(draft, self._rules, step, group.desired.job.manager)
         if not obstacle:
             # A step can touch other names too, as when it preempts.
-            self._rosters.notice(draft.cluster, draft.changes[seen:])
-            yield from self._rosters.current(draft.cluster, group.goal.job, draft.now_ms)
+            self._indexes.notice(draft.cluster, draft.changes[seen:])
+            yield from self._indexes.current(draft.cluster, group.desired.job, draft.now_ms)
         elif not isinstance(step, Refit):
             group.blocked[seat] = obstacle
             self.steps_left -= _STEPS_PER_OBSTACLE
@@ -63,25 +72,25 @@ class Pass:
             group.survey(draft.cluster, seat.number, draft.now_ms)
         yield
 
-    def _keep_canaries(self, group: GroupRoster) -> Steps[None]:
-        draft, goal = self._draft, group.goal
-        missing = min(goal.canaries - len(group.canaries), self.steps_left)
-        if missing > 0 and not group.lent_all and goal.job.state is RolloutState.RUNNING:
+    def _keep_canaries(self, group: GroupIndex) -> Steps[None]:
+        draft, desired = self._draft, group.desired
+        missing = min(desired.canaries - len(group.canaries), self.steps_left)
+        if missing > 0 and not group.lent_all and desired.job.state is RolloutState.RUNNING:
             for index in (yield from group.free_canary_names(draft.cluster, draft.now_ms, missing)):
-                launch = Name(draft.cluster, goal, index, draft.now_ms).new_canary()
+                launch = ReplicaSlot(draft.cluster, desired, index, draft.now_ms).new_canary()
                 yield from self._take(group, Seat(index, True), launch)
             group.lent_all = self.steps_left > 0
         if missing < 0:
-            for index in sorted(group.canaries)[goal.canaries :]:
+            for index in sorted(group.canaries)[desired.canaries :]:
                 while self.steps_left > 0 and (step := self._dismiss_canary(group, index)):
                     yield from self._take(group, Seat(index, True), step)
 
-    def _dismiss_canary(self, group: GroupRoster, index: int) -> Step | None:
-        name = Name(self._draft.cluster, group.goal, index, self._draft.now_ms)
+    def _dismiss_canary(self, group: GroupIndex, index: int) -> Step | None:
+        name = ReplicaSlot(self._draft.cluster, group.desired, index, self._draft.now_ms)
         return name.clear(True, "there are canaries enough")
 
-    def _advance(self, roster: Roster, patient: bool) -> None:
-        draft, job, groups = self._draft, roster.job, roster.declared
+    def _advance(self, replicas: ReplicaIndex, patient: bool) -> None:
+        draft, job, groups = self._draft, replicas.job, replicas.declared
         overdue = [group for group in groups if self._track(group)]
         if job.stopped or job.state is not RolloutState.RUNNING:
             return
@@ -90,19 +99,21 @@ class Pass:
         elif all(group.is_rolled_out for group in groups):
             commands.succeed(draft, job)
         elif overdue and not patient:
-            why = f"group {overdue[0].goal.spec.name} made no progress before its deadline"
+            why = f"group {overdue[0].desired.spec.name} made no progress before its deadline"
             commands.fail(draft, job, why)
 
-    def _track(self, group: GroupRoster) -> bool:
+    def _track(self, group: GroupIndex) -> bool:
         """Keep a group's progress record, and say whether it is past its deadline."""
-        draft, goal = self._draft, group.goal
-        blank = Progress(goal.job.key, goal.spec.name)
+        draft, desired = self._draft, group.desired
+        blank = Progress(desired.job.key, desired.spec.name)
         stored = draft.cluster.progress.get(blank.key)
         old = replace(stored, revision=0) if stored else blank
         new = replace(blank, blocked=next(iter(group.blocked.values()), ""))
-        allowed_ms = goal.spec.update.progress_deadline_ms
+        allowed_ms = desired.spec.update.progress_deadline_ms
         if allowed_ms is not None and _is_under_way(group):
-            healthy = group.counts[Mark.ROLLED_OUT] + group.counts[Mark.HEALTHY_CANARY]
+            healthy = (
+                group.counts[ReplicaStatus.ROLLED_OUT] + group.counts[ReplicaStatus.HEALTHY_CANARY]
+            )
             if old.deadline_ms is None or healthy > old.most_healthy:
                 new = replace(new, most_healthy=healthy, deadline_ms=draft.now_ms + allowed_ms)
             else:
@@ -117,44 +128,44 @@ class Pass:
 
 def settle(draft: Draft, rules: Rules, job: Job) -> Steps[Job]:
     """Take every step that a job's budgets allow now, for a caller who waits to see it done."""
-    yield from Pass(draft, rules, Rosters(), sys.maxsize).reconcile(job, patient=True)
+    yield from Reconciler(draft, rules, ReplicaIndexes(), sys.maxsize).reconcile(job, patient=True)
     return draft.cluster.jobs[job.key]
 
 
-def _next_seat(group: GroupRoster) -> Seat | None:
-    for line in Line:
-        if (seat := group.first(line)) and has_budget(group, line):
+def _next_seat(group: GroupIndex) -> Seat | None:
+    for priority in StepPriority:
+        if (seat := group.first(priority)) and has_budget(group, priority):
             return seat
     return None
 
 
-def has_budget(group: GroupRoster, line: Line) -> bool:
-    counts, most = group.counts, group.goal.spec.update.max_parallel
-    match line:
-        case Line.MEND:
+def has_budget(group: GroupIndex, priority: StepPriority) -> bool:
+    counts, most = group.counts, group.desired.spec.update.max_parallel
+    match priority:
+        case StepPriority.MEND:
             return True
-        case Line.MOVE_UNPROVEN:
+        case StepPriority.MOVE_UNPROVEN:
             # Where others are reported healthy this one is not yet; where none is, all are alike.
-            return counts[Mark.HEALTHY] > 0 or counts[Mark.IDLE] < most
-        case Line.MOVE:
-            return counts[Mark.DOWN] < most
-        case Line.UPDATE_UNHEALTHY | Line.UPDATE:
-            return counts[Mark.UNSETTLED] < most
+            return counts[ReplicaStatus.HEALTHY] > 0 or counts[ReplicaStatus.IDLE] < most
+        case StepPriority.MOVE:
+            return counts[ReplicaStatus.DOWN] < most
+        case StepPriority.UPDATE_UNHEALTHY | StepPriority.UPDATE:
+            return counts[ReplicaStatus.UNSETTLED] < most
 
 
-def _is_under_way(group: GroupRoster) -> bool:
+def _is_under_way(group: GroupIndex) -> bool:
     """A deadline does not run while it is a person's turn."""
-    goal = group.goal
-    if goal.job.stopped or goal.job.state is not RolloutState.RUNNING:
+    desired = group.desired
+    if desired.job.stopped or desired.job.state is not RolloutState.RUNNING:
         return False
-    return not (group.canaries_are_healthy if goal.rollout.gated else group.is_rolled_out)
+    return not (group.canaries_are_healthy if desired.rollout.gated else group.is_rolled_out)
 
 
-def _promoted_unasked(groups: list[GroupRoster]) -> Collection[str]:
-    gated = [group for group in groups if group.goal.rollout.gated]
+def _promoted_unasked(groups: list[GroupIndex]) -> Collection[str]:
+    gated = [group for group in groups if group.desired.rollout.gated]
     all_healthy = all(group.canaries_are_healthy for group in gated)
     return [
-        group.goal.spec.name
+        group.desired.spec.name
         for group in gated
-        if not group.goal.canaries or (all_healthy and group.goal.spec.update.auto_promote)
+        if not group.desired.canaries or (all_healthy and group.desired.spec.update.auto_promote)
     ]

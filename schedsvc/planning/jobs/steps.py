@@ -12,7 +12,15 @@ from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import missing_queue, over_quota
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import name_taken, place, quota_charge
-from schedsvc.planning.jobs.seats import Discard, Launch, Promote, Refit, Replace, Retire, Step
+from schedsvc.planning.jobs.replica_diff import (
+    Discard,
+    Launch,
+    Promote,
+    Refit,
+    Replace,
+    Retire,
+    Step,
+)
 from schedsvc.planning.schedule import schedule
 from schedsvc.planning.workloads import enqueue
 from schedsvc.state.cluster import Cluster
@@ -101,13 +109,13 @@ def _place_unopposed(draft: Draft, rules: Rules, task: Task, terms: Terms, manag
     workload = workload_of(task)
     holds = hold_checks(draft.cluster, workload, terms, draft.now_ms)
     for horizon, state in ((Horizon.NOW, State.ASSIGNED), (Horizon.LATER, State.WAITING)):
-        cycle = rules.cycle(task.shape, horizon)
-        if node := cycle.best(draft.cluster, holds):
-            promise = draft.next_id() if state is State.WAITING else ""
+        compiled = rules.compiled(task.shape, horizon)
+        if node := compiled.best(draft.cluster, holds):
+            nomination = draft.next_id() if state is State.WAITING else ""
             assignment = Assignment(task, node.name, (), workload, terms)
-            placed = place(draft, rules, assignment, manager, state, promise)
+            placed = place(draft, rules, assignment, manager, state, nomination)
             return placed.message if isinstance(placed, Rejection) else ""
-    return cycle.summarize(draft.cluster, holds).message
+    return compiled.summarize(draft.cluster, holds).message
 
 
 def _refit(draft: Draft, rules: Rules, step: Refit) -> Steps[str]:
@@ -131,9 +139,9 @@ def _objection(
     """Only what the change brings counts: a node that was cordoned since does not."""
     node = cluster.nodes.get(old.node)
     if node is not None and shape != old.task.shape:
-        before = rules.cycle(old.task.shape, Horizon.LATER).checks
+        before = rules.compiled(old.task.shape, Horizon.LATER).checks
         known = {each.general() for check in before if (each := check.reject(cluster, node))}
-        for check in rules.cycle(shape, Horizon.LATER).checks:
+        for check in rules.compiled(shape, Horizon.LATER).checks:
             if (rejection := check.reject(cluster, node)) and rejection.general() not in known:
                 return rejection
     if (terms.queue, terms.non_preemptible) == (old.terms.queue, old.terms.non_preemptible):

@@ -6,9 +6,9 @@ from functools import partial
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_live_allocation
 from schedsvc.codec.common import write_rejection
+from schedsvc.core.facts.reports import apply_reports
+from schedsvc.core.write import URGENT
 from schedsvc.engine.pacing import drive
-from schedsvc.engine.reports import apply_reports
-from schedsvc.engine.write import URGENT
 from schedsvc.model import limits
 from schedsvc.model.allocation import State
 from schedsvc.model.errors import NotFoundError

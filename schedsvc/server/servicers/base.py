@@ -8,11 +8,11 @@ from google.protobuf.descriptor import ServiceDescriptor
 from schedsvc.codec import fields, stored
 from schedsvc.codec.common import read_caller, write_revision
 from schedsvc.codec.tasks import TaskReader
-from schedsvc.engine import definitions
-from schedsvc.engine.definitions import Definition
+from schedsvc.core.facts import definitions
+from schedsvc.core.facts.definitions import Definition
+from schedsvc.core.write import Write
 from schedsvc.engine.engine import Engine
 from schedsvc.engine.pacing import drive
-from schedsvc.engine.write import Write
 from schedsvc.model.base import Record, Steps
 from schedsvc.model.bookkeeping import Caller
 from schedsvc.server.servicers.paging import Pager

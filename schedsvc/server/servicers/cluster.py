@@ -9,7 +9,7 @@ from pathlib import Path
 from schedsvc.codec import fields
 from schedsvc.codec.nodes import read_namespace
 from schedsvc.codec.notes import read_note, write_note
-from schedsvc.engine import notes
+from schedsvc.core.facts import notes
 from schedsvc.engine.pacing import drive
 from schedsvc.model import limits
 from schedsvc.model.node import Namespace

@@ -7,15 +7,15 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from schedsvc.engine.definitions import Definition
+from schedsvc.core.facts.definitions import Definition
 from schedsvc.model.errors import NotFoundError
 from schedsvc.model.task import Terms
-from schedsvc.placement.cycle import Cycle
+from schedsvc.placement.compiled_task import CompiledTask
 
 
 @dataclass(slots=True)
 class OpenCycle:
-    cycle: Cycle
+    compiled: CompiledTask
     workload: str
     terms: Terms
     supposed: Sequence[Definition] = ()

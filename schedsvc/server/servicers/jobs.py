@@ -5,18 +5,24 @@ from typing import Any, NamedTuple
 
 from schedsvc.codec import fields
 from schedsvc.codec.common import read_key
-from schedsvc.codec.jobs import difference_message, read_job, write_census, write_job, write_version
-from schedsvc.engine.ownership import check_owner
+from schedsvc.codec.jobs import (
+    difference_message,
+    read_job,
+    write_group_statuses,
+    write_job,
+    write_version,
+)
+from schedsvc.core.facts.ownership import check_owner
+from schedsvc.core.write import check_caller
 from schedsvc.engine.pacing import drive
-from schedsvc.engine.write import check_caller
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from schedsvc.model.job import Job
 from schedsvc.planning.jobs import commands
-from schedsvc.planning.jobs.census import census
 from schedsvc.planning.jobs.difference import GroupDifference, difference
 from schedsvc.planning.jobs.reconcile import settle
+from schedsvc.planning.jobs.status import job_status
 from schedsvc.server.servicers.base import BaseServicer, caller_of, stamped
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -160,7 +166,9 @@ class JobServicer(BaseServicer):
 
     def _write_status(self, out: job_pb2.JobStatus, cluster: Cluster, job: Job) -> Steps[None]:
         write_job(out, job)
-        write_census(out, (yield from census(cluster, job, self.engine.options.clock())))
+        write_group_statuses(
+            out, (yield from job_status(cluster, job, self.engine.options.clock()))
+        )
 
 
 def _optional(request: Any, field: str) -> int | None:

@@ -3,10 +3,10 @@
 from schedsvc.codec import fields
 from schedsvc.codec.common import read_selector
 from schedsvc.codec.nodes import read_device_update, read_node, write_node_state
-from schedsvc.engine import nodes
-from schedsvc.engine.ownership import check_owner
+from schedsvc.core import node_manager
+from schedsvc.core.facts.ownership import check_owner
+from schedsvc.core.write import URGENT, Write, check_caller
 from schedsvc.engine.pacing import drive
-from schedsvc.engine.write import URGENT, Write, check_caller
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import NotFoundError
 from schedsvc.server.servicers.base import (
@@ -30,7 +30,7 @@ class NodeServicer(BaseServicer):
         return await self.write(
             request,
             records,
-            lambda draft, manager: nodes.register_all(draft, records, manager),
+            lambda draft, manager: node_manager.register_all(draft, records, manager),
             pb.RegisterNodesResponse,
         )
 
@@ -39,7 +39,7 @@ class NodeServicer(BaseServicer):
         return await self.write(
             request,
             updates,
-            lambda draft, manager: nodes.update_devices(draft, updates, manager),
+            lambda draft, manager: node_manager.update_devices(draft, updates, manager),
             pb.UpdateDevicesResponse,
         )
 
@@ -56,7 +56,7 @@ class NodeServicer(BaseServicer):
 
             def revive(draft: Draft) -> Steps[None]:
                 present = [name for name in silent if name in draft.cluster.nodes]
-                return nodes.set_flag(draft, present, caller.manager, unreachable=False)
+                return node_manager.set_flag(draft, present, caller.manager, unreachable=False)
 
             await self.engine.write(Write(revive, caller=caller, priority=URGENT))
             cluster = self.engine.read()
@@ -69,7 +69,7 @@ class NodeServicer(BaseServicer):
         return await self.write(
             request,
             (names, on),
-            lambda draft, manager: nodes.set_flag(draft, names, manager, cordoned=on),
+            lambda draft, manager: node_manager.set_flag(draft, names, manager, cordoned=on),
             pb.CordonNodesResponse,
         )
 
@@ -78,7 +78,7 @@ class NodeServicer(BaseServicer):
         return await self.write(
             request,
             (names, on),
-            lambda draft, manager: nodes.set_flag(draft, names, manager, draining=on),
+            lambda draft, manager: node_manager.set_flag(draft, names, manager, draining=on),
             pb.DrainNodesResponse,
         )
 
@@ -87,7 +87,7 @@ class NodeServicer(BaseServicer):
         return await self.write(
             request,
             names,
-            lambda draft, manager: nodes.remove_all(draft, names, manager),
+            lambda draft, manager: node_manager.remove_all(draft, names, manager),
             pb.RemoveNodesResponse,
             lambda reply, lost, _: reply.lost_allocation_ids.extend(lost),
         )

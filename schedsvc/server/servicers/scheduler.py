@@ -11,11 +11,11 @@ from schedsvc.codec.devices import read_claim, read_device_class, write_grants
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.tasks import read_terms, workload_name
+from schedsvc.core.facts.definitions import Definition
+from schedsvc.core.simulation.suppositions import Suppositions, simulate, supposing
+from schedsvc.core.write import check_epoch
 from schedsvc.engine import spans
-from schedsvc.engine.definitions import Definition
 from schedsvc.engine.pacing import drive
-from schedsvc.engine.simulation import Suppositions, simulate, supposing
-from schedsvc.engine.write import check_epoch
 from schedsvc.model import limits
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
@@ -69,9 +69,9 @@ class SchedulerServicer(BaseServicer):
             cluster = await drive(supposing(cluster, supposed))
         reply = stamped(pb.PreFilterResponse, cluster)
         with spans.phase("prefilter"):
-            cycle = rules.cycle(shape, _HORIZONS[request.phase])
+            compiled = rules.compiled(shape, _HORIZONS[request.phase])
             rejection = filtering.never_fits(cluster, rules, shape)
-            candidates = frozenset() if rejection else cycle.candidates(cluster)
+            candidates = frozenset() if rejection else compiled.candidates(cluster)
         if rejection:
             write_summary(reply.rejection, rejection)
         if candidates is None:
@@ -79,7 +79,7 @@ class SchedulerServicer(BaseServicer):
         else:
             reply.node_set.SetInParent()
             reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
-        reply.cycle_id = self.cycles.open(OpenCycle(cycle, workload, terms, supposed))
+        reply.cycle_id = self.cycles.open(OpenCycle(compiled, workload, terms, supposed))
         reply.ttl_ms = self.cycles.ttl_ms
         return reply
 
@@ -113,20 +113,22 @@ class SchedulerServicer(BaseServicer):
         opened = self.cycles.use(fields.name(request.cycle_id, "cycle_id"))
         if opened.supposed:
             cluster = yield from supposing(cluster, opened.supposed)
-        cycle, now_ms = opened.cycle, self.engine.options.clock()
-        reserving = cycle.horizon is Horizon.EMPTY
+        compiled, now_ms = opened.compiled, self.engine.options.clock()
+        reserving = compiled.horizon is Horizon.EMPTY
         holds = () if reserving else hold_checks(cluster, opened.workload, opened.terms, now_ms)
-        verdicts = filtering.judge(cluster, cycle, holds, names, max_fits, max_misses)
+        verdicts = filtering.judge(cluster, compiled, holds, names, max_fits, max_misses)
         write_revision(reply.revision, cluster)
         reply.feasible.extend(verdicts.feasible)
         if verdicts.summary:
             write_summary(reply.summary, verdicts.summary)
         for name, score in verdicts.best:
             fit = reply.fits.add(node=name, score=score)
-            write_grants(fit.devices, filtering.devices_on(cluster, cycle, name))
+            write_grants(fit.devices, filtering.devices_on(cluster, compiled, name))
             yield
         if max_misses:
-            misses = filtering.nearest_misses(cluster, cycle, holds, verdicts.rejected, max_misses)
+            misses = filtering.nearest_misses(
+                cluster, compiled, holds, verdicts.rejected, max_misses
+            )
             for name, rejection in (yield from misses):
                 write_rejection(reply.rejections.add(node=name).rejection, rejection)
                 yield
@@ -208,7 +210,7 @@ def _as_committed(placed: list[Allocation], cluster: Cluster) -> list[Allocation
     """The commit that makes a promise may also keep or withdraw it."""
     return [
         cluster.allocations.get(each.id) or replace(each, state=State.ENDED)
-        if each.promise
+        if each.nomination
         else each
         for each in placed
     ]

@@ -9,9 +9,9 @@ from schedsvc.codec.common import read_revision
 from schedsvc.codec.devices import read_claim, read_device_class
 from schedsvc.codec.events import WATCHED, Cursor, cursor_text
 from schedsvc.codec.nodes import read_namespace, read_node
+from schedsvc.core.facts.sync import SyncResult, Truth, sync
+from schedsvc.core.write import check_caller
 from schedsvc.engine.pacing import drive
-from schedsvc.engine.sync import SyncResult, Truth, sync
-from schedsvc.engine.write import check_caller
 from schedsvc.model import limits
 from schedsvc.model.allocation import Report
 from schedsvc.model.base import Steps

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from schedsvc.codec import fields
 from schedsvc.codec.events import WATCHED, Cursor, cursor_text, read_cursor, read_kind, write_event
+from schedsvc.core.write import check_epoch
 from schedsvc.engine.engine import Engine
 from schedsvc.engine.feed import Entry
-from schedsvc.engine.write import check_epoch
 from schedsvc.model import limits
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Record

@@ -106,7 +106,7 @@ def _need_of(shape: Shape, kinds: tuple[tuple[str, Device], ...]) -> tuple[str, 
     usable = [
         device
         for driver, device in kinds
-        if ask.accepts_model(device.model) and ask.seat(driver, device).fits_alone
+        if ask.accepts_model(device.model) and ask.candidate(driver, device).fits_alone
     ]
     if not usable:
         return None

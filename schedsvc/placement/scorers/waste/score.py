@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from schedsvc.model.device import Device, DeviceKey, DeviceRequest, DeviceUse
 from schedsvc.model.forecast import PAIRED_RESOURCES, Outlook
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import Seat, ask_of, inventory, offer_of
+from schedsvc.placement.devices.asks import Candidate, ask_of, inventory, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder, DeviceScore, fullest_first
 from schedsvc.placement.devices.columns import device_layout, device_room, free_percent
 from schedsvc.placement.devices.counting import supply_of
@@ -192,7 +192,7 @@ class _DeviceTask(_Task):
             return fullest_first
         formula = formula_of(outlook.mix, False)
 
-        def order(seat: Seat, use: DeviceUse) -> float:
+        def order(seat: Candidate, use: DeviceUse) -> float:
             device = seat.device
             mark: float = formula.seat_mark(free_percent(device, use), self._percent(device))
             return mark
@@ -208,9 +208,9 @@ class _DeviceTask(_Task):
     def _best_mark(self, formula: Formula, node: NodeState, standing: _Standing) -> int:
         best = IDLE_SEAT
         if self._share is not None:
-            seats = offer_of(self._ask, node.node.device_lists).seats
+            candidates = offer_of(self._ask, node.node.device_lists).candidates
             for key, use, free in standing.openings:
-                if (seat := seats.get(key)) and seat.admits(use):
+                if (seat := candidates.get(key)) and seat.admits(use):
                     best = min(best, formula.seat_mark(free, self._percent(seat.device)))
         return int(best)
 

@@ -1,0 +1,1 @@
+"""The synchronous core: the node manager, the plan applier and the controllers. It does no I/O."""

@@ -1,0 +1,1 @@
+"""The work that the service does by itself, a file each."""

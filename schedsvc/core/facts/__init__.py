@@ -1,0 +1,1 @@
+"""What managers tell the service. Facts are recorded, never refused."""

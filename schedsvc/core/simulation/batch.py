@@ -1,0 +1,256 @@
+"""Arranges workloads that are asked about together, so that their order costs them little.
+
+They take turns by priority. A few are then tried again as one gang, first the equals and then they
+with those above them, which may let more of them in or need fewer victims.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from itertools import chain, groupby
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from schedsvc.model.allocation import Allocation, State
+from schedsvc.model.base import Steps
+from schedsvc.model.plan import Outcome
+from schedsvc.model.rejection import Remedy
+from schedsvc.model.task import Task
+from schedsvc.model.workload import WorkloadSpec
+from schedsvc.placement.plugins.task_affinity import NOT_NEAR
+from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
+from schedsvc.placement.rules import Rules
+from schedsvc.planning.attempt import Attempt
+from schedsvc.planning.gangs import minds_neighbours
+from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions
+from schedsvc.planning.preemption.pool import Budget, cost_of
+from schedsvc.planning.schedule import conclude, place_work
+from schedsvc.planning.work import Work, work_of
+from schedsvc.state.draft import Draft
+from schedsvc.state.load import Horizon
+
+MAX_TASKS_REGROUPED = 64
+_TINY = 6
+"""So few tasks are regrouped at each priority, and with the whole search."""
+_MAX_ROUNDS = 8
+_MAX_FAILED_REGROUPINGS = 4
+_REGROUPING_STEPS = 40_000
+_REGROUPING_STEPS_PER_NODE = 20
+
+
+class Turn(NamedTuple):
+    work: Work
+    step: Outcome
+
+
+class Arrangement(NamedTuple):
+    trial: Draft
+    turns: list[Turn]
+    """In the order in which they were applied to the trial."""
+
+    @property
+    def price(self) -> tuple[float, int]:
+        victims = [victim for turn in self.turns for victim in turn.step.evicted]
+        return max((v.terms.priority for v in victims), default=-float("inf")), cost_of(victims)
+
+
+class BatchPlanner:
+    def __init__(self, rules: Rules, manager: str, rights: PreemptionOptions | None) -> None:
+        self._rules, self._manager, self._rights = rules, manager, rights
+        self._dependents: list[Task] = []
+        """The tasks whose places an eviction could spoil."""
+        self._regrouping = Budget(_REGROUPING_STEPS)
+
+    def arrange(self, draft: Draft, workloads: Sequence[WorkloadSpec]) -> Steps[Arrangement]:
+        """The draft is left as it is."""
+        few = sum(len(spec.tasks) for spec in workloads) <= MAX_TASKS_REGROUPED
+        tasks = (task for spec in workloads for task in spec.tasks) if few else ()
+        self._dependents = [task for task in tasks if task.shape.affinity or task.shape.spread]
+        self._regrouping.left += _REGROUPING_STEPS_PER_NODE * len(draft.cluster.nodes)
+        # Of equals, those that cannot make room have the first pick of what there is.
+        ordered = sorted(workloads, key=lambda s: (-s.terms.priority, not s.terms.never_preempts))
+        bands = [list(band) for _, band in groupby(ordered, lambda spec: spec.terms.priority)]
+        whole = Arrangement(draft.trial(), [])
+        for band in bands:
+            equals = yield from self._in_turn(whole.trial, band, few)
+            if few:
+                equals = yield from self._regrouped(whole.trial, equals)
+            whole.turns.extend(equals.turns)
+            whole = Arrangement(equals.trial, whole.turns)
+            if few and band is not bands[0] and (band is bands[-1] or _is_tiny(whole)):
+                whole = yield from self._regrouped(draft, whole)
+        yield from self._try_again(whole)
+        return whole
+
+    def _in_turn(self, draft: Draft, band: list[WorkloadSpec], few: bool) -> Steps[Arrangement]:
+        """If they are few, every minimum comes before any extra."""
+        trial, turns, extras = draft.trial(), [], []
+        for spec in band:
+            work, step = work_of(trial.cluster, spec, self._manager), Outcome()
+            attempt = Attempt(trial, self._rules, (yield from self._considerate(trial, work)))
+            failure = yield from attempt.place_minimum(self._rights)
+            # The extras of a minimum that waits must wait in its group.
+            if few and not any(each.state is State.WAITING for each in attempt.placed):
+                extras += _split_off_extras(attempt)
+            yield from conclude(attempt, failure, step)
+            if step.placed or step.unplaced:
+                turns.append(Turn(work, step))
+        arrangement = Arrangement(trial, turns)
+        yield from self._try_again(arrangement)
+        for work in extras:
+            turns.append((yield from self._turn(trial, work)))
+        return arrangement
+
+    def _turn(self, trial: Draft, work: Work) -> Steps[Turn]:
+        turn = Turn(work, Outcome())
+        yield from self._take(trial, turn, self._rights)
+        return turn
+
+    def _take(self, trial: Draft, turn: Turn, rights: PreemptionOptions | None) -> Steps[None]:
+        work = yield from self._considerate(trial, turn.work)
+        yield from place_work(trial, self._rules, work, turn.step, rights)
+
+    def _considerate(self, draft: Draft, work: Work) -> Steps[Work]:
+        """Spares the neighbours on which earlier turns rely, if other victims will do."""
+        holders = (draft.cluster.holders(task.key, task.canary) for task in self._dependents)
+        content = [
+            each for each in chain(*holders) if _has_its_neighbours(draft, self._rules, each)
+        ]
+        careful = work
+        for _ in range(_MAX_ROUNDS if content and self._rights else 0):
+            trial, step = draft.trial(), Outcome()
+            yield from place_work(trial, self._rules, careful, step, self._rights)
+            if not step.placed:
+                break
+            spoilt = [e for e in content if not _has_its_neighbours(trial, self._rules, e)]
+            for victim in step.evicted[::-1] if spoilt else ():
+                trial.put(draft.cluster.allocations[victim.id])
+                yield
+                if any(_has_its_neighbours(trial, self._rules, each) for each in spoilt):
+                    careful = dataclasses.replace(careful, spared=careful.spared | {victim.id})
+                    break
+            else:
+                return careful
+        return work
+
+    def _try_again(self, arrangement: Arrangement) -> Steps[None]:
+        """A later turn may have brought the neighbour that one lacked, or left room over."""
+        trial, turns = arrangement
+        for _ in range(_MAX_ROUNDS):
+            placed = max((at for at, turn in enumerate(turns) if turn.step.placed), default=0)
+            evicted = max((at for at, turn in enumerate(turns) if turn.step.evicted), default=0)
+            again = [
+                at
+                for at, (work, step) in enumerate(turns[:placed])
+                if work.needed
+                and not step.placed
+                and (at < evicted or any(minds_neighbours(m.task.shape) for m in work.members))
+            ]
+            if not again:
+                return
+            for at in again:
+                turns.append((yield from self._turn(trial, turns[at].work)))
+            stale = set(again)
+            turns[:] = [turn for at, turn in enumerate(turns) if at not in stale]
+
+    def _regrouped(self, draft: Draft, given: Arrangement) -> Steps[Arrangement]:
+        kinds = {(work.terms.queue, work.topology) for work, _ in given.turns}
+        if len(given.turns) < 2 or len(kinds) > 1 or given.turns[0].work.topology:
+            return given
+        hopeful = list(filter(_came_close, given.turns))
+        if len(hopeful) > 1 and (joint := (yield from self._as_one(draft, given, hopeful))):
+            return joint
+        best, hopeless = given, set[Hashable]()
+        for turn in hopeful:
+            if (request := _request(turn.work)) not in hopeless:
+                joint = yield from self._as_one(draft, best, [turn])
+                if joint is None:
+                    hopeless.add(request)
+                best = joint or best
+            if len(hopeless) == _MAX_FAILED_REGROUPINGS:
+                break
+        if best is given and any(step.evicted for _, step in given.turns):
+            joint = yield from self._as_one(draft, given, [])
+            if joint and joint.price < given.price:
+                return joint
+        return best
+
+    def _as_one(
+        self, draft: Draft, given: Arrangement, newcomers: list[Turn]
+    ) -> Steps[Arrangement | None]:
+        """All that was placed, and the newcomers, with the rights of the least entitled."""
+        members, rest = [], []
+        for turn in given.turns:
+            placed = {each.task for each in turn.step.placed}
+            joins = any(turn.step is each.step for each in newcomers)
+            members += [member for member in turn.work.members if joins or member.task in placed]
+            if turn.step.unplaced and not joins:
+                rest.append(_unplaced_part(turn))
+        terms = [member.terms for member in members] + [work.terms for work, _ in newcomers]
+        lowest = replace(
+            min(terms, key=lambda each: each.priority),
+            never_preempts=any(each.never_preempts for each in terms),
+        )
+        trial, work = draft.trial(), Work(members, len(members), lowest, self._manager)
+        rights = self._rights
+        if rights and len(members) > _TINY:
+            rights = rights._replace(steps=SEARCH_STEPS)  # A longer search seldom gains anything.
+        joint = Turn(work, Outcome())
+        for _ in self._take(trial, joint, rights):
+            if not self._regrouping.spend(1):
+                return None
+            yield
+        return None if joint.step.unplaced else Arrangement(trial, [*rest, joint])
+
+
+def _is_tiny(arrangement: Arrangement) -> bool:
+    tasks = sum(len(work.members) for work, _ in arrangement.turns)
+    return tasks <= _TINY
+
+
+def _has_its_neighbours(draft: Draft, rules: Rules, placed: Allocation) -> bool:
+    """Whether its affinity and its spread would let it be placed where it is."""
+    scratch = draft.trial()
+    scratch.remove(placed)
+    cluster, node = scratch.cluster, scratch.cluster.nodes.get(placed.node)
+    if node is None:
+        return False
+    checks = rules.compiled(placed.task.shape, Horizon.LATER).checks
+    rejections = filter(None, (check.reject(cluster, node) for check in checks))
+    return not any(each.code in (NOT_NEAR.code, SPREAD_EXCEEDED) for each in rejections)
+
+
+def _split_off_extras(attempt: Attempt) -> list[Work]:
+    """Each as work of its own, which may wait for room but evicts nobody."""
+    work = attempt.work
+    terms = replace(work.terms, min_tasks=1, never_preempts=True)
+    live = [*work.live, *attempt.placed]
+    extras = [
+        dataclasses.replace(work, members=[member], needed=1, terms=terms, live=live)
+        for member in attempt.extras
+    ]
+    attempt.extras.clear()
+    return extras
+
+
+def _unplaced_part(turn: Turn) -> Turn:
+    """Extras are not tried again, as they might start before a minimum that now waits."""
+    work, step = turn
+    if not (step.placed or work.live):
+        return turn
+    left = Outcome(unplaced=step.unplaced) if step.placed else step
+    return Turn(dataclasses.replace(work, needed=0), left)
+
+
+def _came_close(turn: Turn) -> bool:
+    """Whether it was left out whole, for a cause that the others' places bear on."""
+    work, step = turn
+    if step.placed or work.needed != len(work.members):
+        return False
+    reason = step.unplaced[0].reason
+    return bool(reason.nodes) and reason.remedy is not Remedy.NONE
+
+
+def _request(work: Work) -> Hashable:
+    return work.terms, frozenset(Counter(member.task.shape for member in work.members).items())

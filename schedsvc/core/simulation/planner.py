@@ -1,0 +1,109 @@
+"""Says what it would take to place workloads, as a plan."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from schedsvc.core.simulation.batch import MAX_TASKS_REGROUPED, BatchPlanner
+from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.base import Steps
+from schedsvc.model.plan import Group, Outcome, Refusal, Stop, Unplaced
+from schedsvc.model.rejection import Summary
+from schedsvc.model.workload import WorkloadSpec
+from schedsvc.placement import lifecycle
+from schedsvc.placement.rules import Rules
+from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
+from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions, assignments_of
+from schedsvc.planning.schedule import place_work
+from schedsvc.planning.work import Work
+from schedsvc.planning.workloads import members_of
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+
+# No write waits for a simulation, so it may search for longer.
+_RIGHTS = PreemptionOptions(steps=10 * SEARCH_STEPS)
+
+
+class Simulation:
+    """Its draft is never committed."""
+
+    def __init__(self, draft: Draft, rules: Rules, manager: str, preempt: bool) -> None:
+        self._draft, self._rules, self._manager = draft, rules, manager
+        self._rights = _RIGHTS if preempt else None
+        self.outcome = Outcome()
+        self.groups: list[Group] = []
+
+    def drain(self, names: Sequence[str]) -> Steps[None]:
+        draft = self._draft
+        residents = [each for n in names for each in draft.cluster.nodes[n].allocations.values()]
+        for name in names:
+            draft.put(draft.cluster.node_records[name], draining=True)
+        for resident in sorted(residents, key=lambda each: (-each.terms.priority, each.id)):
+            # An earlier move may have evicted it with the rest of its gang.
+            if draft.cluster.allocations.get(resident.id) is resident:
+                yield from self._move(resident)
+
+    def _move(self, resident: Allocation) -> Steps[None]:
+        """A plan places work for its own manager only, and leaves the others' to them."""
+        draft, task, terms, name = self._draft, resident.task, resident.terms, resident.workload
+        if resident.state is State.STOPPING:
+            return
+        if terms.non_preemptible and resident.manager != self._manager:
+            self.outcome.unplaced.append(Unplaced(task, Summary(cause=NOT_PREEMPTIBLE)))
+            return
+        message = f"node {resident.node} is drained"
+        step = Outcome(
+            evicted=[lifecycle.stop(draft, resident, message, not terms.non_preemptible)]
+        )
+        work = Work([Assignment(task, "", (), name, terms)], 1, terms, resident.manager, name)
+        if (record := draft.cluster.workloads.get(name)) and record.topology:
+            work.topology, work.live = (
+                record.topology,
+                members_of(draft.cluster, name, work.manager),
+            )
+        yield from place_work(draft, self._rules, work, step, self._rights)
+        self._record(step)
+
+    def place(self, workloads: Sequence[WorkloadSpec]) -> Steps[None]:
+        together = BatchPlanner(self._rules, self._manager, self._rights)
+        arrangement = yield from together.arrange(self._draft, workloads)
+        steps = [turn.step for turn in arrangement.turns]
+        for step in (yield from self._trimmed(steps, arrangement.trial.cluster)):
+            self._record(step)
+
+    def _trimmed(self, steps: list[Outcome], after: Cluster) -> Steps[list[Outcome]]:
+        """The victims of a later workload may leave room for an earlier one where it stands."""
+        victims = [victim for step in steps for victim in step.evicted]
+        placed = [each for step in steps for each in step.placed]
+        several = sum(bool(step.evicted) for step in steps) > 1
+        if not several or max(len(victims), len(placed)) > MAX_TASKS_REGROUPED:
+            return steps
+        unplaced = [each for step in steps for each in step.unplaced]
+        batches: dict[str, list[Allocation]] = {}
+        for victim in sorted(victims, key=lambda victim: -victim.terms.priority):
+            whole = victim.terms.min_tasks != 1 and not members_of(
+                after, victim.workload, victim.manager
+            )
+            batches.setdefault((whole and victim.workload) or victim.id, []).append(victim)
+        assignments = [replace(each, devices=()) for each in assignments_of(placed)]
+        for batch in batches.values():
+            rest = [victim for victim in victims if victim not in batch]
+            group = Group((*map(_stop_of, rest), *assignments), may_wait=True)
+            result = yield from apply_group(self._draft.trial(), self._rules, group, self._manager)
+            if not isinstance(result, Refusal):
+                victims, steps = rest, [Outcome(result, unplaced, rest)]
+        return steps
+
+    def _record(self, step: Outcome) -> None:
+        self.outcome.placed += step.placed
+        self.outcome.unplaced += step.unplaced
+        self.outcome.evicted += step.evicted
+        stops = [_stop_of(victim) for victim in step.evicted]
+        placements = assignments_of([e for e in step.placed if e.manager == self._manager])
+        if stops or placements:
+            waits = any(each.state is State.WAITING for each in step.placed)
+            self.groups.append(Group((*stops, *placements), may_wait=waits))
+
+
+def _stop_of(victim: Allocation) -> Stop:
+    return Stop(victim.id, not victim.terms.non_preemptible, victim.message)

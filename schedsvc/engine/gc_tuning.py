@@ -1,0 +1,46 @@
+"""Keeps the garbage collector from walking the whole state, which would pause every call."""
+
+import gc
+
+from schedsvc.core.controller import Controller
+from schedsvc.model.base import Steps
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+
+_YOUNG_OBJECTS = 5000
+_SWEEP_AFTER_MS = 3_600_000
+_SWEEP_AT_LATEST_MS = 24 * 3_600_000
+_QUIET_MS = 5000
+
+
+class Collector(Controller):
+    """Collects the young objects between two writes, and freezes those that survive.
+
+    The state has no cycles, so reference counts still free it. A cycle that a call was using when
+    it was frozen stays until the next sweep: hourly at a quiet moment, or daily if there is none.
+    """
+
+    def __init__(self) -> None:
+        gc.set_threshold(4 * _YOUNG_OBJECTS)  # Python's own turn comes only if no write does.
+
+    def reset(self, cluster: Cluster, now_ms: int) -> None:
+        self._swept_ms = self._collected_ms = now_ms
+
+    def _sweep_ms(self) -> int:
+        quiet_ms = max(self._swept_ms + _SWEEP_AFTER_MS, self._collected_ms + _QUIET_MS)
+        return min(quiet_ms, self._swept_ms + _SWEEP_AT_LATEST_MS)
+
+    def due_in_ms(self, cluster: Cluster, now_ms: int) -> int | None:
+        young, *older = gc.get_count()
+        if young > _YOUNG_OBJECTS or any(older):
+            return 0
+        return self._sweep_ms() - now_ms
+
+    def run(self, draft: Draft) -> Steps[None]:
+        if draft.now_ms >= self._sweep_ms():
+            self._swept_ms = draft.now_ms
+            gc.unfreeze()
+        self._collected_ms = draft.now_ms
+        gc.collect()
+        gc.freeze()
+        yield

@@ -1,0 +1,170 @@
+"""A compiled task: it judges and ranks the nodes of any cluster, any number of times."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from schedsvc.model.device import DeviceGrant
+from schedsvc.model.rejection import Rejection, Summary
+from schedsvc.model.task import Shape
+from schedsvc.placement.devices import DeviceCheck
+from schedsvc.placement.plugin import Check, Score
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Floats, Mask, NodeTable, View
+
+UNFIT = -math.inf
+_ROWS_PER_SCALAR_UPDATE = 400
+_MIN_SCALAR_UPDATES = 12
+
+
+class CompiledTask:
+    """`extra` checks belong to one attempt and not to the shape: holds, or a gang's domain."""
+
+    def __init__(
+        self, shape: Shape, horizon: Horizon, checks: Sequence[Check], scores: Sequence[Score]
+    ) -> None:
+        self.shape, self.horizon = shape, horizon
+        self.checks, self.scores = tuple(checks), tuple(scores)
+        self._local_checks = [check for check in checks if check.local]
+        self._other_checks = tuple(check for check in checks if not check.local)
+        self._local_scores = [score for score in scores if score.local]
+        self._other_scores = [score for score in scores if not score.local]
+        self._devices = next((each for each in checks if isinstance(each, DeviceCheck)), None)
+
+    def precheck(self, cluster: Cluster) -> Rejection | None:
+        return next(filter(None, (check.precheck(cluster) for check in self.checks)), None)
+
+    def candidates(self, cluster: Cluster) -> frozenset[str] | None:
+        """The nodes that every plugin's set holds. None means all nodes."""
+        sets = [each for check in self.checks if (each := check.candidates(cluster)) is not None]
+        return frozenset.intersection(*sets) if sets else None
+
+    def reject(
+        self, cluster: Cluster, node: NodeState, extra: tuple[Check, ...] = ()
+    ) -> Rejection | None:
+        for check in self.checks + extra:
+            if rejection := check.reject(cluster, node):
+                return rejection
+        return None
+
+    def fit(
+        self,
+        cluster: Cluster,
+        node: NodeState,
+        named: tuple[DeviceGrant, ...] = (),
+        extra: tuple[Check, ...] = (),
+    ) -> tuple[DeviceGrant, ...] | Rejection:
+        """The devices that the task gets on a node (the `named` ones, if any), or why not."""
+        grants: tuple[DeviceGrant, ...] | Rejection = ()
+        for check in self.checks + extra:
+            if check is self._devices:
+                grants = self._devices.choose(cluster, node, named, self.scores)
+                if isinstance(grants, Rejection):
+                    return grants
+            elif rejection := check.reject(cluster, node):
+                return rejection
+        return grants
+
+    def rate(self, cluster: Cluster, node: NodeState) -> float:
+        """The score of a node that fits."""
+        rating = 0.0
+        for score in self._local_scores + self._other_scores:
+            rating += score.rate(cluster, node)
+        return rating
+
+    def ranking(self, cluster: Cluster, extra: tuple[Check, ...] = ()) -> Floats:
+        """Each row's score, or UNFIT. The array may be the cache's own."""
+        ratings: Floats = cluster.table().view(self, self._new_ranking).values
+        unfit = None
+        for check in self._other_checks + extra:
+            for _, mask in check.failures(cluster):
+                unfit = mask if unfit is None else unfit | mask
+        if unfit is not None:
+            ratings = np.where(unfit, UNFIT, ratings)
+        for score in self._other_scores:
+            ratings = ratings + score.rate_all(cluster, ratings > UNFIT)
+        return ratings
+
+    def best(self, cluster: Cluster, extra: tuple[Check, ...] = ()) -> NodeState | None:
+        """The node with the highest score; of equals, the first by name."""
+        if not cluster.nodes:
+            return None
+        ratings = self.ranking(cluster, extra)
+        row = int(ratings.argmax())
+        return cluster.table_cache.states[row] if ratings.item(row) > UNFIT else None
+
+    def failures(
+        self, cluster: Cluster, extra: tuple[Check, ...] = (), among: Mask | None = None
+    ) -> list[tuple[Rejection, Mask]]:
+        """Each reason, with the rows for which it is the first."""
+        passing = np.ones(len(cluster.nodes), np.bool_) if among is None else among.copy()
+        failures = []
+        for check in self.checks + extra:
+            for rejection, mask in check.failures(cluster):
+                if (first := mask & passing).any():
+                    failures.append((rejection, first))
+                    passing ^= first
+        return failures
+
+    def summarize(
+        self, cluster: Cluster, extra: tuple[Check, ...] = (), among: Mask | None = None
+    ) -> Summary:
+        nodes = len(cluster.nodes) if among is None else int(np.count_nonzero(among))
+        if cause := self.precheck(cluster):
+            return Summary(cause=cause)
+        failures = self.failures(cluster, extra, among)
+        return summary_of(nodes, [(each, int(np.count_nonzero(mask))) for each, mask in failures])
+
+    def _new_ranking(self) -> View:
+        return _Ranking(self._local_checks, self._local_scores)
+
+
+def summary_of(nodes: int, counts: Sequence[tuple[Rejection, int]]) -> Summary:
+    """Merges reasons that read alike. A merged reason has the best remedy of its nodes."""
+    merged: dict[tuple[str, str, str], tuple[Rejection, int]] = {}
+    for rejection, count in counts:
+        key = (rejection.phrase, rejection.code, rejection.subject)
+        known, earlier = merged.get(key) or (rejection.general(), 0)
+        merged[key] = replace(known, remedy=max(known.remedy, rejection.remedy)), earlier + count
+    ordered = tuple(merged[key] for key in sorted(merged, key=lambda key: (-merged[key][1], key)))
+    return Summary(nodes, nodes - sum(count for _, count in ordered), ordered)
+
+
+class _Ranking(View):
+    """What the local checks and scores say of every node."""
+
+    reads_forecasts = True
+
+    def __init__(self, checks: Sequence[Check], scores: Sequence[Score]) -> None:
+        self._checks, self._scores = checks, scores
+
+    def build(self, table: NodeTable) -> None:
+        cluster = table.cluster
+        unfit = np.zeros(len(table), np.bool_)
+        for check in self._checks:
+            for _, mask in check.failures(cluster):
+                unfit |= mask
+        self.values, feasible = np.zeros(len(table)), ~unfit
+        for score in self._scores:
+            self.values += score.rate_all(cluster, feasible)
+        self.values[unfit] = UNFIT
+
+    def update(self, table: NodeTable, rows: Collection[int]) -> None:
+        if len(rows) > _MIN_SCALAR_UPDATES + len(table.states) // _ROWS_PER_SCALAR_UPDATE:
+            self.build(table)
+            return
+        for row in rows:
+            self.values[row] = self._rate(table.cluster, table.states[row])
+
+    def _rate(self, cluster: Cluster, node: NodeState) -> float:
+        for check in self._checks:
+            if not check.passes(cluster, node):
+                return UNFIT
+        rating = 0.0
+        for score in self._scores:
+            rating += score.rate(cluster, node)
+        return rating
