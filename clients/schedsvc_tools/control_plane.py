@@ -1,7 +1,8 @@
-"""A throwaway Kubernetes control plane on loopback: etcd, kube-apiserver and kube-scheduler.
+"""A throwaway Kubernetes control plane on loopback.
 
-There are no kubelets or controllers, so Node objects are only records. The programs are looked for
-on PATH (conda-forge's `kubernetes-server` and `etcd`), and so is openssl.
+etcd and kube-apiserver always run; kube-scheduler and kube-controller-manager run on request. There
+are no kubelets, so Node objects are only records. The programs are looked for on PATH
+(conda-forge's `kubernetes-server` and `etcd`), and so is openssl.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from pathlib import Path
 from typing import Any, Self
 
 HOST = "127.0.0.1"
-PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "openssl")
+PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "openssl")
 _START_SECONDS = 240
 
 
@@ -157,6 +158,23 @@ class ControlPlane:
         return self.write_kubeconfig(name, reply["status"]["token"])
 
     @contextlib.contextmanager
+    def controller_manager(self) -> Iterator[Program]:
+        """Runs the usual controllers, but for the one that evicts from nodes with no heartbeat."""
+        command = [
+            "kube-controller-manager",
+            f"--kubeconfig={self.kubeconfig}",
+            "--controllers=*,-nodelifecycle",
+            "--leader-elect=false",
+            "--secure-port=0",
+            "--kube-api-qps=500",
+            "--kube-api-burst=500",
+            "--pvclaimbinder-sync-period=1s",
+            f"--flex-volume-plugin-dir={self.folder}/flex",
+        ]
+        with Program(command, self.folder / "kube-controller-manager.log") as program:
+            yield program
+
+    @contextlib.contextmanager
     def kube_scheduler(
         self, *, percentage_to_score: int = 0, qps: int = 100_000, burst: int = 100_000
     ) -> Iterator[tuple[Program, Endpoint]]:
@@ -233,7 +251,7 @@ def _api_server(folder: Path, etcd_port: int, api: Endpoint) -> Program:
         f"--service-account-issuer=https://{HOST}:{api.port}",
         "--service-cluster-ip-range=10.0.0.0/24",
         "--delete-collection-workers=8",
-        # Both wait for controllers that do not run here.
+        # Both wait for controllers that may not be running.
         "--disable-admission-plugins=TaintNodesByCondition,ServiceAccount",
     ]
     return Program(command, folder / "kube-apiserver.log")

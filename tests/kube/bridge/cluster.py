@@ -1,4 +1,4 @@
-"""A real API server as the bridge's tests use it. They stand in for kubelets and controllers."""
+"""A real API server as the bridge's tests use it."""
 
 import collections
 import contextlib
@@ -10,11 +10,21 @@ import yaml
 
 from schedsvc_client.quantity import to_milli
 from schedsvc_tools.control_plane import RequestError
+from tests.kube.objects import thing
 
 SHIPPED = Path(__file__).parents[3] / "docs" / "kubernetes"
 PODS = "/api/v1/namespaces/default/pods"
 CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
-_NAMESPACED = {"Pod", "PodGroup", "ResourceClaim", "PodDisruptionBudget", "ServiceAccount"}
+_CONTROLLERS = {"Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job"}
+_NAMESPACED = _CONTROLLERS | {
+    "PersistentVolumeClaim",
+    "Pod",
+    "PodDisruptionBudget",
+    "PodGroup",
+    "ResourceClaim",
+    "ResourceClaimTemplate",
+    "ServiceAccount",
+}
 POD_GROUP_CRD = {
     "apiVersion": "apiextensions.k8s.io/v1",
     "kind": "CustomResourceDefinition",
@@ -52,6 +62,21 @@ def eventually(look, seconds=120):
     return found
 
 
+def controller(kind, name, count, template, **spec):
+    """A Deployment, StatefulSet, DaemonSet or Indexed Job of pods like `template`: app=`name`."""
+    labels = template["metadata"]["labels"] | {"app": name}
+    metadata = {"labels": labels, "annotations": template["metadata"]["annotations"]}
+    pod_spec = {"schedulerName": "schedsvc"} | template["spec"]
+    if kind == "Job":
+        usual = {"completionMode": "Indexed", "completions": count, "parallelism": count}
+        pod_spec["restartPolicy"] = "Never"
+    else:
+        usual = {"selector": {"matchLabels": {"app": name}}}
+        usual |= {} if kind == "DaemonSet" else {"replicas": count}
+    spec = usual | {"template": {"metadata": metadata, "spec": pod_spec}} | spec
+    return thing("batch/v1" if kind == "Job" else "apps/v1", kind, name, spec=spec)
+
+
 def collection_of(item):
     kind, version = item["kind"], item["apiVersion"]
     namespace = item["metadata"].get("namespace", "default" * (kind in _NAMESPACED))
@@ -74,11 +99,20 @@ class Cluster:
             self.api.call("POST", f"{collection_of(item)}?fieldValidation=Strict", item)
 
     def clear(self):
-        for claim in self.api.call("GET", CLAIMS)["items"]:
-            path = f"{CLAIMS}/{claim['metadata']['name']}"
-            self.api.call("PATCH", path, {"metadata": {"finalizers": None}})
-        for path in {*self._collections, "/api/v1/namespaces/default/events"}:
-            self.api.call("DELETE", f"{path}?gracePeriodSeconds=0")
+        """Removes what the test made, and what controllers made of that. Owners go first."""
+        apps = "/apis/apps/v1/namespaces/default"
+        made = [f"{apps}/deployments", f"{apps}/replicasets", *sorted(self._collections), PODS]
+        eventually(lambda: not [path for path in made if self._remove_all(path)])
+        self._remove_all("/api/v1/namespaces/default/events")
+
+    def _remove_all(self, path):
+        options = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
+        found = self.api.call("DELETE", path, options).get("items") or []
+        for metadata in (item["metadata"] for item in found if item["metadata"].get("finalizers")):
+            with contextlib.suppress(RequestError):
+                patch = {"metadata": {"finalizers": None}}
+                self.api.call("PATCH", f"{path}/{metadata['name']}", patch)
+        return found
 
     def pod(self, name):
         return self.api.call("GET", f"{PODS}/{name}")
@@ -98,6 +132,21 @@ class Cluster:
     def bound(self):
         pods = (pod for pod in self.pods() if "nodeName" in pod["spec"])
         return {pod["metadata"]["name"]: pod["spec"]["nodeName"] for pod in pods}
+
+    def running(self, app):
+        """The node of each pod of `app` that runs, and is not terminating."""
+        pods = self.api.call("GET", f"{PODS}?labelSelector=app={app}")["items"]
+        return {
+            pod["metadata"]["name"]: pod["spec"]["nodeName"]
+            for pod in pods
+            if pod["status"]["phase"] == "Running" and "deletionTimestamp" not in pod["metadata"]
+        }
+
+    def await_running(self, app, count):
+        return eventually(lambda: len(found := self.running(app)) == count and found)
+
+    def end_pod(self, name, phase):
+        self.api.call("PATCH", f"{PODS}/{name}/status", {"status": {"phase": phase}})
 
     def await_node(self, name):
         return eventually(lambda: self.pod(name)["spec"].get("nodeName"))
@@ -143,7 +192,8 @@ class Cluster:
             cards = node["metadata"].get("annotations", {}).get("hami.io/node-nvidia-register")
             left.update({card["id"]: card["devmem"] for card in json.loads(cards or "[]")})
         for pod in self.pods():
-            if (name := pod["spec"].get("nodeName")) and pod["status"]["phase"] != "Succeeded":
+            finished = pod["status"]["phase"] in ("Succeeded", "Failed")
+            if (name := pod["spec"].get("nodeName")) and not finished:
                 requests = pod["spec"]["containers"][0]["resources"].get("requests", {})
                 left[name] -= to_milli(requests.get("cpu", 0))
                 shares = (

@@ -11,6 +11,7 @@ import pytest
 
 from schedsvc_tools.control_plane import RequestError
 from tests.kube.bridge.cluster import POD_GROUP_CRD, Cluster, eventually, shipped
+from tests.kube.bridge.kubelets import running_kubelets
 from tests.kube.bridge.proxy import Proxy
 from tests.support.loop import LoopThread
 
@@ -36,6 +37,20 @@ def cluster(plane, kubeconfig):
         cluster.assert_nothing_is_overbooked()
     finally:
         cluster.clear()
+
+
+@pytest.fixture(scope="module")
+def controller_manager(plane, kubeconfig):
+    """It runs until the module's last test, so keep the tests that need it in modules apart."""
+    with plane.controller_manager() as program:
+        yield program
+
+
+@pytest.fixture
+def live_cluster(cluster, controller_manager):
+    """`cluster`, with the real kube-controller-manager, and kubelets that run what is bound."""
+    with running_kubelets(cluster):
+        yield cluster
 
 
 @pytest.fixture
