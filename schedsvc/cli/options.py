@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from schedsvc.cli.errors import CommandError
+from schedsvc.text import decode_text
 
 if TYPE_CHECKING:
     from schedsvc_client import AsyncClient, Client
@@ -149,8 +150,7 @@ def _refusing_bad_values() -> Iterator[None]:
 def _read_token(path: Path) -> str:
     with path.open("rb") as file:
         content = file.read(_MAX_TOKEN_BYTES + 1)
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    token = content.decode(encoding, errors="replace").strip()
+    token = decode_text(content).strip()
     if len(content) > _MAX_TOKEN_BYTES or not (token and token.isascii() and token.isprintable()):
         raise CommandError(f"{path} must hold one token: a line of ASCII, up to 8 KiB")
     return token

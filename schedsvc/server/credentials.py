@@ -1,12 +1,12 @@
 """Reads the files that say who may call, and with what rights."""
 
-import codecs
 import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
 
 from schedsvc.server.errors import StartupError
+from schedsvc.text import decode_text
 
 MAX_FILE_BYTES = 1 << 20
 MIN_TOKEN_LENGTH = 16
@@ -36,11 +36,7 @@ def read_secret(path: Path) -> bytes:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise StartupError(f"{path} is larger than {MAX_FILE_BYTES} bytes")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig").encode()
-    except UnicodeError:
-        raise StartupError(f"{path} is not UTF-8 or UTF-16 text") from None
+    return decode_text(data).encode()
 
 
 def read_rights(path: Path, *, tokens: bool) -> dict[str, Rights]:

@@ -4,7 +4,6 @@ YAML scalars stay text. The field that they land in decides their type, so `07`,
 are never misread.
 """
 
-import codecs
 import dataclasses
 import json
 import re
@@ -14,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from schedsvc.text import decode_text
 from schedsvc_kube.errors import ManifestError, shown
 
 MAX_JSON_BYTES = 512 * 2**20
@@ -30,13 +30,6 @@ _HINTS = {
     r"(?m)^ *//": "a comment starts with #, and JSON has none",
 }
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_documents(path: str) -> list[Any]:
@@ -55,7 +48,8 @@ def read_documents(path: str) -> list[Any]:
 
 
 def parse_documents(data: bytes) -> list[Any]:
-    text = _decode(data)
+    # Files that were joined end to end have a byte order mark where each began.
+    text = decode_text(data).lstrip("\ufeff").replace("\n\ufeff", "\n")
     if not text.lstrip().startswith(("{", "[")):
         return _parse_yaml(text)
     try:
@@ -70,19 +64,6 @@ def parse_documents(data: bytes) -> list[Any]:
 def _check_size(size: int) -> None:
     if size > MAX_JSON_BYTES:
         raise ManifestError(f"the file is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ManifestError(f"line {line}: not {encoding.upper()} text; save it as UTF-8") from None
-    # Files that were joined end to end have a mark where each began.
-    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")
 
 
 def _parse_json(text: str) -> list[Any]:

@@ -1,6 +1,5 @@
 """Reads a CSV file as people really save it, or says on which line it cannot be trusted."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
+from schedsvc.text import decode_text
 from schedsvc_tools.errors import ToolError
 
 MAX_FILE_BYTES = 128 * 2**20
@@ -17,10 +17,6 @@ MAX_ROWS = 1_000_000
 _MAX_LINES_ABOVE_HEADER = 50
 _MAX_HEADER_LENGTH = 2**16
 _SEPARATORS = ",;\t| "
-_BYTE_ORDER_MARKS = [
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-]
 _ARCHIVES = {b"PK\x03\x04": "a spreadsheet or zip file", b"\x1f\x8b": "compressed with gzip"}
 # How data frames and databases write an empty cell.
 _NOTHING = {"", "-", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n"}
@@ -109,23 +105,10 @@ def _read_text(path: Path) -> str:
     for magic, kind in _ARCHIVES.items():
         if content.startswith(magic):
             raise ToolError(f"{path} is {kind}: give it as plain CSV")
-    for encoding in _encodings(content):
-        try:
-            text = content.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\ufeff", "").removesuffix("\x1a")
-    raise ToolError(f"{path} has NUL bytes or an unknown encoding: save it as UTF-8 text")
-
-
-def _encodings(content: bytes) -> list[str]:
-    for marks, encoding in _BYTE_ORDER_MARKS:
-        if content.startswith(marks):
-            return [encoding]
-    if 0 in content[:2]:
-        return ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    return ["utf-8", "cp1252"]
+    text = decode_text(content)
+    if "\0" in text:
+        raise ToolError(f"{path} has NUL bytes or an unknown encoding: save it as UTF-8 text")
+    return text.replace("\ufeff", "").removesuffix("\x1a")
 
 
 def _find_header(
