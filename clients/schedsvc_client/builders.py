@@ -11,7 +11,13 @@ from schedsvc.v1.queue_pb2 import Queue
 from schedsvc.v1.scheduler_service_pb2 import Group, Operation, Stop
 from schedsvc.v1.task_pb2 import Task, TaskSpec, Terms, Topology, Workload
 from schedsvc_client.calls import many
-from schedsvc_client.quantity import Quantity, parse_quantity, resource_amount, to_milli
+from schedsvc_client.quantity import (
+    Quantity,
+    counts_devices,
+    parse_quantity,
+    resource_amount,
+    to_milli,
+)
 
 GPU = "nvidia.com/gpu"
 
@@ -91,19 +97,29 @@ def queue(
     *,
     quota: Mapping[str, Quantity] | None = None,
     limit: Mapping[str, Quantity] | None = None,
+    user_limit: Mapping[str, Quantity] | None = None,
     drivers: Iterable[str] = (GPU,),
     **fields: Any,
 ) -> Queue:
-    """A queue. Amounts are quantities; those named in `drivers` count devices: `{GPU: 1.5}`."""
+    """A queue. Amounts are quantities. A key that names one of `drivers` counts devices:
+    `{GPU: 1.5}`, `{f"{GPU}:H100": 16}`, `{f"{GPU}+gpu.nvidia.com": 64}`."""
     device_names = set(many(drivers))
 
     def amounts(quantities: Mapping[str, Quantity] | None) -> dict[str, int]:
         return {
-            key: to_milli(value) if key in device_names else resource_amount(key, value)
+            key: to_milli(value)
+            if counts_devices(key, device_names)
+            else resource_amount(key, value)
             for key, value in (quantities or {}).items()
         }
 
-    return Queue(name=name, quota=amounts(quota), limit=amounts(limit), **fields)
+    return Queue(
+        name=name,
+        quota=amounts(quota),
+        limit=amounts(limit),
+        user_limit=amounts(user_limit),
+        **fields,
+    )
 
 
 def job(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from fractions import Fraction
 
 Quantity = str | int | float | Fraction
@@ -45,6 +46,11 @@ def resource_amount(name: str, quantity: Quantity) -> int:
         return to_milli(quantity) if name == "cpu" else to_units(quantity)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+
+
+def counts_devices(key: str, drivers: Collection[str]) -> bool:
+    """Whether a key of a queue's amounts names one of these drivers, and so is in thousandths."""
+    return any(f"+{driver}+" in f"+{key}+" or f"+{driver}:" in f"+{key}" for driver in drivers)
 
 
 def format_milli(milli: int) -> str:

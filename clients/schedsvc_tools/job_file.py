@@ -93,6 +93,11 @@ class _Group(_Part):
     non_preemptible: bool = False
     never_preempts: bool = False
     max_runtime: str | None = None
+    user: str = ""
+    critical: bool = False
+    never_reclaimed: bool = False
+    preemption_delay: str | None = None
+    exit_deadline: str | None = None
     update: _Update = field(default_factory=_Update)
     reschedule: _Reschedule = field(default_factory=_Reschedule)
 
@@ -154,6 +159,11 @@ def _group(group: _Group, job_name: str) -> job_pb2.JobGroup:
             non_preemptible=group.non_preemptible,
             never_preempts=group.never_preempts,
             max_runtime_ms=_duration(group.max_runtime, "max_runtime"),
+            user=group.user,
+            critical=group.critical,
+            never_reclaimed=group.never_reclaimed,
+            preemption_delay_ms=_duration(group.preemption_delay, "preemption_delay"),
+            exit_deadline_ms=_duration(group.exit_deadline, "exit_deadline"),
         ),
         update=job_pb2.UpdatePolicy(
             max_parallel=update.max_parallel,

@@ -8,7 +8,7 @@ from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc.v1.node_pb2 import NodeStatus
 from schedsvc.v1.queue_pb2 import QueueStatus, WorkloadStatus
 from schedsvc_client import GPU
-from schedsvc_client.quantity import format_bytes, format_milli
+from schedsvc_client.quantity import counts_devices, format_bytes, format_milli
 
 NODE_HEADERS = ["NAME", "STATUS", "CPU", "MEMORY", "DEVICES", "TASKS"]
 ALLOCATION_HEADERS = ["NAMESPACE", "NAME", "STATE", "NODE", "CPU", "MEMORY", "DEVICES", "ID"]
@@ -91,7 +91,7 @@ def queue_rows(status: QueueStatus, drivers: set[str]) -> Iterable[list[object]]
     if not names:
         yield head + ["-"] * 5
     for name in names:
-        show = format_milli if name in drivers else _FORMATS.get(name, str)
+        show = format_milli if counts_devices(name, {GPU, *drivers}) else _FORMATS.get(name, str)
         bar = use_bar(status.used.get(name, 0), status.fair_share.get(name, 0), show)
         others = (status.demand, queue.quota, queue.limit)
         yield [*head, name, bar, *(show(each[name]) if name in each else "-" for each in others)]

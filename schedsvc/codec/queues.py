@@ -33,6 +33,9 @@ def read_queue(message: pb.Queue) -> Queue:
         fields.number(weight, "weight", 0, limits.MAX_QUEUE_AMOUNT),
         fields.duration(message.min_runtime_ms, "min_runtime_ms", 0),
         message.movable,
+        message.priority,
+        message.max_priority if message.HasField("max_priority") else None,
+        fields.amounts(message.user_limit, "user_limit", limits.MAX_QUEUE_AMOUNT),
     )
 
 
@@ -41,6 +44,10 @@ def write_queue(out: pb.Queue, queue: Queue) -> None:
     out.quota.update(queue.quota)
     out.limit.update(queue.limit)
     out.min_runtime_ms, out.movable = queue.min_runtime_ms, queue.movable
+    out.priority = queue.priority
+    if queue.max_priority is not None:
+        out.max_priority = queue.max_priority
+    out.user_limit.update(queue.user_limit)
 
 
 def write_queue_status(out: pb.QueueStatus, account: Account, cluster: Cluster) -> None:

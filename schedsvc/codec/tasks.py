@@ -175,6 +175,13 @@ def _parse_terms(data: bytes) -> Terms:
         fields.duration(message.max_runtime_ms, "max_runtime_ms")
         if has("max_runtime_ms")
         else None,
+        user=fields.optional_name(message.user, "user"),
+        critical=message.critical,
+        never_reclaimed=message.never_reclaimed,
+        preemption_delay_ms=fields.duration(message.preemption_delay_ms, "preemption_delay_ms", 0),
+        exit_deadline_ms=fields.duration(message.exit_deadline_ms, "exit_deadline_ms")
+        if has("exit_deadline_ms")
+        else None,
     )
     return fields.or_default(terms, DEFAULT_TERMS)
 
@@ -188,6 +195,11 @@ def terms_bytes(terms: Terms) -> bytes:
         non_preemptible=terms.non_preemptible,
         never_preempts=terms.never_preempts,
         max_runtime_ms=terms.max_runtime_ms,
+        user=terms.user,
+        critical=terms.critical,
+        never_reclaimed=terms.never_reclaimed,
+        preemption_delay_ms=terms.preemption_delay_ms,
+        exit_deadline_ms=terms.exit_deadline_ms,
     ).SerializeToString()
 
 

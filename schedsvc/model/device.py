@@ -93,6 +93,8 @@ class DeviceGrant(Value, frozen=True):
     """What a queue pays: the larger of its parts of the device's memory and compute."""
     startup_step: int = 0
     keeps_running: bool = False
+    model: str = ""
+    """The device's, for quotas by model."""
 
     @property
     def key(self) -> DeviceKey:

@@ -22,6 +22,8 @@ class Unit(enum.IntEnum):
     COUNT = 0
     MILLI = 1
     BYTES = 2
+    DEVICES = 3
+    """Counted in thousandths, and shown as whole devices."""
 
     @staticmethod
     def of_resource(name: str) -> "Unit":
@@ -34,6 +36,8 @@ class Unit(enum.IntEnum):
         """Exact, so that an amount which is one short never reads as enough."""
         if self is Unit.MILLI:
             return f"{amount}m" if amount % 1000 else str(amount // 1000)
+        if self is Unit.DEVICES:
+            return f"{amount // 1000}.{amount % 1000:03}".rstrip("0").rstrip(".")
         if self is Unit.BYTES and amount:
             for suffix, size in _BYTE_UNITS:
                 if amount % size == 0:

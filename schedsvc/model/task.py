@@ -160,6 +160,15 @@ class Terms(Value, frozen=True):
     non_preemptible: bool = False
     never_preempts: bool = False
     max_runtime_ms: int | None = None
+    user: str = ""
+    critical: bool = False
+    """It ignores quotas and holds, though not limits, and is never reclaimed."""
+    never_reclaimed: bool = False
+    """Only work of a higher priority, from any queue, may evict it."""
+    preemption_delay_ms: int = 0
+    """It waits this long for room before it evicts."""
+    exit_deadline_ms: int | None = None
+    """How long its exit is counted on once it is stopping. None means the server's setting."""
 
 
 DEFAULT_TERMS = Terms()

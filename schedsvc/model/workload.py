@@ -71,6 +71,12 @@ class Queue(Record, frozen=True):
     weight: int = 1
     min_runtime_ms: int = 0
     movable: bool = False
+    priority: int = 0
+    """Among siblings, a higher one gets what the quotas leave over first."""
+    max_priority: int | None = None
+    """Caps the priority of its work, and of that below it. See `effective_priority`."""
+    user_limit: Amounts = ()
+    """What each user may have in it and the queues below it."""
 
     @property
     def key(self) -> str:

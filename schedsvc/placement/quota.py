@@ -16,6 +16,16 @@ def missing_queue(cluster: Cluster, terms: Terms) -> Rejection | None:
     return Rejection(APPLIER, "queue_not_found", phrase, terms.queue, Remedy.TIME)
 
 
+def effective_priority(cluster: Cluster, terms: Terms) -> int:
+    """The priority that work counts as having: its own, capped by its queue and those above."""
+    priority, queue = terms.priority, cluster.queues.get(terms.queue)
+    while queue is not None:
+        if queue.max_priority is not None:
+            priority = min(priority, queue.max_priority)
+        queue = cluster.queues.get(queue.parent)
+    return priority
+
+
 def is_bounded(cluster: Cluster, terms: Terms) -> bool:
     queues = filter(None, map(cluster.queues.get, cluster.lineage(terms.queue)))
     return terms.non_preemptible or any(queue.limit for queue in queues)

@@ -23,7 +23,8 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class Queue(_message.Message):
     """A share of the cluster. Amounts are keyed by resource name, in the units of `Node.resources`, or
-    by device driver, in thousandths of a device.
+    by device driver, in thousandths of a device. A key may add a device model, and join drivers:
+    "nvidia.com/gpu:H100", "nvidia.com/gpu+gpu.nvidia.com", "nvidia.com/gpu+gpu.nvidia.com:H100".
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -68,6 +69,26 @@ class Queue(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UserLimitEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
     QUOTA_FIELD_NUMBER: _builtins.int
@@ -75,6 +96,9 @@ class Queue(_message.Message):
     WEIGHT_FIELD_NUMBER: _builtins.int
     MIN_RUNTIME_MS_FIELD_NUMBER: _builtins.int
     MOVABLE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    MAX_PRIORITY_FIELD_NUMBER: _builtins.int
+    USER_LIMIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the service."""
     parent: _builtins.str
@@ -87,6 +111,12 @@ class Queue(_message.Message):
     """Its work, and that of the queues below it, may be evicted and placed again elsewhere, to make
     room for other work of the same manager.
     """
+    priority: _builtins.int
+    """Of queues with one parent, those of a higher priority get what the quotas leave over first.
+    Weights divide it among equals.
+    """
+    max_priority: _builtins.int
+    """Work in it, or in a queue below it, that states a higher priority counts as having this one."""
     @_builtins.property
     def quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it is guaranteed. Non-preemptible work stays within the amounts named here."""
@@ -94,6 +124,10 @@ class Queue(_message.Message):
     @_builtins.property
     def limit(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it and the queues below it never exceed. An absent name is unlimited."""
+
+    @_builtins.property
+    def user_limit(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """What each `Terms.user` may have in it and the queues below it. An absent name is unlimited."""
 
     def __init__(
         self,
@@ -105,13 +139,21 @@ class Queue(_message.Message):
         weight: _builtins.int | None = ...,
         min_runtime_ms: _builtins.int = ...,
         movable: _builtins.bool = ...,
+        priority: _builtins.int = ...,
+        max_priority: _builtins.int | None = ...,
+        user_limit: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_weight", b"_weight", "max_priority", b"max_priority", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "limit", b"limit", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "parent", b"parent", "quota", b"quota", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_weight", b"_weight", "limit", b"limit", "max_priority", b"max_priority", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "parent", b"parent", "priority", b"priority", "quota", b"quota", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
+    _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_priority) -> _WhichOneofReturnType__max_priority | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
 Global___Queue: _TypeAlias = Queue  # noqa: Y015
@@ -195,7 +237,7 @@ class QueueStatus(_message.Message):
 
     @_builtins.property
     def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Held by allocations that are not stopping."""
+        """Held by allocations that are not stopping: by resource, by driver, and by the queue's own keys."""
 
     @_builtins.property
     def demand(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:

@@ -589,6 +589,11 @@ class Terms(_message.Message):
     NON_PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     NEVER_PREEMPTS_FIELD_NUMBER: _builtins.int
     MAX_RUNTIME_MS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    CRITICAL_FIELD_NUMBER: _builtins.int
+    NEVER_RECLAIMED_FIELD_NUMBER: _builtins.int
+    PREEMPTION_DELAY_MS_FIELD_NUMBER: _builtins.int
+    EXIT_DEADLINE_MS_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     """The queue that is charged. Empty means "default", which exists without being created."""
     priority: _builtins.int
@@ -598,11 +603,31 @@ class Terms(_message.Message):
     means all the tasks given with it.
     """
     non_preemptible: _builtins.bool
-    """It is never evicted, and must stay within its queue's quota."""
+    """It is never evicted. It must stay within its queue's quota, and takes no devices that other
+    queues are guaranteed.
+    """
     never_preempts: _builtins.bool
     """It waits for room and never evicts."""
     max_runtime_ms: _builtins.int
     """A promise to end within this time, which lets it backfill held nodes. It is not enforced."""
+    user: _builtins.str
+    """Whose work it is, for its queue's `user_limit` and for turns among the queue's users. Any
+    printable text. Work without a user is bound by no user limit.
+    """
+    critical: _builtins.bool
+    """The fleet needs it to work at all. It ignores quotas and holds, though not limits. It may evict
+    preemptible work of a lower priority in any queue, and is never reclaimed.
+    """
+    never_reclaimed: _builtins.bool
+    """No quota or fair share evicts it: only work of a higher priority does, from any queue. For
+    work that another scheduler placed.
+    """
+    preemption_delay_ms: _builtins.int
+    """Once enqueued, it waits this long for room before it evicts anything."""
+    exit_deadline_ms: _builtins.int
+    """Once told to stop, its exit is counted on for this long. After that its room stays taken, and
+    work that waits for it looks elsewhere. Absent means the server's `--exit-deadline-seconds`.
+    """
     def __init__(
         self,
         *,
@@ -612,15 +637,24 @@ class Terms(_message.Message):
         non_preemptible: _builtins.bool = ...,
         never_preempts: _builtins.bool = ...,
         max_runtime_ms: _builtins.int | None = ...,
+        user: _builtins.str = ...,
+        critical: _builtins.bool = ...,
+        never_reclaimed: _builtins.bool = ...,
+        preemption_delay_ms: _builtins.int = ...,
+        exit_deadline_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "exit_deadline_ms", b"exit_deadline_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks", "never_preempts", b"never_preempts", "non_preemptible", b"non_preemptible", "priority", b"priority", "queue", b"queue"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "critical", b"critical", "exit_deadline_ms", b"exit_deadline_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks", "never_preempts", b"never_preempts", "never_reclaimed", b"never_reclaimed", "non_preemptible", b"non_preemptible", "preemption_delay_ms", b"preemption_delay_ms", "priority", b"priority", "queue", b"queue", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__exit_deadline_ms: _TypeAlias = _typing.Literal["exit_deadline_ms"]  # noqa: Y015
+    _WhichOneofArgType__exit_deadline_ms: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms"]  # noqa: Y015
     _WhichOneofReturnType__max_runtime_ms: _TypeAlias = _typing.Literal["max_runtime_ms"]  # noqa: Y015
     _WhichOneofArgType__max_runtime_ms: _TypeAlias = _typing.Literal["_max_runtime_ms", b"_max_runtime_ms"]  # noqa: Y015
     _WhichOneofReturnType__min_tasks: _TypeAlias = _typing.Literal["min_tasks"]  # noqa: Y015
     _WhichOneofArgType__min_tasks: _TypeAlias = _typing.Literal["_min_tasks", b"_min_tasks"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_deadline_ms) -> _WhichOneofReturnType__exit_deadline_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_runtime_ms) -> _WhichOneofReturnType__max_runtime_ms | None: ...
     @_typing.overload

@@ -188,7 +188,12 @@ def _unasked(grant: DeviceGrant, device: Device | None, needs: Needs) -> DeviceG
 def _whole(grant: DeviceGrant, device: Device | None) -> DeviceGrant:
     memory, compute = (device.memory_bytes, device.compute_milli) if device else (0, WHOLE)
     return replace(
-        grant, exclusive=True, memory_bytes=memory, compute_milli=compute, quota_milli=WHOLE
+        grant,
+        exclusive=True,
+        memory_bytes=memory,
+        compute_milli=compute,
+        quota_milli=WHOLE,
+        model=device.model if device else grant.model,
     )
 
 

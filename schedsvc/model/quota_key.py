@@ -1,0 +1,72 @@
+"""The keys of queues' quotas and limits.
+
+Use is counted under base names: a resource, a driver, or a driver with a device model. A whole
+H100 counts under both `nvidia.com/gpu` and `nvidia.com/gpu:H100`. A key sums base names:
+
+    cpu                                   a resource
+    nvidia.com/gpu                        a driver's devices
+    nvidia.com/gpu:H100                   those of one model
+    nvidia.com/gpu+gpu.nvidia.com         several drivers' devices
+    nvidia.com/gpu+gpu.nvidia.com:H100    those of one model
+    nvidia.com/gpu:H100+gpu.nvidia.com:NVIDIA H100    a model for each driver
+
+A resource or driver may have any printable name, so no separator is free. A key therefore always
+counts what bears that very name too, such as Slurm's resource `gres/gpu:a100`.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from schedsvc.model.base import Amounts
+from schedsvc.model.device import DeviceGrant, peak_use
+
+_NEXT_DRIVER = re.compile(r"\+(?=[^+:]+:)")
+"""Any other plus after a colon belongs to the model, as in the MIG profile `1g.10gb+me`."""
+
+
+@lru_cache(maxsize=4096)
+def model_key(driver: str, model: str) -> str:
+    return f"{driver}:{model}"
+
+
+def driver_of(name: str) -> str:
+    """The driver of a base name that counts devices."""
+    return name.partition(":")[0]
+
+
+@lru_cache(maxsize=4096)
+def parts_of(key: str) -> tuple[str, ...]:
+    """The base names that a key sums, the key itself last. No device counts under two of them."""
+    drivers, colon, models = key.partition(":")
+    if "" in (names := drivers.split("+")):
+        return (key,)
+    if colon:
+        model, *others = _NEXT_DRIVER.split(models)
+        names = [*(model_key(driver, model) for driver in names), *others]
+    return tuple(dict.fromkeys((*names, key)))
+
+
+def amount_of(key: str, amounts: Mapping[str, int]) -> int:
+    """What a key counts of amounts that are kept by base name."""
+    if "+" not in key:
+        return amounts.get(key, 0)
+    return sum(amounts.get(part, 0) for part in parts_of(key))
+
+
+@lru_cache(maxsize=4096)
+def includes(key: str, other: str) -> bool:
+    """Whether a key counts every device that another key, or a base name, does."""
+    own = parts_of(key)
+    return all(part in own or driver_of(part) in own for part in parts_of(other)[:-1] or (other,))
+
+
+def device_amounts(grants: Sequence[DeviceGrant]) -> Amounts:
+    """What a queue pays for these grants, by base name. A name may come more than once."""
+    models = {grant.key: grant.model for grant in grants}
+    amounts = []
+    for key, use in peak_use(grants).items():
+        amounts.append((key[0], use.quota_milli))
+        if model := models[key]:
+            amounts.append((model_key(key[0], model), use.quota_milli))
+    return tuple(amounts)
