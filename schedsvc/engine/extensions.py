@@ -6,18 +6,22 @@ fail because one of them does.
 
 import math
 import time
+from collections.abc import Iterable
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
 import numpy as np
 import structlog
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.errors import FailedPreconditionError
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
 from schedsvc.placement.plugin import Check, Failures, Plugin, Score, Scorer
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.traits import ClusterEvent, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -112,7 +116,8 @@ class _GuardedCheck(Check):
     def failures(self, cluster: Cluster) -> Failures:
         if type(self._check).failures is not Check.failures:
             try:
-                return list(self._check.failures(cluster))
+                failures = self._check.failures(cluster)
+                return [(reason, _per_node(cluster, mask, np.bool_)) for reason, mask in failures]
             except Exception:
                 self._faults.note()
         return super().failures(cluster)
@@ -130,6 +135,28 @@ class _GuardedCheck(Check):
         except Exception:
             self._faults.note()
             return None
+
+    def planning_traits(self, cluster: Cluster) -> Traits:
+        try:
+            labels, other_nodes, event = self._check.planning_traits(cluster)
+            return Traits(bool(labels), bool(other_nodes), ClusterEvent(event))
+        except Exception:
+            self._faults.note()
+            return Traits()
+
+    def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
+        try:
+            return [cluster.allocations[each.id] for each in self._check.in_the_way(cluster, node)]
+        except Exception:
+            self._faults.note()
+            return super().in_the_way(cluster, node)
+
+
+def _per_node(cluster: Cluster, values: ArrayLike, dtype: DTypeLike) -> NDArray[Any]:
+    array = np.asarray_chkfinite(values, dtype)
+    if array.shape != (len(cluster.nodes),):
+        raise ValueError(f"an array of shape {array.shape} for {len(cluster.nodes)} nodes")
+    return array
 
 
 class _GuardedScore(Score):
@@ -151,7 +178,7 @@ class _GuardedScore(Score):
     def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
         if type(self._score).rate_all is not Score.rate_all:
             try:
-                return np.asarray_chkfinite(self._score.rate_all(cluster, feasible), np.float64)
+                return _per_node(cluster, self._score.rate_all(cluster, feasible), np.float64)
             except Exception:
                 self._faults.note()
         return super().rate_all(cluster, feasible)

@@ -11,6 +11,7 @@ from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices import DeviceCheck
 from schedsvc.placement.plugin import Check, Score
+from schedsvc.placement.traits import Traits, combined
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -37,6 +38,9 @@ class CompiledTask:
 
     def precheck(self, cluster: Cluster) -> Rejection | None:
         return next(filter(None, (check.precheck(cluster) for check in self.checks)), None)
+
+    def traits(self, cluster: Cluster) -> Traits:
+        return combined(check.planning_traits(cluster) for check in self.checks)
 
     def candidates(self, cluster: Cluster) -> frozenset[str] | None:
         """The nodes that every plugin's set holds. None means all nodes."""

@@ -11,8 +11,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
+from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -57,6 +59,35 @@ class Check(ABC):
         """The only nodes that could pass, or None if that is not known. It is a hint to callers:
         `reject` must refuse the others too."""
         return None
+
+    def planning_traits(self, cluster: Cluster) -> Traits:
+        """What planners may assume of this check. The default is safe for any check."""
+        return Traits(reads_other_nodes=not self.local)
+
+    def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
+        """The work whose eviction could help, once the node is rejected with `Remedy.EVICTION`.
+
+        It may name too many, at the cost of a longer search, but never too few.
+        """
+        return (node.allocations if self.local else cluster.allocations).values()
+
+
+class NodeFactCheck(Check):
+    """A check that reads only what the node reports."""
+
+    local = True
+
+    def planning_traits(self, cluster: Cluster) -> Traits:
+        return OF_NODE_FACTS
+
+
+class RoomCheck(Check):
+    """A check that reads what the node has, and what is taken of it."""
+
+    local = True
+
+    def planning_traits(self, cluster: Cluster) -> Traits:
+        return OF_ROOM
 
 
 class Score(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from schedsvc.model.allocation import PRESENCE, Presence
+from schedsvc.model.allocation import PRESENCE, Allocation, Presence
 from schedsvc.model.base import Value
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.state.cluster import Cluster
@@ -178,6 +178,21 @@ class CountKey:
 
     def of(self, table: NodeTable) -> TopologyCounts:
         return table.view(self._identity, self._make)
+
+    def near(self, cluster: Cluster, node: NodeState) -> list[Allocation]:
+        """The allocations that are counted in a node's domain."""
+        table = cluster.table()
+        counts, row, matcher = self.of(table), table.rows[node.name], self.matcher
+        if not counts.near(row):
+            return []
+        rows = np.flatnonzero((counts.domains == counts.domains[row]) & (counts.values > 0))
+        return [
+            each
+            for other in rows.tolist()
+            for each in table.states[other].allocations.values()
+            if PRESENCE[each.state] in matcher.presences
+            and matcher.includes(cluster, each.task.shape)
+        ]
 
     def _make(self) -> TopologyCounts:
         return TopologyCounts(*self._identity)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
+from schedsvc.model.budget import Budget
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.task import Shape
 from schedsvc.placement.rules import Rules
@@ -26,7 +27,7 @@ GANG_WAITS = Rejection(
 
 
 class Attempt:
-    def __init__(self, draft: Draft, rules: Rules, work: Work) -> None:
+    def __init__(self, draft: Draft, rules: Rules, work: Work, budget: Budget) -> None:
         self.work = work
         self.placed: list[Allocation] = []
         self.evicted: list[Allocation] = []
@@ -34,7 +35,7 @@ class Attempt:
         """Extras that found no place."""
         self.extras: deque[Assignment] = deque()
         self._draft = draft
-        self._placer = Placer(rules, work.manager, avoided=work.avoided)
+        self._placer = Placer(rules, work.manager, budget, avoided=work.avoided)
         self._surroundings: list[Placer] = []
         self._misfits: dict[Shape, Summary] = {}
 

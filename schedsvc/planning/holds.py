@@ -12,6 +12,7 @@ import numpy as np
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
+from schedsvc.model.budget import Budget
 from schedsvc.model.device import WHOLE
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.workload import Hold, Workload
@@ -68,7 +69,7 @@ def is_within_share(cluster: Cluster, shares: Shares, queue: str) -> bool:
 def hold_nodes(
     draft: Draft, rules: Rules, workload: Workload, work: Work, times: HoldTimes
 ) -> Steps[None]:
-    placer = Placer(rules, work.manager).waiting(draft.next_id())
+    placer = Placer(rules, work.manager, Budget(20_000)).waiting(draft.next_id())
     kinds = yield from kinds_of(draft, placer, work.members)
     if not _is_overtaken(draft.cluster, workload, work, _suitable(draft, placer, kinds)):
         return

@@ -1,9 +1,10 @@
 """Finds one task its best node."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.budget import Budget
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.plugin import Check, Failures
@@ -18,6 +19,7 @@ from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Mask
 
 RULED_OUT = Rejection("planner", "ruled_out", "ruled out")
+_NODES_PER_UNIT = 10_000
 
 
 class Barred(Check):
@@ -37,6 +39,8 @@ class Barred(Check):
 class Placer:
     rules: Rules
     manager: str
+    budget: Budget
+    """Of the request or pass. Every look for a node and every placement is charged to it."""
     within: tuple[Check, ...] = ()
     avoided: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     nomination: str = ""
@@ -47,13 +51,17 @@ class Placer:
         return Horizon.LATER if self.nomination else Horizon.NOW
 
     def inside(self, *checks: Check) -> "Placer":
-        return Placer(self.rules, self.manager, self.within + checks, self.avoided, self.nomination)
+        return replace(self, within=self.within + checks)
 
     def anywhere(self) -> "Placer":
-        return Placer(self.rules, self.manager, nomination=self.nomination)
+        return replace(self, within=(), avoided={})
 
     def waiting(self, nomination: str) -> "Placer":
-        return Placer(self.rules, self.manager, self.within, self.avoided, nomination)
+        return replace(self, nomination=nomination)
+
+    def limited(self, units: int) -> "Placer":
+        """A placer for one search, which may spend only so much of the budget."""
+        return replace(self, budget=self.budget.part(units))
 
     def compiled(self, member: Assignment) -> CompiledTask:
         return self.rules.compiled(member.task.shape, self.horizon)
@@ -63,6 +71,7 @@ class Placer:
 
     def best(self, draft: Draft, member: Assignment) -> str | None:
         cluster, compiled, checks = draft.cluster, self.compiled(member), self.checks(draft, member)
+        self.budget.spend(1 + len(self.within) * len(cluster.nodes) // _NODES_PER_UNIT)
         node = None
         if self.avoided and (names := self.avoided.get(member.task.key)):
             node = compiled.best(cluster, (*checks, Barred(cluster.table().named(names))))
@@ -72,6 +81,7 @@ class Placer:
     def put(self, draft: Draft, member: Assignment, node: str) -> Allocation | Rejection:
         assignment = Assignment(member.task, node, (), member.workload, member.terms)
         state = State.WAITING if self.nomination else State.ASSIGNED
+        self.budget.spend()
         return place(draft, self.rules, assignment, self.manager, state, self.nomination)
 
     def place(self, draft: Draft, member: Assignment) -> Allocation | Rejection | None:

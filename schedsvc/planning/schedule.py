@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
+from schedsvc.model.budget import Budget
 from schedsvc.model.plan import Outcome, Unplaced
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.plugins.holds import hold_checks
@@ -56,7 +57,7 @@ def _place_lone_task(
 def place_work(
     draft: Draft, rules: Rules, work: Work, outcome: Outcome, rights: PreemptionOptions | None
 ) -> Steps[None]:
-    attempt = Attempt(draft, rules, work)
+    attempt = Attempt(draft, rules, work, Budget(20_000))
     yield from conclude(attempt, (yield from attempt.place_minimum(rights)), outcome)
 
 

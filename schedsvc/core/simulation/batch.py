@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
+from schedsvc.model.budget import Budget as WorkBudget
 from schedsvc.model.plan import Outcome
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.task import Task
@@ -88,7 +89,8 @@ class BatchPlanner:
         trial, turns, extras = draft.trial(), [], []
         for spec in band:
             work, step = work_of(trial.cluster, spec, self._manager), Outcome()
-            attempt = Attempt(trial, self._rules, (yield from self._considerate(trial, work)))
+            careful = yield from self._considerate(trial, work)
+            attempt = Attempt(trial, self._rules, careful, WorkBudget(20_000))
             failure = yield from attempt.place_minimum(self._rights)
             # The extras of a minimum that waits must wait in its group.
             if few and not any(each.state is State.WAITING for each in attempt.placed):

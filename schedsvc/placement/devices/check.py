@@ -1,10 +1,11 @@
 """The devices plugin."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
 
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.device import DeviceGrant, DeviceKey, DeviceUse
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
@@ -22,6 +23,7 @@ from schedsvc.placement.devices.named import Named
 from schedsvc.placement.devices.reasons import NAMED_MISMATCH, NAMED_NOT_FOUND
 from schedsvc.placement.devices.verdict import DeviceFit
 from schedsvc.placement.plugin import Check, Failures, Score
+from schedsvc.placement.traits import OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -33,6 +35,13 @@ class DeviceCheck(Check):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape, self._horizon = shape, horizon
         self.local = not shape.claims
+
+    def planning_traits(self, cluster: Cluster) -> Traits:
+        return OF_ROOM._replace(reads_other_nodes=not self.local)
+
+    def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
+        residents = node.allocations.values()
+        return [each for each in residents if each.devices or each.task.shape.claims]
 
     def precheck(self, cluster: Cluster) -> Rejection | None:
         needs = needs_of(cluster, self._shape)

@@ -2,7 +2,7 @@
 
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
-from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugin import Failures, NodeFactCheck
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -22,9 +22,7 @@ def closure(state: NodeState) -> Rejection | None:
     return CORDONED if node.cordoned else None
 
 
-class Availability(Check):
-    local = True
-
+class Availability(NodeFactCheck):
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:
         self._tolerated = CORDONED if shape.tolerates_cordon else None
 

@@ -1,8 +1,11 @@
 """Ports that are taken. The horizon decides which allocations count."""
 
+from collections.abc import Iterable
+
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import HostPort, Shape
-from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugin import Check, Failures, RoomCheck
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -14,9 +17,7 @@ def host_ports(shape: Shape, horizon: Horizon) -> Check | None:
     return _HostPorts(shape, horizon) if shape.host_ports and horizon != Horizon.EMPTY else None
 
 
-class _HostPorts(Check):
-    local = True
-
+class _HostPorts(RoomCheck):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._horizon = horizon
         self._wanted: dict[int, list[HostPort]] = {}
@@ -36,3 +37,7 @@ class _HostPorts(Check):
             ("ports", horizon), lambda node: frozenset(node.loads[horizon].ports)
         )
         yield IN_USE, nodes.where(lambda taken: any(map(self._is_wanted, taken)))
+
+    def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
+        residents = node.allocations.values()
+        return [each for each in residents if any(map(self._is_wanted, each.task.shape.host_ports))]

@@ -5,7 +5,7 @@ import numpy as np
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.selector import Operator, Selector
 from schedsvc.model.task import NodeTerm, Shape
-from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugin import Check, Failures, NodeFactCheck
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -53,9 +53,7 @@ def selected_nodes(table: NodeTable, selector: Selector, terms: tuple[NodeTerm, 
     return mask
 
 
-class _NodeAffinity(Check):
-    local = True
-
+class _NodeAffinity(NodeFactCheck):
     def __init__(self, shape: Shape) -> None:
         self._selector, self._terms = shape.node_selector, shape.node_affinity
 

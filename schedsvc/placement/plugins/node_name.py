@@ -2,7 +2,7 @@
 
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
-from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugin import Check, Failures, NodeFactCheck
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -14,9 +14,7 @@ def node_name(shape: Shape, _horizon: Horizon) -> Check | None:
     return _NodeName(shape.node_name) if shape.node_name else None
 
 
-class _NodeName(Check):
-    local = True
-
+class _NodeName(NodeFactCheck):
     def __init__(self, name: str) -> None:
         self._name = name
 

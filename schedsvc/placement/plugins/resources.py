@@ -1,10 +1,12 @@
 """Room for a task's resources, of any name. The horizon decides which allocations count."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.rejection import Rejection, Remedy, Unit
 from schedsvc.model.task import Shape
-from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugin import Check, Failures, RoomCheck
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -37,9 +39,7 @@ def _insufficient(name: str, remedy: Remedy) -> Rejection:
     )
 
 
-class _Resources(Check):
-    local = True
-
+class _Resources(RoomCheck):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._amounts, self._horizon = shape.resources, horizon
         # A resource that is short even on an empty node comes first: no eviction helps then.
@@ -67,3 +67,13 @@ class _Resources(Check):
         for horizon, remedy in self._stages:
             for name, needed in self._amounts:
                 yield _insufficient(name, remedy), free_column(table, name, horizon) < needed
+
+    def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
+        short = {
+            name for name, needed in self._amounts if needed > _free(node, name, self._horizon)
+        }
+        return [
+            each
+            for each in node.allocations.values()
+            if any(name in short for name, _ in each.task.shape.resources)
+        ]

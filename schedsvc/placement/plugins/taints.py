@@ -3,7 +3,7 @@
 from schedsvc.model.node import Taint, TaintEffect
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape, Toleration
-from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugin import Failures, NodeFactCheck
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -37,9 +37,7 @@ def blocked_nodes(table: NodeTable, tolerations: tuple[Toleration, ...]) -> Mask
     return mask
 
 
-class Taints(Check):
-    local = True
-
+class Taints(NodeFactCheck):
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:
         self._tolerations = shape.tolerations
 

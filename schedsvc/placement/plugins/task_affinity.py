@@ -5,9 +5,11 @@ repels, but attracts only work that can do without it, as its promise may yet be
 that waits too, or that could itself have been the first of the group.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from schedsvc.model.allocation import Presence
+from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
 from schedsvc.placement.plugin import Check, Failures
@@ -18,6 +20,7 @@ from schedsvc.placement.topology_counts import (
     TopologyCounts,
     term_matches,
 )
+from schedsvc.placement.traits import OF_ROOM, ClusterEvent, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.maps import EMPTY
@@ -129,3 +132,11 @@ class _AntiAffinity(Check):
             for reason, each in all_counts
             if each.total
         ]
+
+    def planning_traits(self, cluster: Cluster) -> Traits:
+        if self._own or cluster.repelling_terms:
+            return Traits(relents_on=ClusterEvent.DEPARTURE)
+        return OF_ROOM
+
+    def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
+        return [each for _, key in self.count_keys(cluster) for each in key.near(cluster, node)]

@@ -1,5 +1,8 @@
 """Spread across topology domains. WAITING allocations count, and STOPPING ones do not."""
 
+from collections.abc import Iterable
+
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.selector import Selector
 from schedsvc.model.task import AffinityTerm, NodeTerm, Shape, Spread, Toleration
@@ -8,6 +11,7 @@ from schedsvc.placement.plugins.node_affinity import selected_nodes
 from schedsvc.placement.plugins.taints import blocked_nodes
 from schedsvc.placement.plugins.task_affinity import STAYING
 from schedsvc.placement.topology_counts import CountKey, Matching, Scope, TopologyCounts
+from schedsvc.placement.traits import OF_NODE_FACTS, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -95,3 +99,9 @@ class _Spread(Check):
                 constraint.skewed,
                 (counts.totals > constraint.ceiling(counts)).take(counts.domains),
             )
+
+    def planning_traits(self, cluster: Cluster) -> Traits:
+        return Traits() if self._counted else OF_NODE_FACTS
+
+    def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
+        return [each for spread in self._counted for each in spread.count_key.near(cluster, node)]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from schedsvc.model.base import Steps
+from schedsvc.model.budget import Budget
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.workload import Workload
 from schedsvc.placement.rules import Rules
@@ -152,7 +153,7 @@ class SchedulingPass:
             )
             if ready_ms is not None and len(work.members) < max(work.needed, 1):
                 return Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
-            attempt = Attempt(draft, self._rules, work)
+            attempt = Attempt(draft, self._rules, work, Budget(20_000))
             if failure := (yield from attempt.place_minimum(self._rights if in_full else None)):
                 yield from self._review_hold(work, failure)
                 return failure.or_retry_at(ready_ms)
