@@ -162,7 +162,7 @@ def _group(group: _Group, job_name: str) -> job_pb2.JobGroup:
             user=group.user,
             critical=group.critical,
             never_reclaimed=group.never_reclaimed,
-            preemption_delay_ms=_duration(group.preemption_delay, "preemption_delay"),
+            preemption_delay_ms=_duration(group.preemption_delay, "preemption_delay") or 0,
             exit_deadline_ms=_duration(group.exit_deadline, "exit_deadline"),
         ),
         update=job_pb2.UpdatePolicy(
