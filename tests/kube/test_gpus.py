@@ -139,3 +139,22 @@ def test_a_card_takes_as_many_shares_as_its_memory_and_slots_allow(client, slots
     cluster = manifests_of([hami_node("a", card("g", 46068, count=slots))])
     outcome = simulate(stage_dump(client, pods, cluster, all_replicas=True))
     assert (len(outcome.placements), len(outcome.unplaced)) == (placed, 24 - placed)
+
+
+def test_cordoned_and_remote_cards_take_no_new_pod(feasible):
+    cordoned = hami_node("a", card("g0"), card("g1"), card("g2"), card("g3", mode="remote"))
+    cordoned["metadata"]["annotations"]["hami.io/device-cordon"] = "g0, ,g2 ,unknown"
+    pods = (pod(f"g{n}", gpu(), annotations={"nvidia.com/use-gpuuuid": f"g{n}"}) for n in range(4))
+    assert feasible([cordoned], *pods) == {"g0": [], "g1": ["a"], "g2": [], "g3": []}
+
+
+@pytest.mark.parametrize("asked", [gpu(percent=0), gpu(percent=0, cores=10), gpu(mem=0, percent=0)])
+def test_a_share_of_no_memory_means_all_of_it(feasible, asked):
+    cluster = [hami_node("used", card("g0")), hami_node("idle", card("g1"))]
+    cluster.append(pod("resident", gpu(mem=1), nodeName="used"))
+    assert feasible(cluster, pod("p", asked)) == {"p": ["idle"]}
+
+
+def test_memory_without_a_count_holds_no_card_once_the_webhook_has_passed(feasible):
+    resident = pod("r", {"nvidia.com/gpumem": "16384"}, nodeName="a", metadata={"uid": "1"})
+    assert feasible([hami_node("a", card("g0")), resident], pod("p", gpu())) == {"p": ["a"]}

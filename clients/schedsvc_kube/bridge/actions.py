@@ -14,7 +14,7 @@ import structlog
 
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc_kube.bridge import facts
-from schedsvc_kube.bridge.api import Api, ApiError, insist, pod_path
+from schedsvc_kube.bridge.api import Api, ApiError, decode, insist, pod_path
 from schedsvc_kube.bridge.claims import ClaimError, Claims
 from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.node_lock import NodeLocks
@@ -24,6 +24,7 @@ from schedsvc_kube.translate import gpu_nodes, gpu_pods
 
 BIND_ATTEMPTS = 4
 EVICTION_ATTEMPTS = 4
+_MAX_LABEL_LENGTH = 63
 _log = structlog.get_logger()
 
 
@@ -104,6 +105,8 @@ class Actions:
             if attempt > 1:
                 await asyncio.sleep(attempt / 4)
             try:
+                if shares:
+                    pod = await self._label_for_hami(pod, node)
                 await self._api.post(f"{pod_path(pod.key)}/binding", _binding(pod, node, shares))
             except ApiError as error:
                 failure = NotBound(f"binding to {node} failed: {error}")
@@ -124,6 +127,15 @@ class Actions:
                 self._reporter.event(pod, "Scheduled", f"Successfully assigned {pod.key} to {node}")
                 return None
         return await self._give_up(pod, failure)
+
+    async def _label_for_hami(self, pod: Pod, node: str | None) -> Pod:
+        """Sets or removes the label. Going by the status needs no right to change a pod's spec."""
+        value = node if node and len(node) <= _MAX_LABEL_LENGTH else None
+        if pod.metadata.labels.get(gpu_pods.ASSIGNED_NODE) == value:
+            return pod
+        labels = {gpu_pods.ASSIGNED_NODE: value}
+        body = {"metadata": {"resourceVersion": pod.metadata.resource_version, "labels": labels}}
+        return decode(await self._api.patch(f"{pod_path(pod.key)}/status", body), Pod)
 
     async def _give_up(self, pod: Pod, outcome: NotBound) -> NotBound | None:
         """Makes sure that no bind, not even an earlier process's, can still be made."""
@@ -156,6 +168,8 @@ class Actions:
             await self._claims.unreserve(pod)
             if shares:
                 await self._locks.release(node, pod)
+                if current := await self._read_again(pod):
+                    await self._label_for_hami(current, None)
         except (ApiError, ClaimError) as error:
             _log.warning("cannot release a pod's claims or lock", pod=pod.key, error=str(error))
 

@@ -43,10 +43,13 @@ class NodeLocks:
         holder = _holder(node)
         if LOCK not in node.metadata.annotations or holder == pod.key or _has_lapsed(node):
             return True
-        if not holder or holder in self._cluster.pods.objects:
+        if not holder:
             return False
-        found = await insist(lambda: self._api.read(pod_path(holder), Pod))
-        return found is None or found.finished
+        found = self._cluster.pods.objects.get(holder)
+        if found is None or found.status.phase == "Running":  # The watch may show a namesake.
+            found = await insist(lambda: self._api.read(pod_path(holder), Pod))
+        # The device plugin is called before a pod starts, or never.
+        return found is None or found.finished or found.status.phase == "Running"
 
     async def _write(self, node: Node, value: str | None) -> bool:
         """False if the node has changed, or if it is not known whether the write was made."""

@@ -11,6 +11,7 @@ GPU = "nvidia.com/gpu"
 MIB = 2**20
 REGISTRATION = "hami.io/node-nvidia-register"
 LINK_SCORES = "hami.io/node-nvidia-score"
+CORDON = "hami.io/device-cordon"
 # The plain plugin gives only a count, so its GPUs get this model, no memory and one slot.
 UNSHARED_MODEL = "unshared"
 MAX_GPUS = 1024
@@ -52,6 +53,9 @@ def gpus_of(node: Node, advertised: int | None, notes: list[str]) -> list[Device
     if any(card.mode == "mig" for card in cards):
         notes.append(f"{node.title}: GPUs in HAMi's MIG mode are not judged, and take no new pods")
     known = {card.id for card in cards}
+    closed = {each.strip() for each in annotations.get(CORDON, "").split(",")}
+    # A card in remote mode is served over the network, to other nodes' pods.
+    closed |= {card.id for card in cards if card.mode in ("mig", "remote")}
     return [
         Device(
             id=card.id,
@@ -60,7 +64,7 @@ def gpus_of(node: Node, advertised: int | None, notes: list[str]) -> list[Device
             compute_milli=card.devcore * 10,
             share_slots=max(card.count, 1),
             # The annotation outlives a device plugin that has died. The count does not.
-            unhealthy=not card.health or not card.count or card.mode == "mig" or advertised == 0,
+            unhealthy=not card.health or not card.count or card.id in closed or advertised == 0,
             numa_node=card.numa if card.numa >= 0 else None,
             link_scores={
                 other: score

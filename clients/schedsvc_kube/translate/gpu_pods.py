@@ -22,6 +22,8 @@ CORES = "nvidia.com/gpucores"
 # They become device requests, or mean something only inside the container.
 RESOURCE_NAMES = frozenset({GPU, MEMORY, MEMORY_PERCENT, CORES, "nvidia.com/priority"})
 ALLOCATED = "hami.io/vgpu-devices-allocated"
+ASSIGNED_NODE = "hami.io/vgpu-node"
+"""Both an annotation and a label. HAMi's monitor finds a node's pods by the label."""
 
 _POLICIES = ("binpack", "spread")
 _TRUE = ("1", "t", "true")
@@ -33,13 +35,27 @@ _GRANT = re.compile(r"([^,\[]+)(?:\[[^,]*\])?,[^,]*,([0-9]{1,10}),([0-9]{1,6})(?
 
 def add_gpu_requests(spec: TaskSpec, pod: Pod) -> None:
     for position, container in enumerate(_containers(pod)):
-        if request := _request(container):
+        if request := _request(container, pod):
             _limit_choice(request, pod.metadata.annotations)
             spec.devices.append(_positioned(request, position, pod))
     if spec.devices:
         annotations = pod.metadata.annotations
         spec.node_policy = _policy(annotations.get("hami.io/node-scheduler-policy", ""))
         spec.device_policy = _policy(annotations.get("hami.io/gpu-scheduler-policy", ""))
+
+
+def count_obstacle(pod: Pod) -> str:
+    """Says so if a container would run without the share that it asks for.
+
+    The kubelet calls the device plugin only for a count of GPUs. HAMi's webhook adds a missing
+    count, but passes over the pods of other schedulers.
+    """
+    for container in _containers(pod) if pod.admitted else ():
+        given = container.resources.requests | container.resources.limits
+        for name in (MEMORY, MEMORY_PERCENT, CORES):
+            if name in given and GPU not in given:
+                return f"container {container.name} asks for {name}, so it must ask for {GPU} too"
+    return ""
 
 
 def adopt_recorded_gpus(spec: TaskSpec, pod: Pod) -> list[DeviceGrant]:
@@ -74,7 +90,7 @@ def placement_annotations(
         entries[grant.request] += f"{grant.device_id},NVIDIA,{grant.memory_bytes // MIB},{cores}:"
     devices = "".join(f"{entry};" for entry in entries.values())
     return {
-        "hami.io/vgpu-node": node,
+        ASSIGNED_NODE: node,
         "hami.io/vgpu-time": str(now),
         "hami.io/vgpu-devices-to-allocate": devices,
         ALLOCATED: devices,
@@ -99,7 +115,7 @@ def _positioned(request: DeviceRequest, position: int, pod: Pod) -> DeviceReques
     return request
 
 
-def _request(container: Container) -> DeviceRequest | None:
+def _request(container: Container, pod: Pod) -> DeviceRequest | None:
     given = container.resources.requests | container.resources.limits
     if RESOURCE_NAMES.isdisjoint(given):
         return None
@@ -109,8 +125,8 @@ def _request(container: Container) -> DeviceRequest | None:
         for name in (GPU, MEMORY, MEMORY_PERCENT, CORES)
         if name in given
     }
-    # HAMi's webhook gives one GPU to a container that asks only for memory or cores.
-    count = amounts.get(GPU, 1 if amounts else 0)
+    # A hand-written pod has yet to meet HAMi's webhook, which makes a missing count 1.
+    count = amounts.get(GPU, 1 if amounts and not pod.admitted else 0)
     if count == 0:
         return None
     for name, most, unit in (
@@ -124,11 +140,12 @@ def _request(container: Container) -> DeviceRequest | None:
 
 
 def _share(amounts: dict[str, int]) -> DeviceShare | None:
+    """As in HAMi, 0 MiB or 0 percent is no amount at all: a grant of 0 MiB would be unlimited."""
     compute = min(amounts.get(CORES, 0), 100) * 10
     if amounts.get(MEMORY):
         return DeviceShare(memory_bytes=amounts[MEMORY] * MIB, compute_milli=compute)
-    if MEMORY_PERCENT in amounts or compute:
-        percent = amounts.get(MEMORY_PERCENT, 100)
+    if amounts.get(MEMORY_PERCENT) or compute:
+        percent = amounts.get(MEMORY_PERCENT) or 100
         return DeviceShare(memory_milli=percent * 10, compute_milli=compute)
     return None
 

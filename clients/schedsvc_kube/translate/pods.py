@@ -148,7 +148,7 @@ def admission_obstacle(pod: Pod, around: Surroundings) -> str:
     group = group_key(pod)
     if group and group not in around.groups:
         return f"its PodGroup {group} was not found"
-    return ""
+    return gpu_pods.count_obstacle(pod)
 
 
 def _footprint(pod: Pod, around: Surroundings) -> TaskSpec:
