@@ -78,7 +78,9 @@ def _parse_device_list(data: bytes) -> DeviceList:
     driver = fields.name(message.driver, "driver")
     devices = fields.each(message.devices, "devices", _read_device, limits.MAX_DEVICES)
     fields.unique([device.id for device in devices], "devices", "id")
-    return DeviceList(driver, tuple(sorted(devices, key=lambda device: device.id)))
+    return DeviceList(
+        driver, tuple(sorted(devices, key=lambda device: device.id)), message.anonymous
+    )
 
 
 def _attribute_message(attribute: Attribute) -> pb.Attribute:
@@ -94,7 +96,7 @@ def _attribute_message(attribute: Attribute) -> pb.Attribute:
 
 
 def write_device_list(out: pb.DeviceList, devices: DeviceList) -> None:
-    out.driver = devices.driver
+    out.driver, out.anonymous = devices.driver, devices.anonymous
     for device in devices.devices:
         out.devices.add(
             id=device.id,
@@ -115,6 +117,7 @@ def _read_share(message: pb.DeviceShare) -> Share:
         fields.byte_count(message.memory_bytes, "memory_bytes"),
         fields.number(message.memory_milli, "memory_milli", 0, WHOLE, _MILLI),
         fields.number(message.compute_milli, "compute_milli", 0, WHOLE, _MILLI),
+        message.needs_unused_device,
     )
 
 
@@ -215,6 +218,7 @@ def request_message(request: DeviceRequest) -> pb.DeviceRequest:
     if share := request.share:
         message.share.SetInParent()
         message.share.compute_milli = share.compute_milli
+        message.share.needs_unused_device = share.needs_unused_device
         if share.memory_bytes:
             message.share.memory_bytes = share.memory_bytes
         elif share.memory_milli:

@@ -50,6 +50,8 @@ class DeviceList(Value, frozen=True, cache_hash=True):
     driver: str
     devices: tuple[Device, ...] = ()
     """Sorted by id."""
+    anonymous: bool = False
+    """The ids are made up, so work may be charged to any of the devices."""
 
 
 class Share(Value, frozen=True):
@@ -58,6 +60,7 @@ class Share(Value, frozen=True):
     memory_bytes: int = 0
     memory_milli: int = 0
     compute_milli: int = 0
+    needs_unused_device: bool = False
 
 
 class DeviceRequest(Value, frozen=True, cache_hash=True):

@@ -200,8 +200,13 @@ class DeviceList(_message.Message):
 
     DRIVER_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
+    ANONYMOUS_FIELD_NUMBER: _builtins.int
     driver: _builtins.str
     """Such as "nvidia.com/gpu". Requests, quotas and reasons name devices by their driver."""
+    anonymous: _builtins.bool
+    """The manager knows only how many there are, and has made their ids up. When the list shrinks,
+    work on an id that is gone is charged to a free device instead.
+    """
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]:
         """Replaces the driver's earlier list. Empty removes the driver from the node."""
@@ -211,10 +216,11 @@ class DeviceList(_message.Message):
         *,
         driver: _builtins.str = ...,
         devices: _abc.Iterable[Global___Device] | None = ...,
+        anonymous: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "driver", b"driver"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anonymous", b"anonymous", "devices", b"devices", "driver", b"driver"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -229,6 +235,7 @@ class DeviceShare(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_MILLI_FIELD_NUMBER: _builtins.int
     COMPUTE_MILLI_FIELD_NUMBER: _builtins.int
+    NEEDS_UNUSED_DEVICE_FIELD_NUMBER: _builtins.int
     memory_bytes: _builtins.int
     """An amount of memory."""
     memory_milli: _builtins.int
@@ -237,16 +244,19 @@ class DeviceShare(_message.Message):
     """Thousandths of a device's compute. All of a device's compute needs it unused, and 0 is
     refused on a device whose compute is all taken.
     """
+    needs_unused_device: _builtins.bool
+    """The device must be unused when the share is given. Other shares may join it later."""
     def __init__(
         self,
         *,
         memory_bytes: _builtins.int = ...,
         memory_milli: _builtins.int = ...,
         compute_milli: _builtins.int = ...,
+        needs_unused_device: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["memory", b"memory", "memory_bytes", b"memory_bytes", "memory_milli", b"memory_milli"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_milli", b"compute_milli", "memory", b"memory", "memory_bytes", b"memory_bytes", "memory_milli", b"memory_milli"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_milli", b"compute_milli", "memory", b"memory", "memory_bytes", b"memory_bytes", "memory_milli", b"memory_milli", "needs_unused_device", b"needs_unused_device"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_memory: _TypeAlias = _typing.Literal["memory_bytes", "memory_milli"]  # noqa: Y015
     _WhichOneofArgType_memory: _TypeAlias = _typing.Literal["memory", b"memory"]  # noqa: Y015

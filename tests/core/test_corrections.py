@@ -79,6 +79,23 @@ def test_a_guessed_device_gives_way_to_work_that_names_it(server, client):
     assert feasible(client, task(gpus=1)) == []
 
 
+def test_work_moves_off_an_anonymous_device_that_is_gone(server, client):
+    def counted(gpus):
+        built = node("n", gpus=gpus)
+        built.device_lists[0].anonymous = True
+        return built
+
+    client.register_nodes(counted(4))
+    placed = [run(client, task(f"t{n}", gpus=1)) for n in range(4)]
+    client.register_nodes(counted(2))
+    server.restart()
+    client.report_allocations(report(each, "exited") for each in placed[:2])
+    assert sorted(cards(client).values()) == [["gpu-0"], ["gpu-1"]]
+    assert feasible(client, task(gpus=1)) == []
+    client.report_allocations(report(placed[2], "exited"))
+    assert feasible(client, task(gpus=1)) == ["n"]
+
+
 @pytest.fixture(params=["claim first", "work first"])
 def guessed_claim(request, server, client):
     client.register_nodes(node("n", gpus=2))

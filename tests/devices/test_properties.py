@@ -50,11 +50,12 @@ def some_request(rng, name, steps=False, nested=False):
         options = tuple(some_request(rng, each, steps, nested=True) for each in "ab")
         return DeviceRequest(name, first_available=options)
     memory = rng.choice([(0, 0), (GIB, 0), (3 * GIB, 0), (6 * GIB, 0), (0, 500)])
+    part = Share(*memory, rng.choice([0, 300, 500, 1000]), rng.random() < 0.15)
     return DeviceRequest(
         name,
         rng.choice([GPU, GPU, ""]),
         rng.choice([1, 1, 1, 1, 2, 2, None]),
-        Share(*memory, rng.choice([0, 300, 500, 1000])) if rng.random() < 0.6 else None,
+        part if rng.random() < 0.6 else None,
         models=rng.choice([(), (), (), ("A",)]),
         excluded_device_ids=("g1",) if rng.random() < 0.1 else (),
         same_numa_node=rng.random() < 0.15,
@@ -144,7 +145,8 @@ def is_valid(picks, claimed, constraints, residents):
                 if asked := option.share:
                     memory = asked.memory_bytes or device.memory_bytes * asked.memory_milli // 1000
                     part = (False, memory, asked.compute_milli)
-                if not fits_device(device, earlier, part) or (option.count is None and earlier):
+                unused = option.count is None or (asked and asked.needs_unused_device)
+                if not fits_device(device, earlier, part) or (unused and earlier):
                     return False
                 earlier.append(part)
     return True

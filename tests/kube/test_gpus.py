@@ -158,3 +158,21 @@ def test_a_share_of_no_memory_means_all_of_it(feasible, asked):
 def test_memory_without_a_count_holds_no_card_once_the_webhook_has_passed(feasible):
     resident = pod("r", {"nvidia.com/gpumem": "16384"}, nodeName="a", metadata={"uid": "1"})
     assert feasible([hami_node("a", card("g0")), resident], pod("p", gpu())) == {"p": ["a"]}
+
+
+def test_mutex_needs_an_unused_card_that_is_large_enough_and_keeps_only_its_share(feasible):
+    mutex = {"hami.io/gpu-scheduler-policy": "binpack, mutex"}
+    cluster = [hami_node("used", card("g0")), hami_node("idle", card("g1"))]
+    cluster.append(hami_node("small", card("g2", 500)))
+    cluster.append(pod("resident", gpu(mem=1), nodeName="used", annotations=mutex))
+    alone, joins = pod("alone", gpu(mem=1000), annotations=mutex), pod("joins", gpu(mem=1000))
+    assert feasible(cluster, alone, joins) == {"alone": ["idle"], "joins": ["idle", "used"]}
+
+
+def test_mutex_evicts_every_user_of_one_card(client):
+    mutex = {"hami.io/gpu-scheduler-policy": "mutex"}
+    residents = [pod(name, gpu(mem=1), nodeName="a") for name in ("r", "s")]
+    urgent = manifests_of([pod("p", gpu(mem=1), annotations=mutex, priority=9)])
+    cluster = manifests_of([hami_node("a", card("g")), *residents])
+    outcome = simulate(stage_dump(client, urgent, cluster, all_replicas=True))
+    assert list(outcome.evictions) == ["default/r", "default/s"]

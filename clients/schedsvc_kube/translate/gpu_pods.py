@@ -25,6 +25,7 @@ ALLOCATED = "hami.io/vgpu-devices-allocated"
 ASSIGNED_NODE = "hami.io/vgpu-node"
 """Both an annotation and a label. HAMi's monitor finds a node's pods by the label."""
 
+_GPU_POLICY = "hami.io/gpu-scheduler-policy"
 _POLICIES = ("binpack", "spread")
 _TRUE = ("1", "t", "true")
 # Some releases give a container without GPUs a blank device.
@@ -41,7 +42,7 @@ def add_gpu_requests(spec: TaskSpec, pod: Pod) -> None:
     if spec.devices:
         annotations = pod.metadata.annotations
         spec.node_policy = _policy(annotations.get("hami.io/node-scheduler-policy", ""))
-        spec.device_policy = _policy(annotations.get("hami.io/gpu-scheduler-policy", ""))
+        spec.device_policy = _policy(annotations.get(_GPU_POLICY, ""))
 
 
 def count_obstacle(pod: Pod) -> str:
@@ -160,14 +161,19 @@ def _limit_choice(request: DeviceRequest, annotations: dict[str, str]) -> None:
     request.device_ids.extend(listed("use-gpuuuid"))
     request.excluded_device_ids.extend(listed("nouse-gpuuuid"))
     request.same_numa_node = annotations.get("nvidia.com/numa-bind", "").lower() in _TRUE
+    if request.HasField("share") and "mutex" in _names(annotations.get(_GPU_POLICY, "")):
+        request.share.needs_unused_device = True
     if request.share.WhichOneof("memory") == "memory_milli":
         # A percentage of no memory would fit, but the plain device plugin cannot share.
         request.excluded_models.append(UNSHARED_MODEL)
 
 
 def _policy(text: str) -> str:
-    names = (name.strip().lower() for name in text.split(","))
-    return next((name for name in names if name in _POLICIES), "")
+    return next((name for name in _names(text) if name in _POLICIES), "")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip().lower() for name in text.split(",")]
 
 
 def _positions(entries: list[list[str]], spec: TaskSpec, pod: Pod) -> list[int]:

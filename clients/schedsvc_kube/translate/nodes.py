@@ -14,8 +14,10 @@ def node(
 ) -> node_pb2.Node:
     """`published` has the devices of the node's ResourceSlices, by driver."""
     resources = node_resources(given)
+    published = {driver: each for driver, each in published.items() if driver != gpu_nodes.GPU}
     gpus = gpu_nodes.gpus_of(given, resources.get(gpu_nodes.GPU), notes)
-    devices = {**published, gpu_nodes.GPU: gpus}
+    counted = bool(gpus) and not gpu_nodes.has_hami(given)
+    plugin = device_pb2.DeviceList(driver=gpu_nodes.GPU, devices=gpus, anonymous=counted)
     return node_pb2.Node(
         name=given.key,
         uid=given.metadata.uid,
@@ -25,7 +27,7 @@ def node(
             for name, amount in resources.items()
             if name not in gpu_pods.RESOURCE_NAMES
         },
-        device_lists=device_lists(devices),
+        device_lists=sorted([*device_lists(published), plugin], key=lambda each: each.driver),
         taints=[
             node_pb2.Taint(
                 key=taint.key,

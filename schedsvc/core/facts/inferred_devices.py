@@ -1,4 +1,5 @@
-"""Work that is reported without its devices is charged free ones, which is a guess.
+"""Work that is reported without its devices is charged free ones, which is a guess. So is
+any choice among anonymous devices.
 
 Once a guess is seen to be wrong it must move: or the device that the work really has looks free.
 """
@@ -62,13 +63,23 @@ def _nodes_with_news(changes: Sequence[Change]) -> set[str]:
 
 
 def _review(draft: Draft, node: str, allocations: Sequence[Allocation]) -> None:
-    guesses = [each for each in allocations if each.devices_guessed]
+    lists = draft.cluster.nodes[node].node.device_lists
+    anonymous = {each.driver for each in lists if each.anonymous}
+    guesses = [each for each in allocations if each.devices_guessed or _has_only(anonymous, each)]
     for allocation in sorted(guesses, key=lambda each: each.id):
         _guess_again(draft, allocation)
     keys = {key for each in allocations for key in each.task.shape.claim_keys}
     for claim in map(draft.cluster.claims.get, sorted(keys)):
         if claim and claim.devices_guessed and claim.node == node:
             _guess_claim_again(draft, claim)
+
+
+def _has_only(drivers: set[str], allocation: Allocation) -> bool:
+    """Whether it holds devices of its own now, and all are of these drivers."""
+    if not drivers or allocation.state is State.WAITING:
+        return False
+    own = {grant.driver for grant in _own(allocation.devices)}
+    return bool(own) and own <= drivers
 
 
 def _guess_again(draft: Draft, allocation: Allocation) -> None:

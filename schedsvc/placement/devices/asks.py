@@ -31,6 +31,8 @@ class Candidate(msgspec.Struct, frozen=True, gc=False):
     key: DeviceKey
     device: Device
     grant: DeviceGrant
+    needs_unused: bool
+    """It joins no other grant: it is for the whole device, or its share says so."""
 
     def admits(self, use: DeviceUse | None) -> bool:
         """Whether the grant fits beside this use. `DeviceRoom.admitting` is the same in columns."""
@@ -40,7 +42,7 @@ class Candidate(msgspec.Struct, frozen=True, gc=False):
                 grant.memory_bytes <= device.memory_bytes
                 and grant.compute_milli <= device.compute_milli
             )
-        if grant.exclusive or use.exclusive_grants:
+        if self.needs_unused or use.exclusive_grants:
             return False
         if device.share_slots is not None and use.grants >= device.share_slots:
             return False
@@ -124,7 +126,9 @@ class Ask:
             request.startup_step,
             request.keeps_running,
         )
-        return Candidate((driver, device.id), device, grant)
+        return Candidate(
+            (driver, device.id), device, grant, share is None or share.needs_unused_device
+        )
 
 
 @lru_cache(maxsize=4096)

@@ -129,13 +129,16 @@ class DeviceRoom(View):
         """The devices that have room for a share, or are idle. As `Seat.admits`."""
         values = self.values
         if share is None:
-            idle: Mask = values[self.IDLE] != 0
-            return idle
+            return self._idle()
         memory: int | Ints = share.memory_bytes
         if share.memory_milli:
             memory = values[self.SIZE] * share.memory_milli // (WHOLE * MIB) * MIB
         room: Mask = (values[self.MEMORY] >= memory) & (values[self.COMPUTE] >= share.compute_milli)
-        return room
+        return room & self._idle() if share.needs_unused_device else room
+
+    def _idle(self) -> Mask:
+        idle: Mask = self.values[self.IDLE] != 0
+        return idle
 
 
 def device_room(table: NodeTable, horizon: Horizon) -> DeviceRoom:

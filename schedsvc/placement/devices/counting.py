@@ -153,6 +153,8 @@ def _nearest_miss(candidates: Sequence[Candidate], uses: Uses) -> str:
     )
     if use.exclusive_grants:
         return f"{device.id} is taken whole"
+    if candidate.needs_unused:
+        return f"{device.id} is in use, and an unused device is asked for"
     if memory < grant.memory_bytes:
         show = Unit.BYTES.format
         return (

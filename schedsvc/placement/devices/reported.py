@@ -131,7 +131,7 @@ def _seat(option: Option, driver: str, device_id: str, device: Device | None) ->
     share = option.ask.request.share
     if device is None and share and share.memory_milli:
         # A part of an unknown size: only the whole device is sure to cover it.
-        return replace(candidate, grant=replace(candidate.grant, exclusive=True))
+        return replace(candidate, grant=replace(candidate.grant, exclusive=True), needs_unused=True)
     return candidate
 
 

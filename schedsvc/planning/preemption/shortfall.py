@@ -172,7 +172,7 @@ def _lack(seat: Candidate, use: DeviceUse | None) -> Lack:
     if use is None or seat.admits(use):
         return {}
     device, grant = seat.device, seat.grant
-    if grant.exclusive or 0 < device.compute_milli <= grant.compute_milli:
+    if seat.needs_unused or 0 < device.compute_milli <= grant.compute_milli:
         return {("devices", seat.key, _GRANTS): use.grants}
     parts = {
         _EXCLUSIVE: use.exclusive_grants,

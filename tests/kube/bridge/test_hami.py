@@ -1,7 +1,7 @@
 """The bridge's side of HAMi's protocol, and the plain device plugin's count."""
 
 from tests.kube.bridge.cluster import PODS, eventually
-from tests.kube.objects import card, gpu, hami_node, pod
+from tests.kube.objects import card, gpu, hami_node, node, pod
 
 LABEL = "hami.io/vgpu-node"
 
@@ -39,3 +39,19 @@ def test_a_lock_whose_holder_already_runs_is_taken_over(cluster, bridge):
         cluster.create(pod("second", gpu(mem=1)))
         cluster.api.call("PATCH", f"{PODS}/first/status", {"status": {"phase": "Running"}})
         cluster.await_node("second")
+
+
+def test_a_falling_count_of_plain_gpus_closes_only_the_missing_ones(cluster, bridge):
+    cluster.create(node("a", more={"nvidia.com/gpu": "4"}))
+    with bridge():
+        for name in "pqrs":
+            cluster.create(pod(name, gpu()))
+            cluster.await_node(name)
+        fewer = {"status": {"allocatable": {"nvidia.com/gpu": "2"}}}
+        cluster.api.call("PATCH", "/api/v1/nodes/a/status", fewer)
+        cluster.remove_pod("p")
+        cluster.remove_pod("q")
+        cluster.create(pod("new", gpu()))
+        cluster.await_reason("new", "insufficient nvidia.com/gpu")
+        cluster.remove_pod("r")
+        cluster.await_node("new")
