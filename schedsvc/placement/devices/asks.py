@@ -125,6 +125,7 @@ class Ask:
             quota,
             request.startup_step,
             request.keeps_running,
+            device.model,
         )
         return Candidate(
             (driver, device.id), device, grant, share is None or share.needs_unused_device
