@@ -12,10 +12,11 @@ from schedsvc.model import limits
 from schedsvc.model.base import Steps
 from schedsvc.model.plan import Outcome, Plan
 from schedsvc.model.workload import Queue, Workload
+from schedsvc.placement.quota import shown_use
+from schedsvc.placement.supply import device_supply
 from schedsvc.planning.shares import Account
 from schedsvc.planning.workloads import members_of
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.derive import NO_USE
 from schedsvc.state.maps import EMPTY
 from schedsvc.v1 import queue_pb2 as pb
 from schedsvc.v1.scheduler_service_pb2 import SimulateResponse
@@ -52,7 +53,7 @@ def write_queue(out: pb.Queue, queue: Queue) -> None:
 
 def write_queue_status(out: pb.QueueStatus, account: Account, cluster: Cluster) -> None:
     write_queue(out.queue, cluster.queues.get(account.name) or Queue(account.name))
-    used = cluster.queue_use.get(account.name, NO_USE).used
+    used = shown_use(cluster, account.name, device_supply(cluster))
     totals = ((out.used, used), (out.demand, account.demand), (out.fair_share, account.share))
     for field, amounts in totals:
         field.update({name: fields.saturated(math.floor(n)) for name, n in amounts.items() if n})

@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from schedsvc.model.base import Amounts
-from schedsvc.model.device import DeviceGrant, peak_use
+from schedsvc.model.device import DeviceGrant, DeviceKey, DeviceUse, peak_use
 
 _NEXT_DRIVER = re.compile(r"\+(?=[^+:]+:)")
 """Any other plus after a colon belongs to the model, as in the MIG profile `1g.10gb+me`."""
@@ -28,6 +28,11 @@ _NEXT_DRIVER = re.compile(r"\+(?=[^+:]+:)")
 @lru_cache(maxsize=4096)
 def model_key(driver: str, model: str) -> str:
     return f"{driver}:{model}"
+
+
+def device_names(driver: str, model: str) -> tuple[str, ...]:
+    """The base names under which a device counts."""
+    return (driver, model_key(driver, model)) if model else (driver,)
 
 
 def driver_of(name: str) -> str:
@@ -61,11 +66,40 @@ def includes(key: str, other: str) -> bool:
     return all(part in own or driver_of(part) in own for part in parts_of(other)[:-1] or (other,))
 
 
-def device_amounts(grants: Sequence[DeviceGrant]) -> Amounts:
-    """What a queue pays for these grants, by base name. A name may come more than once."""
+def amount_outside(key: str, quota: Amounts, amounts: Mapping[str, int]) -> int:
+    """What a key counts of amounts by base name, less the part that a quota's keys count too."""
+
+    def is_named(name: str) -> bool:
+        return any(includes(own, name) for own, _ in quota)
+
+    total = 0
+    for part in parts_of(key):
+        if part in amounts and not is_named(part):
+            models = (name for name in amounts if name != part and driver_of(name) == part)
+            total += amounts[part] - sum(amounts[name] for name in models if is_named(name))
+    return total
+
+
+def promised(key: str, quota: Amounts) -> int:
+    """How much of what a key counts a quota guarantees: the sum of its widest keys within it."""
+    widest: dict[str, int] = {}
+    for own, amount in quota:
+        if includes(key, own) and not any(includes(other, own) for other in widest):
+            widest = {other: n for other, n in widest.items() if not includes(own, other)}
+            widest[own] = amount
+    return sum(widest.values())
+
+
+def device_amounts(
+    grants: Sequence[DeviceGrant], uses: Mapping[DeviceKey, DeviceUse] | None = None
+) -> Amounts:
+    """What a queue pays for these grants, by base name. A name may come more than once.
+
+    `uses` is the grants' `peak_use`, if the caller has it.
+    """
     models = {grant.key: grant.model for grant in grants}
     amounts = []
-    for key, use in peak_use(grants).items():
+    for key, use in (peak_use(grants) if uses is None else uses).items():
         amounts.append((key[0], use.quota_milli))
         if model := models[key]:
             amounts.append((model_key(key[0], model), use.quota_milli))

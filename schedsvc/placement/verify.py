@@ -1,23 +1,22 @@
 """The applier's test of new work. Nothing is placed, by any planner, except through `place`."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
-from schedsvc.model.device import DeviceGrant, peak_use
+from schedsvc.model.device import DeviceGrant
 from schedsvc.model.plan import Group, Plan, Refusal, Stop
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.task import Shape, Task
 from schedsvc.placement import lifecycle
+from schedsvc.placement.affordability import grants_within
 from schedsvc.placement.plugins.holds import hold_checks
-from schedsvc.placement.quota import is_bounded, missing_queue, over_quota
+from schedsvc.placement.quota import bounds_of, first_passed, missing_queue, quota_charge
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
-from schedsvc.state.load import Horizon, claim_footprint
-from schedsvc.state.maps import EMPTY
+from schedsvc.state.load import Horizon
 
 NODE_NOT_FOUND = Rejection(APPLIER, "node_not_found", "not registered")
 NODE_REPLACED = Rejection(APPLIER, "node_replaced", "node registered after the plan was made")
@@ -97,22 +96,11 @@ def _admit(
     compiled = rules.compiled(shape, Horizon.LATER if state is State.WAITING else Horizon.NOW)
     holds = hold_checks(cluster, assignment.workload, terms, draft.now_ms)
     grants = compiled.fit(cluster, node, assignment.devices, holds)
-    if isinstance(grants, Rejection) or not (cluster.queues and is_bounded(cluster, terms)):
+    if isinstance(grants, Rejection) or not (bounds := bounds_of(cluster, terms)):
         return grants
-    return over_quota(cluster, terms, quota_charge(cluster, shape, grants)) or grants
-
-
-def quota_charge(cluster: Cluster, shape: Shape, grants: Sequence[DeviceGrant]) -> dict[str, int]:
-    """What a task's queue would pay. A claim that is already paid for is free."""
-    paid = set()
-    for name, key in zip(shape.claims, shape.claim_keys, strict=True):
-        footprint = claim_footprint(cluster.claims.get(key), cluster.claim_users.get(key, EMPTY))
-        if footprint and footprint.queue is not None:
-            paid.add(name)
-    charge = Counter(dict(shape.resources))
-    for (driver, _), use in peak_use([each for each in grants if each.claim not in paid]).items():
-        charge[driver] += use.quota_milli
-    return charge
+    if assignment.devices:
+        return first_passed(cluster, bounds, quota_charge(cluster, shape, grants)) or grants
+    return grants_within(cluster, compiled, node, bounds, grants)
 
 
 def _allocate_claims(draft: Draft, shape: Shape, node: str, grants: Sequence[DeviceGrant]) -> None:

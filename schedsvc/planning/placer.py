@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.budget import Budget
 from schedsvc.model.rejection import Rejection, Summary
+from schedsvc.placement.affordability import bound_checks
 from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.plugins.holds import hold_checks
@@ -67,7 +68,9 @@ class Placer:
         return self.rules.compiled(member.task.shape, self.horizon)
 
     def checks(self, draft: Draft, member: Assignment) -> tuple[Check, ...]:
-        return self.within + hold_checks(draft.cluster, member.workload, member.terms, draft.now_ms)
+        cluster, terms = draft.cluster, member.terms
+        holds = hold_checks(cluster, member.workload, terms, draft.now_ms)
+        return self.within + holds + bound_checks(cluster, self.compiled(member), terms)
 
     def best(self, draft: Draft, member: Assignment) -> str | None:
         cluster, compiled, checks = draft.cluster, self.compiled(member), self.checks(draft, member)

@@ -12,9 +12,11 @@ from fractions import Fraction
 
 from schedsvc.model.base import DEFAULT, Steps
 from schedsvc.model.workload import Queue
+from schedsvc.placement.quota import shown_use
+from schedsvc.placement.supply import device_supply
 from schedsvc.planning.demand import capacity, demand_of
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.derive import NO_USE
+from schedsvc.state.queue_use import NO_USE
 
 
 @dataclass(eq=False)
@@ -71,14 +73,15 @@ class Shares:
 
 def fair_shares(cluster: Cluster, asked: Mapping[str, Counter[str]] | None = None) -> Steps[Shares]:
     """`asked` is demand, by queue, that is not enqueued."""
-    shares = Shares(cluster)
+    shares, supply = Shares(cluster), device_supply(cluster)
     for queue, path in shares.paths.items():
         demand = path[-1].demand
         if queue in cluster.pending_shapes:
             demand += yield from demand_of(cluster, cluster.pending_shapes[queue].items())
         if asked and queue in asked:
             demand += asked[queue]
-        for name in cluster.queue_use.get(queue, NO_USE).used:
+        used = cluster.queue_use.get(queue, NO_USE).used
+        for name in shown_use(cluster, queue, supply).keys() & used:
             demand[name] += path[-1].used(cluster, name)
         yield
     yield from _sum_up(shares.root)

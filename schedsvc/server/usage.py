@@ -5,6 +5,8 @@ from collections import Counter
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import DEFAULT, Steps
 from schedsvc.model.device import WHOLE
+from schedsvc.placement.quota import shown_use
+from schedsvc.placement.supply import device_supply
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
 
@@ -31,8 +33,10 @@ class Usage:
                 self.queue_quota[name, resource] = amount
                 self.queue_used[name, resource] = 0
             yield
-        for name, use in cluster.queue_use.items():
-            self.queue_used |= {(name, resource): amount for resource, amount in use.used.items()}
+        supply = device_supply(cluster)
+        for name in cluster.queue_use:
+            used = shown_use(cluster, name, supply)
+            self.queue_used |= {(name, key): amount for key, amount in used.items()}
             yield
         for name, workload in cluster.workloads.items():
             if pending := cluster.pending_by_workload.get(name):

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.queue_use import QueueUse
 
 MAX_FINDINGS = 1000
 
@@ -61,8 +63,10 @@ def _plain(entry: object) -> object:
     """An index's entry in the form that the recount gives it."""
     if isinstance(entry, tuple):
         return {each.id: each for each in entry}
-    if hasattr(entry, "non_preemptible") and hasattr(entry, "used"):
-        return {"used": entry.used, "non_preemptible": entry.non_preemptible}
+    if isinstance(entry, QueueUse):
+        totals = {"used": entry.used, "non_preemptible": entry.non_preemptible}
+        totals |= {f"user {user}": amounts for user, amounts in entry.by_user.items()}
+        return {name: amounts for name, amounts in totals.items() if amounts}
     return dict(entry.items()) if hasattr(entry, "items") else entry
 
 
@@ -126,15 +130,13 @@ class _Recount:
         self.footprints[footprint.node].append(footprint)
         if footprint.queue is None or not footprint.presence & Presence.LATER:
             return
-        totals = ("used", "non_preemptible") if footprint.non_preemptible else ("used",)
-        for queue in self._cluster.lineage(footprint.queue):
+        totals = ["used"]
+        totals += ["non_preemptible"] if footprint.non_preemptible else []
+        totals += [f"user {footprint.user}"] if footprint.user else []
+        for queue, total in product(self._cluster.lineage(footprint.queue), totals):
             for name, amount in footprint.quota_amounts:
                 if amount:
-                    use = self.indexes["queue_use"].setdefault(
-                        queue, {"used": {}, "non_preemptible": {}}
-                    )
-                    for total in totals:
-                        use[total][name] = use[total].get(name, 0) + amount
+                    self.indexes["queue_use"][queue].setdefault(total, Counter())[name] += amount
 
 
 def _sum(footprints: list[Footprint], when: Presence) -> Load:

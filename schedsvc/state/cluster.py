@@ -19,9 +19,9 @@ from schedsvc.model.note import Note
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive
-from schedsvc.state.derive import QueueUse
 from schedsvc.state.maps import EMPTY, Index
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.queue_use import QueueUse
 from schedsvc.state.table import NodeTable, Trail
 
 R = TypeVar("R", bound=Record)

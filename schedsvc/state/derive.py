@@ -1,9 +1,6 @@
 """Keeps a cluster's totals and indexes in step with its ledger. Only `Cluster.apply` calls this."""
 
-from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
-
-import msgspec
 
 from schedsvc.model.allocation import Allocation, Presence, State
 from schedsvc.model.base import Record
@@ -13,22 +10,15 @@ from schedsvc.model.node import Node
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue
 from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint
-from schedsvc.state.maps import EMPTY, Index, added, link, unlink
+from schedsvc.state.maps import EMPTY, Index, link, unlink
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.queue_use import NO_USE, QueueUse
 from schedsvc.state.table import extend_trail
 
 if TYPE_CHECKING:
     from schedsvc.state.cluster import Cluster
 
 
-class QueueUse(msgspec.Struct, frozen=True, gc=False):
-    """Amounts by resource name or device driver."""
-
-    used: Mapping[str, int]
-    non_preemptible: Mapping[str, int]
-
-
-NO_USE = QueueUse({}, {})
 _INDEXED_STATES = frozenset({State.WAITING, State.RESERVED, State.STOPPING})
 
 
@@ -76,9 +66,7 @@ def from_queue(cluster: "Cluster", old: Queue | None, new: Queue | None) -> None
     for queue, sign in ((old, -1), (new, 1)):
         if queue is not None and queue.parent:
             use = cluster.queue_use.get(queue.name, NO_USE)
-            _charge_queue(
-                cluster, queue.parent, use.used.items(), use.non_preemptible.items(), sign
-            )
+            _charge_queue(cluster, queue.parent, use, sign)
 
 
 def from_pending_task(cluster: "Cluster", old: PendingTask | None, new: PendingTask | None) -> None:
@@ -193,26 +181,12 @@ def _charge(cluster: "Cluster", footprint: Footprint, sign: int, owner: Allocati
         absent = cluster.absent_nodes.set(name, state)
         cluster.absent_nodes = absent.delete(name) if state.is_idle else absent
     if footprint.queue is not None and footprint.presence is not Presence.NOW:
-        amounts = footprint.quota_amounts
-        guaranteed = amounts if footprint.non_preemptible else ()
-        _charge_queue(cluster, footprint.queue, amounts, guaranteed, sign)
+        _charge_queue(cluster, footprint.queue, QueueUse.of(footprint), sign)
 
 
-def _charge_queue(
-    cluster: "Cluster",
-    queue: str,
-    amounts: Iterable[tuple[str, int]],
-    non_preemptible: Iterable[tuple[str, int]],
-    sign: int,
-) -> None:
+def _charge_queue(cluster: "Cluster", queue: str, charge: QueueUse, sign: int) -> None:
     for name in cluster.lineage(queue):
-        use = cluster.queue_use.get(name, NO_USE)
-        use = QueueUse(
-            added(use.used, amounts, sign),
-            added(use.non_preemptible, non_preemptible, sign)
-            if non_preemptible
-            else use.non_preemptible,
-        )
+        use = cluster.queue_use.get(name, NO_USE).plus(charge, sign)
         uses = cluster.queue_use.set(name, use)
         cluster.queue_use = uses if use.used else uses.delete(name)
 

@@ -1,13 +1,14 @@
 """What is taken of a node, and by what."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from schedsvc.model.allocation import PRESENCE, Allocation, Presence
 from schedsvc.model.base import DEFAULT, Amounts
-from schedsvc.model.device import UNUSED, Claim, DeviceKey, DeviceUse, peak_use
+from schedsvc.model.device import UNUSED, Claim, DeviceGrant, DeviceKey, DeviceUse, peak_use
+from schedsvc.model.quota_key import device_amounts
 from schedsvc.model.task import HostPort
 from schedsvc.state.maps import added
 
@@ -34,26 +35,32 @@ class Footprint(msgspec.Struct, frozen=True, gc=False):
     devices: Mapping[DeviceKey, DeviceUse]
     ports: tuple[HostPort, ...]
     queue: str | None
-    non_preemptible: bool
+    non_preemptible: bool = False
+    user: str = ""
+    grants: Sequence[DeviceGrant] = ()
+    """Those that `devices` sums."""
 
     @property
     def quota_amounts(self) -> Amounts:
-        """Resources by name and devices by driver. A name may come more than once."""
+        """By the base names of `model/quota_key.py`. A name may come more than once."""
         if not self.devices:
             return self.resources
-        return (*self.resources, *[(key[0], use.quota_milli) for key, use in self.devices.items()])
+        return (*self.resources, *device_amounts(self.grants, self.devices))
 
 
 def allocation_footprint(allocation: Allocation) -> Footprint:
     shape, terms, grants = allocation.task.shape, allocation.terms, allocation.devices
+    own = [grant for grant in grants if not grant.claim] if grants else ()
     return Footprint(
         allocation.node,
         PRESENCE[allocation.state],
         shape.resources,
-        peak_use([grant for grant in grants if not grant.claim]) if grants else _NO_DEVICES,
+        peak_use(own) if own else _NO_DEVICES,
         shape.host_ports,
         terms.queue or DEFAULT,
         terms.non_preemptible,
+        terms.user,
+        own,
     )
 
 
@@ -73,6 +80,8 @@ def claim_footprint(claim: Claim | None, users: Mapping[str, Allocation]) -> Foo
         (),
         payer.terms.queue if payer else None,
         payer.terms.non_preemptible if payer else False,
+        payer.terms.user if payer else "",
+        claim.devices,
     )
 
 

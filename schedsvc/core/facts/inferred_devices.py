@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from schedsvc.core.controller import Controller
+from schedsvc.core.facts.device_models import follow_models
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
@@ -24,6 +25,7 @@ from schedsvc.state.node_state import exceeds
 
 class Guesses(Controller):
     def react(self, draft: Draft, changes: Sequence[Change]) -> Steps[None]:
+        yield from follow_models(draft, changes)
         for name in sorted(_nodes_with_news(changes)):
             state = draft.cluster.nodes.get(name)
             if state and state.now.devices:

@@ -1,9 +1,12 @@
 """Nodes that are held for a waiting workload. Holds bind on every path that places work."""
 
+from msgspec.structs import replace
+
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Terms
 from schedsvc.model.workload import Hold
 from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.quota import effective_priority
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.node_state import NodeState
@@ -13,7 +16,9 @@ HELD = Rejection("holds", "node_held", "held for waiting work", remedy=Remedy.TI
 
 def hold_checks(cluster: Cluster, workload: str, terms: Terms, now_ms: int) -> tuple[Check, ...]:
     """Not a plugin, because it depends on who asks and when, and not on the shape."""
-    return (_Holds(workload, terms, now_ms),) if cluster.holds else ()
+    if not cluster.holds or terms.critical:
+        return ()
+    return (_Holds(workload, replace(terms, priority=effective_priority(cluster, terms)), now_ms),)
 
 
 class _Holds(Check):

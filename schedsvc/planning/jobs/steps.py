@@ -9,9 +9,9 @@ from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.model.workload import PendingTask, WorkloadSpec
 from schedsvc.placement import lifecycle
 from schedsvc.placement.plugins.holds import hold_checks
-from schedsvc.placement.quota import missing_queue, over_quota
+from schedsvc.placement.quota import missing_queue, over_quota, quota_charge
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.verify import name_taken, place, quota_charge
+from schedsvc.placement.verify import name_taken, place
 from schedsvc.planning.jobs.replica_diff import (
     Discard,
     Launch,
@@ -144,10 +144,15 @@ def _objection(
         for check in rules.compiled(shape, Horizon.LATER).checks:
             if (rejection := check.reject(cluster, node)) and rejection.general() not in known:
                 return rejection
-    if (terms.queue, terms.non_preemptible) == (old.terms.queue, old.terms.non_preemptible):
+    if _payer(terms) == _payer(old.terms):
         return None
     charge = quota_charge(cluster, shape, old.devices)
     return over_quota(cluster, terms, charge)
+
+
+def _payer(terms: Terms) -> object:
+    """All of the terms that decides which bounds apply."""
+    return terms.queue, terms.user, terms.non_preemptible and not terms.critical
 
 
 def _promote(draft: Draft, step: Promote) -> Steps[str]:

@@ -21,8 +21,8 @@ from schedsvc.placement.topology_counts import CountKey
 from schedsvc.planning.preemption.policies import charge_of
 from schedsvc.planning.preemption.pool import weight
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.derive import NO_USE
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.queue_use import NO_USE
 
 Dimension: TypeAlias = tuple[Hashable, ...]
 """It begins with the name of the plugin that would complain."""
