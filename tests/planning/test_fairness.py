@@ -65,7 +65,7 @@ def test_tasks_that_fit_no_node_hold_no_quota_and_block_nobody(site, client):
     site.enqueue([*several("huge", 3, queue="q", gpus=9), *several("w", 3, queue="q", gpus=4)])
     assert site.names() == ["w0", "w1"]
     assert amounts(client, "demand") == {"q": 12_000}
-    assert site.reason("w2") == f"over the {GPU} limit of queue q: needs 4000, 1000 available"
+    assert site.reason("w2") == f"over the {GPU} limit of queue q: needs 4, 1 available"
     assert not client.get_workload("huge0").HasField("preemption")
     client.put_queues(queue("q"))
     site.settle()
@@ -77,7 +77,7 @@ def test_fractions_of_two_cards_are_charged_together_against_the_quota(site, cli
     client.register_nodes(node("n", gpus=2, gpu_memory="10Gi"))
     request = DeviceRequest(driver=GPU, count=2, share=DeviceShare(memory_milli=600))
     site.enqueue(lone("w", "q", terms={"non_preemptible": True}, devices=[request]))
-    assert site.reason("w") == f"over the {GPU} quota of queue q: needs 1200, 1000 available"
+    assert site.reason("w") == f"over the {GPU} quota of queue q: needs 1.2, 1 available"
     site.enqueue(lone("w", "q", devices=[request]))
     assert amounts(client, "used") == {"q": 1200}
 

@@ -118,8 +118,13 @@ def test_critical_work_ignores_quotas_and_not_limits():
 
 def test_critical_work_ignores_holds_and_a_capped_priority_does_not():
     world = World([node("n", cpu=4)], [queue("capped", max_priority=0)], hold_after_seconds=0.5)
-    world.schedule(lone("small", cpu=1, terms=PINNED))
+    world.schedule(lone("small", cpu=1))
     world.enqueue(lone("large", cpu=4))
+    world.settle()
+    world.now_ms += 1
+    world.schedule(lone("overtaker", cpu=1))
+    world.now_ms += 1000
+    world.restart()
     world.settle(within_ms=1000)
     assert world.cluster.holds
     assert codes(world.schedule(lone("loud", "capped", 9, cpu=1))) == ["node_held"]
