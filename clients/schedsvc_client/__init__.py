@@ -15,6 +15,7 @@ from schedsvc_client.builders import (
     queue,
     report,
     stop,
+    subgroup,
     task,
     workload,
 )
@@ -63,6 +64,7 @@ __all__ = [
     "queue",
     "report",
     "stop",
+    "subgroup",
     "task",
     "workload",
 ]

@@ -9,7 +9,7 @@ from schedsvc.v1.job_pb2 import JOB_TYPE_BATCH, JOB_TYPE_SERVICE, Job, JobGroup
 from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.queue_pb2 import Queue
 from schedsvc.v1.scheduler_service_pb2 import Group, Operation, Stop
-from schedsvc.v1.task_pb2 import Task, TaskSpec, Terms, Topology, Workload
+from schedsvc.v1.task_pb2 import Subgroup, SucceededTask, Task, TaskSpec, Terms, Topology, Workload
 from schedsvc_client.calls import many
 from schedsvc_client.quantity import (
     Quantity,
@@ -59,6 +59,8 @@ def task(
     gpu_driver: str = GPU,
     canary: bool = False,
     reference: str = "",
+    subgroup: str = "",
+    rank: int | None = None,
     **spec: Any,
 ) -> Task:
     """A task. `spec` takes the other fields of `TaskSpec`, such as `labels` and `namespace`.
@@ -70,7 +72,9 @@ def task(
     models = list(many(gpu_models))
     if gpus or gpu_memory is not None or models:
         built.devices.extend(_gpu_requests(gpus, gpu_memory, models, gpu_driver))
-    return Task(name=name, spec=built, canary=canary, reference=reference)
+    return Task(
+        name=name, spec=built, canary=canary, reference=reference, subgroup=subgroup, rank=rank
+    )
 
 
 def workload(
@@ -80,16 +84,41 @@ def workload(
     required_level: str = "",
     preferred_level: str = "",
     levels: Iterable[str] = (),
+    subgroups: Subgroup | Iterable[Subgroup] = (),
+    min_subgroups: int | None = None,
+    succeeded: Task | Iterable[Task] = (),
     **terms: Any,
 ) -> Workload:
-    """Tasks that are placed together. `terms` are the fields of `Terms`, such as `queue`."""
-    levels = list(many(levels))
-    built = Workload(name=name, tasks=many(tasks), terms=Terms(**terms) if terms else None)
-    if levels or required_level or preferred_level:
-        built.topology.CopyFrom(
-            Topology(levels=levels, required_level=required_level, preferred_level=preferred_level)
-        )
-    return built
+    """Tasks that are placed together. `terms` are the fields of `Terms`, such as `queue`.
+
+    `succeeded` are members that have ended well, in case the service has not heard.
+    """
+    return Workload(
+        name=name,
+        tasks=many(tasks),
+        terms=Terms(**terms) if terms else None,
+        topology=_topology(levels, required_level, preferred_level),
+        subgroups=many(subgroups),
+        min_subgroups=min_subgroups,
+        succeeded_tasks=[
+            SucceededTask(namespace=each.spec.namespace, name=each.name, subgroup=each.subgroup)
+            for each in many(succeeded)
+        ],
+    )
+
+
+def subgroup(
+    name: str,
+    *,
+    required_level: str = "",
+    preferred_level: str = "",
+    levels: Iterable[str] = (),
+    **fields: Any,
+) -> Subgroup:
+    """A part of a gang. `fields` are `parent`, `min_tasks` and `min_subgroups`."""
+    return Subgroup(
+        name=name, topology=_topology(levels, required_level, preferred_level), **fields
+    )
 
 
 def queue(
@@ -181,9 +210,14 @@ def evict(allocation: AllocationRef, message: str = "") -> Operation:
     return Operation(evict=Stop(allocation_id=_id_of(allocation), message=message))
 
 
-def group(*operations: Operation, may_wait: bool = False, reserve_ms: int | None = None) -> Group:
-    """Operations that commit whole or not at all."""
-    return Group(operations=operations, may_wait=may_wait, reserve_ms=reserve_ms)
+def group(
+    *operations: Operation,
+    may_wait: bool = False,
+    reserve_ms: int | None = None,
+    gangs: Workload | Iterable[Workload] = (),
+) -> Group:
+    """Operations that commit whole or not at all. `gangs` are workloads without tasks."""
+    return Group(operations=operations, may_wait=may_wait, reserve_ms=reserve_ms, gangs=many(gangs))
 
 
 def report(
@@ -217,6 +251,13 @@ def _id_of(allocation: AllocationRef) -> str:
     if isinstance(allocation, str):
         return allocation
     return allocation.id if isinstance(allocation, Allocation) else allocation.allocation_id
+
+
+def _topology(levels: Iterable[str], required: str, preferred: str) -> Topology | None:
+    levels = list(many(levels))
+    if not (levels or required or preferred):
+        return None
+    return Topology(levels=levels, required_level=required, preferred_level=preferred)
 
 
 def _resources(

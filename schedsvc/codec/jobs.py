@@ -74,8 +74,11 @@ def _read_group(message: pb.JobGroup, shape: Shape, batch: bool) -> GroupSpec:
     if "." in name:
         raise InvalidArgumentError("name", 'must not contain "."')
     terms = fields.inside("terms", read_terms, message.terms)
-    if terms.min_tasks is not None:
-        raise InvalidArgumentError("terms.min_tasks", "must be absent: replicas are not a gang")
+    for field in ("min_tasks", "gang_grace_ms"):
+        if getattr(terms, field) is not None:
+            raise InvalidArgumentError(f"terms.{field}", "must be absent: replicas are not a gang")
+    if terms.requeue:
+        raise InvalidArgumentError("terms.requeue", "must be absent: a job replaces its replicas")
     update = fields.inside("update", _read_update, message.update)
     if batch and update != UpdatePolicy():
         raise InvalidArgumentError("update", "is for services: a batch job has no rollouts")

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome
 from schedsvc.codec.common import write_rejection, write_summary
+from schedsvc.codec.gangs import write_structure
 from schedsvc.codec.tasks import terms_bytes, write_plan
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
@@ -63,10 +64,7 @@ def write_workload(out: pb.WorkloadStatus, workload: Workload) -> None:
     out.name, out.manager = workload.name, workload.manager
     out.enqueue_time_unix_ms = workload.enqueue_ms
     out.terms.MergeFromString(terms_bytes(workload.terms))
-    if topology := workload.topology:
-        out.topology.levels.extend(topology.levels)
-        out.topology.required_level = topology.required_level
-        out.topology.preferred_level = topology.preferred_level
+    write_structure(out, workload.topology, workload.subgroups)
     if workload.reason is not None:
         write_summary(out.reason, workload.reason)
     if workload.preemption:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
-from schedsvc.codec import common, fields
+from schedsvc.codec import common, fields, gangs
 from schedsvc.codec.devices import read_grants, write_grants
 from schedsvc.codec.shapes import read_shape, shape_bytes
 from schedsvc.model import limits
@@ -12,7 +12,7 @@ from schedsvc.model.base import DEFAULT, Labels, Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Group, Plan, Stop
 from schedsvc.model.task import DEFAULT_TERMS, Replica, Shape, Task, Terms
-from schedsvc.model.workload import Topology, WorkloadSpec
+from schedsvc.model.workload import WorkloadSpec
 from schedsvc.v1 import allocation_pb2, scheduler_service_pb2
 from schedsvc.v1 import task_pb2 as pb
 
@@ -48,20 +48,19 @@ class TaskReader:
             fields.inside("replica", _read_replica, message.replica)
             if message.HasField("replica")
             else None,
+            fields.optional_name(message.subgroup, "subgroup"),
+            fields.number(message.rank, "rank", 0, fields.INT32_MAX)
+            if message.HasField("rank")
+            else None,
         )
 
     def workload(self, message: pb.Workload) -> WorkloadSpec:
         tasks = fields.each(message.tasks, "tasks", self.task, limits.MAX_BATCH)
-        if not tasks:
+        if not (tasks or message.succeeded_tasks):
             raise InvalidArgumentError("tasks", "needs at least one")
-        name = message.name
         if len(tasks) > 1:
             fields.unique([task.key for task in tasks], "tasks")
-            name = name or tasks[0].key
-        topology = None
-        if message.HasField("topology"):
-            topology = fields.inside("topology", _read_topology, message.topology)
-        return WorkloadSpec(name and workload_name(name, "name"), tasks, _terms(message), topology)
+        return _workload(message, tasks)
 
     def assignment(self, message: allocation_pb2.Assignment) -> Assignment:
         return Assignment(
@@ -116,7 +115,9 @@ class TaskReader:
                 raise InvalidArgumentError("may_wait", "cannot be set beside reserve_ms")
             reserve_ms = fields.duration(message.reserve_ms, "reserve_ms")
         steps = fields.each(message.operations, "operations", self._operation, limits.MAX_BATCH)
-        return Group(steps, message.may_wait, reserve_ms)
+        begun = fields.each(message.gangs, "gangs", _read_gang, limits.MAX_BATCH)
+        fields.unique((gang.name for gang in begun), "gangs")
+        return Group(steps, message.may_wait, reserve_ms, begun)
 
     def plan(self, message: scheduler_service_pb2.Plan) -> Steps[Plan]:
         groups = yield from fields.batch(message.groups, "plan.groups", self._group)
@@ -124,6 +125,26 @@ class TaskReader:
         if message.HasField("based_on"):
             based_on = fields.inside("plan.based_on", common.read_revision, message.based_on)
         return Plan(tuple(groups), message.all_at_once, message.priority, based_on)
+
+
+def _workload(message: pb.Workload, tasks: tuple[Task, ...]) -> WorkloadSpec:
+    name, terms = message.name, _terms(message)
+    topology = gangs.read_topology(message)
+    subgroups = gangs.read_subgroups(message, topology)
+    succeeded = gangs.read_succeeded(message, tasks)
+    if succeeded or not tasks:
+        workload_name(name, "name")
+    elif len(tasks) > 1 or subgroups:
+        name = name or tasks[0].key
+    name = name and workload_name(name, "name")
+    resets_terms = terms == DEFAULT_TERMS and message.HasField("terms")
+    return WorkloadSpec(name, tasks, terms, topology, subgroups, succeeded, resets_terms)
+
+
+def _read_gang(message: pb.Workload) -> WorkloadSpec:
+    if message.tasks:
+        raise InvalidArgumentError("tasks", "must be empty: the group's placements are its tasks")
+    return _workload(message, ())
 
 
 def _read_replica(message: pb.Replica) -> Replica:
@@ -182,6 +203,10 @@ def _parse_terms(data: bytes) -> Terms:
         exit_deadline_ms=fields.duration(message.exit_deadline_ms, "exit_deadline_ms")
         if has("exit_deadline_ms")
         else None,
+        gang_grace_ms=fields.duration(message.gang_grace_ms, "gang_grace_ms", 0)
+        if has("gang_grace_ms")
+        else None,
+        requeue=message.requeue,
     )
     return fields.or_default(terms, DEFAULT_TERMS)
 
@@ -200,31 +225,18 @@ def terms_bytes(terms: Terms) -> bytes:
         never_reclaimed=terms.never_reclaimed,
         preemption_delay_ms=terms.preemption_delay_ms,
         exit_deadline_ms=terms.exit_deadline_ms,
+        gang_grace_ms=terms.gang_grace_ms,
+        requeue=terms.requeue,
     ).SerializeToString()
-
-
-def _read_topology(message: pb.Topology) -> Topology | None:
-    required = fields.optional_name(message.required_level, "required_level")
-    preferred = fields.optional_name(message.preferred_level, "preferred_level")
-    named = tuple(dict.fromkeys(filter(None, (required, preferred))))
-    most = limits.MAX_TOPOLOGY_LEVELS
-    levels = fields.each(message.levels, "levels", lambda level: fields.name(level, ""), most)
-    if not named:
-        if levels:
-            raise InvalidArgumentError("", "needs required_level or preferred_level")
-        return None
-    if len(set(levels)) != len(levels):
-        raise InvalidArgumentError("levels", "names a level twice")
-    if levels and tuple(level for level in levels if level in named) != named:
-        problem = "must hold required_level and then preferred_level, where those are set"
-        raise InvalidArgumentError("levels", problem)
-    return Topology(levels or named, required, preferred)
 
 
 def write_task(out: pb.Task, task: Task) -> None:
     out.name = task.name
     out.canary = task.canary
     out.reference = task.reference
+    out.subgroup = task.subgroup
+    if task.rank is not None:
+        out.rank = task.rank
     out.spec.MergeFromString(shape_bytes(task.shape))
     if replica := task.replica:
         out.replica.job, out.replica.group = replica.job, replica.group
@@ -238,9 +250,14 @@ def write_plan(out: scheduler_service_pb2.Plan, plan: Plan) -> None:
     if plan.based_on:
         out.based_on.epoch, out.based_on.number = plan.based_on.epoch, plan.based_on.number
     for group in plan.groups:
-        operations = out.groups.add(may_wait=group.may_wait, reserve_ms=group.reserve_ms).operations
+        message = out.groups.add(may_wait=group.may_wait, reserve_ms=group.reserve_ms)
         for operation in group.operations:
-            _write_operation(operations.add(), operation)
+            _write_operation(message.operations.add(), operation)
+        for gang in group.gangs:
+            begun = message.gangs.add(name=gang.name)
+            begun.terms.MergeFromString(terms_bytes(gang.terms))
+            gangs.write_structure(begun, gang.topology, gang.subgroups)
+            gangs.write_succeeded(begun, gang.succeeded)
 
 
 def _write_operation(out: scheduler_service_pb2.Operation, operation: Assignment | Stop) -> None:

@@ -6,6 +6,7 @@ from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Value
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Task
+from schedsvc.model.workload import WorkloadSpec
 
 
 class Revision(Value, frozen=True):
@@ -25,6 +26,8 @@ class Group(Value, frozen=True):
     operations: tuple[Assignment | Stop, ...]
     may_wait: bool = False
     reserve_ms: int | None = None
+    gangs: tuple[WorkloadSpec, ...] = ()
+    """Those that its placements begin, without their tasks."""
 
 
 class Plan(Value, frozen=True):

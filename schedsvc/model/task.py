@@ -138,6 +138,8 @@ class Task(Value, frozen=True):
     canary: bool = False
     reference: str = ""
     replica: Replica | None = None
+    subgroup: str = ""
+    rank: int | None = None
 
     @property
     def key(self) -> str:
@@ -169,6 +171,10 @@ class Terms(Value, frozen=True):
     """It waits this long for room before it evicts."""
     exit_deadline_ms: int | None = None
     """How long its exit is counted on once it is stopping. None means the server's setting."""
+    gang_grace_ms: int | None = None
+    """How long it may stay under its minimum. None: the server's setting, if enqueued."""
+    requeue: bool = False
+    """An enqueued task that is evicted waits again."""
 
 
 DEFAULT_TERMS = Terms()

@@ -1,17 +1,11 @@
 """Workloads, the queues that they wait in, and the nodes held for them."""
 
 from schedsvc.model.base import DEFAULT, Amounts, Record, Value
+from schedsvc.model.gang import Subgroups, SucceededTask, Topology
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
 
 CANARY_SUFFIX = "\ncanary"
-
-
-class Topology(Value, frozen=True):
-    levels: tuple[str, ...]
-    """Widest first. It holds the required and the preferred level, in that order."""
-    required_level: str = ""
-    preferred_level: str = ""
 
 
 class WorkloadSpec(Value, frozen=True):
@@ -22,6 +16,11 @@ class WorkloadSpec(Value, frozen=True):
     tasks: tuple[Task, ...]
     terms: Terms = DEFAULT_TERMS
     topology: Topology | None = None
+    subgroups: Subgroups | None = None
+    succeeded: tuple[SucceededTask, ...] = ()
+    """Their workload and manager are not filled in yet."""
+    resets_terms: bool = False
+    """Its terms were given, and are all defaults."""
 
 
 class Workload(Record, frozen=True):
@@ -35,9 +34,13 @@ class Workload(Record, frozen=True):
     ticket: int = 0
     """Rises in the order of arrival."""
     finished: int = 0
-    """Tasks that have ended well since the last new one came. They count towards the minimum."""
+    """Members that count towards the minimum and have no `SucceededTask`: store format 1 kept only
+    their number."""
     reason: Summary | None = None
     preemption: Rejection | None = None
+    subgroups: Subgroups | None = None
+    restarting: bool = False
+    """Members of it have run and left, while others wait."""
 
     @property
     def key(self) -> str:

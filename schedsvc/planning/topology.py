@@ -6,8 +6,8 @@ import numpy as np
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
+from schedsvc.model.gang import Topology
 from schedsvc.model.rejection import Rejection
-from schedsvc.model.workload import Topology
 from schedsvc.planning.gangs import Kind, slots_of
 from schedsvc.planning.placer import Barred, Placer
 from schedsvc.state.cluster import Cluster

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Value
+from schedsvc.model.gang import Topology
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Task, Terms
-from schedsvc.model.workload import Topology, Workload, WorkloadSpec
+from schedsvc.model.workload import Workload, WorkloadSpec
 from schedsvc.planning.workloads import members_of
 from schedsvc.state.cluster import Cluster
 

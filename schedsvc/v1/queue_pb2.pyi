@@ -310,6 +310,9 @@ class WorkloadStatus(_message.Message):
     PENDING_TASKS_FIELD_NUMBER: _builtins.int
     PLACED_COUNT_FIELD_NUMBER: _builtins.int
     HELD_NODES_FIELD_NUMBER: _builtins.int
+    SUBGROUPS_FIELD_NUMBER: _builtins.int
+    MIN_SUBGROUPS_FIELD_NUMBER: _builtins.int
+    SUCCEEDED_COUNT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The workload's name."""
     manager: _builtins.str
@@ -318,6 +321,10 @@ class WorkloadStatus(_message.Message):
     """When it was first enqueued, in milliseconds since 1970."""
     placed_count: _builtins.int
     """Its allocations that are not stopping. Not set in watch events."""
+    min_subgroups: _builtins.int
+    """How many of the subgroups without a parent it needs. Absent means all."""
+    succeeded_count: _builtins.int
+    """Members that have succeeded, and count towards its minimum. Not set in watch events."""
     @_builtins.property
     def terms(self) -> _task_pb2.Terms:
         """Its terms."""
@@ -342,6 +349,10 @@ class WorkloadStatus(_message.Message):
     def held_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Nodes that are kept for it as they empty. Not set in watch events."""
 
+    @_builtins.property
+    def subgroups(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.Subgroup]:
+        """Its parts."""
+
     def __init__(
         self,
         *,
@@ -355,11 +366,16 @@ class WorkloadStatus(_message.Message):
         pending_tasks: _abc.Iterable[Global___PendingTask] | None = ...,
         placed_count: _builtins.int = ...,
         held_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        subgroups: _abc.Iterable[_task_pb2.Subgroup] | None = ...,
+        min_subgroups: _builtins.int | None = ...,
+        succeeded_count: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["preemption", b"preemption", "reason", b"reason", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "min_subgroups", b"min_subgroups", "preemption", b"preemption", "reason", b"reason", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["enqueue_time_unix_ms", b"enqueue_time_unix_ms", "held_nodes", b"held_nodes", "manager", b"manager", "name", b"name", "pending_tasks", b"pending_tasks", "placed_count", b"placed_count", "preemption", b"preemption", "reason", b"reason", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "enqueue_time_unix_ms", b"enqueue_time_unix_ms", "held_nodes", b"held_nodes", "manager", b"manager", "min_subgroups", b"min_subgroups", "name", b"name", "pending_tasks", b"pending_tasks", "placed_count", b"placed_count", "preemption", b"preemption", "reason", b"reason", "subgroups", b"subgroups", "succeeded_count", b"succeeded_count", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__min_subgroups: _TypeAlias = _typing.Literal["min_subgroups"]  # noqa: Y015
+    _WhichOneofArgType__min_subgroups: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_subgroups) -> _WhichOneofReturnType__min_subgroups | None: ...
 
 Global___WorkloadStatus: _TypeAlias = WorkloadStatus  # noqa: Y015

@@ -105,7 +105,7 @@ class QueueServiceServicer:
     def Enqueue(self, request, context):
         """Keeps workloads until they are placed or cancelled. For a known workload it sets the terms,
         adds new tasks, replaces pending ones and leaves placed ones alone. An evicted task is not
-        enqueued again: that is up to the manager.
+        enqueued again, unless its terms say `requeue`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,7 +42,7 @@ class QueueServiceStub:
     Enqueue: _grpc.UnaryUnaryMultiCallable[_queue_service_pb2.EnqueueRequest, _queue_service_pb2.EnqueueResponse]
     """Keeps workloads until they are placed or cancelled. For a known workload it sets the terms,
     adds new tasks, replaces pending ones and leaves placed ones alone. An evicted task is not
-    enqueued again: that is up to the manager.
+    enqueued again, unless its terms say `requeue`.
     """
     Cancel: _grpc.UnaryUnaryMultiCallable[_queue_service_pb2.CancelRequest, _queue_service_pb2.CancelResponse]
     """Drops pending tasks, and tells placed ones to stop."""
@@ -67,7 +67,7 @@ class QueueServiceAsyncStub(QueueServiceStub):
     Enqueue: _aio.UnaryUnaryMultiCallable[_queue_service_pb2.EnqueueRequest, _queue_service_pb2.EnqueueResponse]  # type: ignore[assignment]
     """Keeps workloads until they are placed or cancelled. For a known workload it sets the terms,
     adds new tasks, replaces pending ones and leaves placed ones alone. An evicted task is not
-    enqueued again: that is up to the manager.
+    enqueued again, unless its terms say `requeue`.
     """
     Cancel: _aio.UnaryUnaryMultiCallable[_queue_service_pb2.CancelRequest, _queue_service_pb2.CancelResponse]  # type: ignore[assignment]
     """Drops pending tasks, and tells placed ones to stop."""
@@ -113,7 +113,7 @@ class QueueServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_queue_service_pb2.EnqueueResponse, _abc.Awaitable[_queue_service_pb2.EnqueueResponse]]:
         """Keeps workloads until they are placed or cancelled. For a known workload it sets the terms,
         adds new tasks, replaces pending ones and leaves placed ones alone. An evicted task is not
-        enqueued again: that is up to the manager.
+        enqueued again, unless its terms say `requeue`.
         """
 
     @_abc_1.abstractmethod

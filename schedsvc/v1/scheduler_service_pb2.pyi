@@ -538,6 +538,7 @@ class Group(_message.Message):
     OPERATIONS_FIELD_NUMBER: _builtins.int
     MAY_WAIT_FIELD_NUMBER: _builtins.int
     RESERVE_MS_FIELD_NUMBER: _builtins.int
+    GANGS_FIELD_NUMBER: _builtins.int
     may_wait: _builtins.bool
     """If the placements fit only once stopping work has left, commit them all as WAITING. A group
     that stops or evicts something may always wait.
@@ -550,16 +551,23 @@ class Group(_message.Message):
     def operations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Operation]:
         """Stops and evictions are applied first, then placements in order."""
 
+    @_builtins.property
+    def gangs(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.Workload]:
+        """The terms, topology and subgroups of gangs that these placements begin, each without tasks.
+        They bind this group and later ones. A gang that is known already keeps what it has.
+        """
+
     def __init__(
         self,
         *,
         operations: _abc.Iterable[Global___Operation] | None = ...,
         may_wait: _builtins.bool = ...,
         reserve_ms: _builtins.int | None = ...,
+        gangs: _abc.Iterable[_task_pb2.Workload] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reserve_ms", b"_reserve_ms", "reserve_ms", b"reserve_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reserve_ms", b"_reserve_ms", "may_wait", b"may_wait", "operations", b"operations", "reserve_ms", b"reserve_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reserve_ms", b"_reserve_ms", "gangs", b"gangs", "may_wait", b"may_wait", "operations", b"operations", "reserve_ms", b"reserve_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reserve_ms: _TypeAlias = _typing.Literal["reserve_ms"]  # noqa: Y015
     _WhichOneofArgType__reserve_ms: _TypeAlias = _typing.Literal["_reserve_ms", b"_reserve_ms"]  # noqa: Y015

@@ -33,6 +33,8 @@ class Task(_message.Message):
     CANARY_FIELD_NUMBER: _builtins.int
     REFERENCE_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
+    SUBGROUP_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Among allocations that are not stopping, a name has one regular holder and one canary at most
     in its namespace.
@@ -41,6 +43,12 @@ class Task(_message.Message):
     """It holds the name as its canary."""
     reference: _builtins.str
     """The manager's own reference, such as a pod's uid. Stored and returned, never read."""
+    subgroup: _builtins.str
+    """If its workload has subgroups, the one that it belongs to. That one has none of its own."""
+    rank: _builtins.int
+    """Its place in its workload, from 0. Lower ranks are placed first, and consecutive ranks lie
+    together. Tasks without one follow, by name in natural order: "w-2" comes before "w-10".
+    """
     @_builtins.property
     def spec(self) -> Global___TaskSpec:
         """What it needs. Tasks with equal specs have one shape, and share the work of filtering."""
@@ -59,12 +67,16 @@ class Task(_message.Message):
         canary: _builtins.bool = ...,
         reference: _builtins.str = ...,
         replica: Global___Replica | None = ...,
+        subgroup: _builtins.str = ...,
+        rank: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "rank", b"rank", "replica", b"replica", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "name", b"name", "reference", b"reference", "replica", b"replica", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rank", b"_rank", "canary", b"canary", "name", b"name", "rank", b"rank", "reference", b"reference", "replica", b"replica", "spec", b"spec", "subgroup", b"subgroup"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
 
@@ -594,13 +606,15 @@ class Terms(_message.Message):
     NEVER_RECLAIMED_FIELD_NUMBER: _builtins.int
     PREEMPTION_DELAY_MS_FIELD_NUMBER: _builtins.int
     EXIT_DEADLINE_MS_FIELD_NUMBER: _builtins.int
+    GANG_GRACE_MS_FIELD_NUMBER: _builtins.int
+    REQUEUE_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     """The queue that is charged. Empty means "default", which exists without being created."""
     priority: _builtins.int
     """Higher goes first, and may preempt lower in the same queue."""
     min_tasks: _builtins.int
     """The gang minimum: this many are placed together or none, and the rest as room allows. Absent
-    means all the tasks given with it.
+    means all the tasks given with it or, if it has subgroups, what those need.
     """
     non_preemptible: _builtins.bool
     """It is never evicted. It must stay within its queue's quota, and takes no devices that other
@@ -628,6 +642,12 @@ class Terms(_message.Message):
     """Once told to stop, its exit is counted on for this long. After that its room stays taken, and
     work that waits for it looks elsewhere. Absent means the server's `--exit-deadline-seconds`.
     """
+    gang_grace_ms: _builtins.int
+    """How long the gang may stay under its minimum before the rest of it is evicted. Absent means the
+    server's `--gang-grace-seconds` if it is enqueued, and for ever if not.
+    """
+    requeue: _builtins.bool
+    """Once enqueued, a task that is evicted waits again when it has exited, with its workload's age."""
     def __init__(
         self,
         *,
@@ -642,19 +662,25 @@ class Terms(_message.Message):
         never_reclaimed: _builtins.bool = ...,
         preemption_delay_ms: _builtins.int = ...,
         exit_deadline_ms: _builtins.int | None = ...,
+        gang_grace_ms: _builtins.int | None = ...,
+        requeue: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "exit_deadline_ms", b"exit_deadline_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_gang_grace_ms", b"_gang_grace_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "exit_deadline_ms", b"exit_deadline_ms", "gang_grace_ms", b"gang_grace_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "critical", b"critical", "exit_deadline_ms", b"exit_deadline_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks", "never_preempts", b"never_preempts", "never_reclaimed", b"never_reclaimed", "non_preemptible", b"non_preemptible", "preemption_delay_ms", b"preemption_delay_ms", "priority", b"priority", "queue", b"queue", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_gang_grace_ms", b"_gang_grace_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "critical", b"critical", "exit_deadline_ms", b"exit_deadline_ms", "gang_grace_ms", b"gang_grace_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks", "never_preempts", b"never_preempts", "never_reclaimed", b"never_reclaimed", "non_preemptible", b"non_preemptible", "preemption_delay_ms", b"preemption_delay_ms", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_deadline_ms: _TypeAlias = _typing.Literal["exit_deadline_ms"]  # noqa: Y015
     _WhichOneofArgType__exit_deadline_ms: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms"]  # noqa: Y015
+    _WhichOneofReturnType__gang_grace_ms: _TypeAlias = _typing.Literal["gang_grace_ms"]  # noqa: Y015
+    _WhichOneofArgType__gang_grace_ms: _TypeAlias = _typing.Literal["_gang_grace_ms", b"_gang_grace_ms"]  # noqa: Y015
     _WhichOneofReturnType__max_runtime_ms: _TypeAlias = _typing.Literal["max_runtime_ms"]  # noqa: Y015
     _WhichOneofArgType__max_runtime_ms: _TypeAlias = _typing.Literal["_max_runtime_ms", b"_max_runtime_ms"]  # noqa: Y015
     _WhichOneofReturnType__min_tasks: _TypeAlias = _typing.Literal["min_tasks"]  # noqa: Y015
     _WhichOneofArgType__min_tasks: _TypeAlias = _typing.Literal["_min_tasks", b"_min_tasks"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_deadline_ms) -> _WhichOneofReturnType__exit_deadline_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gang_grace_ms) -> _WhichOneofReturnType__gang_grace_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_runtime_ms) -> _WhichOneofReturnType__max_runtime_ms | None: ...
     @_typing.overload
@@ -697,8 +723,89 @@ class Topology(_message.Message):
 Global___Topology: _TypeAlias = Topology  # noqa: Y015
 
 @_typing.final
+class Subgroup(_message.Message):
+    """A part of a gang, with a minimum and a topology of its own. It holds tasks or other subgroups."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    MIN_TASKS_FIELD_NUMBER: _builtins.int
+    MIN_SUBGROUPS_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Unique in its workload."""
+    parent: _builtins.str
+    """The subgroup that it is a part of. Empty means the workload itself."""
+    min_tasks: _builtins.int
+    """This many of the tasks in it or below it are placed together or none. It may be 0. Absent means
+    all the tasks given for it or, if it has subgroups, what those need.
+    """
+    min_subgroups: _builtins.int
+    """This many of its subgroups must reach their minimums. Absent means all."""
+    @_builtins.property
+    def topology(self) -> Global___Topology:
+        """Where its tasks may lie, within what its parent allows. `levels` defaults to the workload's."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        parent: _builtins.str = ...,
+        min_tasks: _builtins.int | None = ...,
+        min_subgroups: _builtins.int | None = ...,
+        topology: Global___Topology | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "_min_tasks", b"_min_tasks", "min_subgroups", b"min_subgroups", "min_tasks", b"min_tasks", "topology", b"topology"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "_min_tasks", b"_min_tasks", "min_subgroups", b"min_subgroups", "min_tasks", b"min_tasks", "name", b"name", "parent", b"parent", "topology", b"topology"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__min_subgroups: _TypeAlias = _typing.Literal["min_subgroups"]  # noqa: Y015
+    _WhichOneofArgType__min_subgroups: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups"]  # noqa: Y015
+    _WhichOneofReturnType__min_tasks: _TypeAlias = _typing.Literal["min_tasks"]  # noqa: Y015
+    _WhichOneofArgType__min_tasks: _TypeAlias = _typing.Literal["_min_tasks", b"_min_tasks"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_subgroups) -> _WhichOneofReturnType__min_subgroups | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_tasks) -> _WhichOneofReturnType__min_tasks | None: ...
+
+Global___Subgroup: _TypeAlias = Subgroup  # noqa: Y015
+
+@_typing.final
+class SucceededTask(_message.Message):
+    """A member of a gang that has ended well."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SUBGROUP_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The task's namespace. Empty means "default"."""
+    name: _builtins.str
+    """The task's name."""
+    subgroup: _builtins.str
+    """The subgroup that it belonged to, if any."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        name: _builtins.str = ...,
+        subgroup: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "namespace", b"namespace", "subgroup", b"subgroup"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SucceededTask: _TypeAlias = SucceededTask  # noqa: Y015
+
+@_typing.final
 class Workload(_message.Message):
-    """Tasks that are scheduled together."""
+    """Tasks that are scheduled together. Once a gang has started, a call that names it keeps whatever
+    it leaves out of the terms, the topology and the subgroups.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -706,10 +813,15 @@ class Workload(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
     TOPOLOGY_FIELD_NUMBER: _builtins.int
+    SUBGROUPS_FIELD_NUMBER: _builtins.int
+    MIN_SUBGROUPS_FIELD_NUMBER: _builtins.int
+    SUCCEEDED_TASKS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the service. Empty means "namespace/name" of the first task, except that a lone task
     which is not enqueued then belongs to no workload.
     """
+    min_subgroups: _builtins.int
+    """This many of the subgroups without a parent must reach their minimums. Absent means all."""
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Task]:
         """The members, which may have different shapes."""
@@ -722,6 +834,16 @@ class Workload(_message.Message):
     def topology(self) -> Global___Topology:
         """Where the members may lie in relation to each other."""
 
+    @_builtins.property
+    def subgroups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Subgroup]:
+        """Its parts, such as a leader and its workers. If there are any, every task names one."""
+
+    @_builtins.property
+    def succeeded_tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___SucceededTask]:
+        """Members that have succeeded, in case the service has not heard. Each counts once towards the
+        minimum, however often it is named. With these, `tasks` may be empty.
+        """
+
     def __init__(
         self,
         *,
@@ -729,11 +851,16 @@ class Workload(_message.Message):
         tasks: _abc.Iterable[Global___Task] | None = ...,
         terms: Global___Terms | None = ...,
         topology: Global___Topology | None = ...,
+        subgroups: _abc.Iterable[Global___Subgroup] | None = ...,
+        min_subgroups: _builtins.int | None = ...,
+        succeeded_tasks: _abc.Iterable[Global___SucceededTask] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["terms", b"terms", "topology", b"topology"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "min_subgroups", b"min_subgroups", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "tasks", b"tasks", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "min_subgroups", b"min_subgroups", "name", b"name", "subgroups", b"subgroups", "succeeded_tasks", b"succeeded_tasks", "tasks", b"tasks", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__min_subgroups: _TypeAlias = _typing.Literal["min_subgroups"]  # noqa: Y015
+    _WhichOneofArgType__min_subgroups: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_subgroups) -> _WhichOneofReturnType__min_subgroups | None: ...
 
 Global___Workload: _TypeAlias = Workload  # noqa: Y015
