@@ -1,14 +1,16 @@
 """What an engine can be told."""
 
-import time
+import structlog
+from schedsvc.core.clock import Clock
+from schedsvc.planning.proposal import SEARCH_UNITS
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from schedsvc.placement.rules import DEFAULT_POLICY
 
 
-def wall_clock_ms() -> int:
-    return time.time_ns() // 1_000_000
+def _log_fault(culprit: str, error: Exception) -> None:
+    structlog.get_logger().error("background work failed", culprit=culprit, exc_info=error)
 
 
 @dataclass(frozen=True)
@@ -29,4 +31,7 @@ class EngineOptions:
     gang_grace_seconds: float = 60
     owns_process: bool = False
     """It may take charge of the garbage collector."""
-    clock: Callable[[], int] = wall_clock_ms
+    search_units: int = SEARCH_UNITS
+    clock: Clock = field(default_factory=Clock)
+    on_fault: Callable[[str, Exception], None] = _log_fault
+    """Is told of each exception that no caller will see, and what raised it."""

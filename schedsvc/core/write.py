@@ -1,7 +1,8 @@
 """What the writer is asked to do."""
 
+from schedsvc.planning.proposal import Proposal
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -15,8 +16,49 @@ URGENT = 2**31
 """Above any plan's priority, and never refused for load: for writes that free room."""
 
 
+_STALE_PLANS_BEFORE_INSISTING = 2
+
+T = TypeVar("T")
+
+
+class StalePlanError(Exception):
+    """Too much has changed since the fork, and the planner is to start again."""
+
+
+class Planner(Generic[T]):
+    """An action that may search, and so works on a fork that can leave the writer."""
+
+    proposal: Proposal
+    """Of the present or the last `plan`."""
+    stale_plans = 0
+    """How many in a row were overtaken."""
+
+    def plan(self, fork: Draft) -> Steps[T]:
+        """Decides on the fork. If no other write came meanwhile, the fork is the commit."""
+        raise NotImplementedError
+
+    def replay(self, draft: Draft, base: Cluster) -> Steps[T]:
+        """Commits to a draft of the present state what was planned on a fork of `base`.
+
+        It may raise `StalePlanError`, unless it insists.
+        """
+        raise NotImplementedError
+
+    @property
+    def is_searching(self) -> bool:
+        """Once it is, other writes that take room no longer wait for it."""
+        return self.proposal.is_searching
+
+    @property
+    def insists(self) -> bool:
+        """Whether they wait all the same, so that it cannot starve."""
+        return self.stale_plans >= _STALE_PLANS_BEFORE_INSISTING
+
+
 class Write(msgspec.Struct):
-    act: Callable[[Draft], Steps[Any]]
+    """An action, who asks for it, and how it is answered."""
+
+    act: Callable[[Draft], Steps[Any]] | Planner[Any]
     """Changes a draft of the head. If it raises, the draft is dropped."""
     reply: Callable[[Any, Cluster], bytes] = lambda _result, _cluster: b""
     """Encodes what `act` returned, given the state that results."""
@@ -24,6 +66,12 @@ class Write(msgspec.Struct):
     request_id: str = ""
     digest: bytes = b""
     priority: int = 0
+    places: bool = False
+    """Its action may place work, although it is no planner."""
+
+    @property
+    def takes_room(self) -> bool:
+        return self.places or isinstance(self.act, Planner)
 
 
 def check_epoch(cluster: Cluster, epoch: str) -> None:

@@ -1,5 +1,11 @@
 """Puts the engine together."""
 
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from schedsvc.core.controllers import standard_controllers
+from schedsvc.core.searches import MAX_SEARCHES, TablePool
+from schedsvc.model.node import Node
+from schedsvc.state.draft import Draft
 import asyncio
 from collections import Counter
 from collections.abc import Callable
@@ -7,7 +13,6 @@ from collections.abc import Callable
 from schedsvc.core.controller import Controller
 from schedsvc.core.controllers.heartbeats import Heartbeats
 from schedsvc.core.controllers.jobs import Jobs
-from schedsvc.core.controllers.pending import Overdue, PendingQueue
 from schedsvc.core.controllers.reservations import Nominations, Reservations
 from schedsvc.core.controllers.retention import Retention
 from schedsvc.core.facts.inferred_devices import Guesses
@@ -23,30 +28,21 @@ from schedsvc.store import Store
 
 
 class Engine:
+    """What the servicers read from and write to, whether this server leads or stands by."""
+
     def __init__(self, store: Store, options: EngineOptions) -> None:
-        self.options = options
+        self.store, self.options = store, options
         self.rules = installed_rules(options.default_node_policy)
         self.journal = Journal(store, options)
-        self.heartbeats = Heartbeats()
         self.on_serving_change: list[Callable[[bool], None]] = []
         self.rejections: Counter[tuple[str, str]] = Counter()
         """Rejected groups and unplaced tasks so far, by call and code."""
         self.writer: Writer | None = None
         self._leadership = Leadership(store, self.journal, options.advertise)
         self._task: asyncio.Task[None] | None = None
-
-    def _controllers(self) -> list[Controller]:
-        return [
-            Guesses(),
-            Nominations(self.rules),
-            Reservations(),
-            Jobs(self.rules),
-            PendingQueue(self.rules, self.options),
-            Overdue(self.options),
-            self.heartbeats,
-            Retention(self.options),
-            *([Collector()] if self.options.owns_process else []),
-        ]
+        self._read = Cluster(), Cluster()
+        """A durable state, and its fork with the node table that all reads share."""
+        self._what_if_tables, self._what_if_turns = TablePool(), asyncio.Semaphore(MAX_SEARCHES)
 
     async def start(self) -> None:
         """Returns once it serves, or stands by for another server."""
@@ -70,7 +66,11 @@ class Engine:
             await asyncio.gather(self._task, return_exceptions=True)
 
     async def _serve(self) -> None:
-        writer = Writer(self.journal, self._controllers(), self.options)
+        controllers = standard_controllers(self.rules, self.options)
+        self._heartbeats = next(each for each in controllers if isinstance(each, Heartbeats))
+        if self.options.owns_process:
+            controllers.append(Collector())
+        writer = Writer(self.journal, controllers, self.options)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.journal.run())
             try:
@@ -103,7 +103,29 @@ class Engine:
     def read(self) -> Cluster:
         """The state that a read is answered from. It never changes."""
         self._serving_writer()
-        return self.journal.durable
+        durable = self.journal.durable
+        if self._read[0] is not durable:
+            self._read = durable, durable.fork(self._read[1].table_cache)
+        return self._read[1]
+
+    @asynccontextmanager
+    async def what_if(self) -> AsyncIterator[Draft]:
+        """A draft of the durable state that is never committed, with a node table of its own."""
+        async with self._what_if_turns:
+            cluster, table = self.read(), self._what_if_tables.borrow()
+            try:
+                yield Draft(cluster.fork(table), self.now_ms())
+            finally:
+                self._what_if_tables.give_back(table)
+
+    def now_ms(self) -> int:
+        return self._serving_writer().core.now_ms()
+
+    def heard_from(self, nodes: Iterable[Node]) -> None:
+        writer = self._serving_writer()
+        now_ms = writer.core.now_ms()
+        for node in nodes:
+            self._heartbeats.heard_from(node, now_ms)
 
     async def write(self, write: Write) -> bytes:
         return await self._serving_writer().submit(write)

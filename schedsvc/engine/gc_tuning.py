@@ -1,5 +1,7 @@
 """Keeps the garbage collector from walking the whole state, which would pause every call."""
 
+from collections.abc import Sequence
+from schedsvc.model.change import Change
 import gc
 
 from schedsvc.core.controller import Controller
@@ -25,16 +27,16 @@ class Collector(Controller):
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._swept_ms = self._collected_ms = now_ms
+        self.alarms.set(None, self._sweep_ms())
 
     def _sweep_ms(self) -> int:
         quiet_ms = max(self._swept_ms + _SWEEP_AFTER_MS, self._collected_ms + _QUIET_MS)
         return min(quiet_ms, self._swept_ms + _SWEEP_AT_LATEST_MS)
 
-    def due_in_ms(self, cluster: Cluster, now_ms: int) -> int | None:
+    def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
         young, *older = gc.get_count()
         if young > _YOUNG_OBJECTS or any(older):
-            return 0
-        return self._sweep_ms() - now_ms
+            self.alarms.ring()
 
     def run(self, draft: Draft) -> Steps[None]:
         if draft.now_ms >= self._sweep_ms():
@@ -43,4 +45,5 @@ class Collector(Controller):
         self._collected_ms = draft.now_ms
         gc.collect()
         gc.freeze()
+        self.alarms.set(None, self._sweep_ms())
         yield

@@ -1,55 +1,55 @@
-"""The plan queue, and the one task that takes writes from it.
+"""Drives the core on the event loop, and answers each write once it is durable.
 
 A write runs here and not in its handler, so a call that is cancelled never leaves half a commit.
 """
 
 import asyncio
-import heapq
-import itertools
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-
-import structlog
 
 from schedsvc.core.controller import Controller
+from schedsvc.core.core import Core
 from schedsvc.core.options import EngineOptions
-from schedsvc.core.write import URGENT, Write, check_caller
+from schedsvc.core.plan_queue import Ticket
+from schedsvc.core.write import URGENT, Write
 from schedsvc.engine import spans
 from schedsvc.engine.journal import Journal, encode_commit
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
-from schedsvc.model.bookkeeping import Manager, Receipt
-from schedsvc.model.errors import InvalidArgumentError, OverloadedError, UnavailableError
-from schedsvc.state.draft import Draft
+from schedsvc.model.change import Change
+from schedsvc.model.errors import OverloadedError, UnavailableError
+from schedsvc.state.cluster import Cluster
 
-log = structlog.get_logger()
-
-_RETRY_FAILED_CONTROLLER_SECONDS = 1.0
-_WRITES_BETWEEN_ALARMS = 16
+_WRITES_BETWEEN_WAKES = 16
 _SMALL_WRITE_NS = 1_000_000
 _GATHER_STEP_SECONDS = 0.001
 _MAX_GATHER_STEPS = 10
 
 
-class _Ticket:
-    """A write on its way."""
+class _Call(Ticket):
+    """A write whose caller waits for it."""
 
-    __slots__ = ("done", "ended_ns", "outcome", "started_ns", "write")
+    started_ns = ended_ns = 0
 
-    def __init__(self, write: Write) -> None:
-        self.write = write
-        self.done: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self.outcome: bytes | Exception = b""
-        self.started_ns = self.ended_ns = 0
+    def __init__(self, write: Write, journal: Journal, core: Core) -> None:
+        super().__init__(write)
+        self._journal, self._core = journal, core
+        self.answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
 
-    def finish(self) -> None:
-        if self.done.done():
+    def begin(self) -> None:
+        self.started_ns = time.time_ns()
+
+    def end(self) -> None:
+        self.ended_ns = time.time_ns()
+        self._journal.when_durable(self._core.head.revision, self._answer)
+
+    def _answer(self) -> None:
+        if self.answer.done():
             return
-        if isinstance(self.outcome, Exception):
-            self.done.set_exception(self.outcome)
+        if self.error:
+            self.answer.set_exception(self.error)
         else:
-            self.done.set_result(self.outcome)
+            self.answer.set_result(self.reply)
 
 
 class Writer:
@@ -58,57 +58,112 @@ class Writer:
     def __init__(
         self, journal: Journal, controllers: Sequence[Controller], options: EngineOptions
     ) -> None:
-        self._journal, self._controllers, self._options = journal, controllers, options
-        self._reacting = [each for each in controllers if type(each).react is not Controller.react]
-        self.head = journal.durable
-        self.queue: list[tuple[int, int, _Ticket]] = []
-        self._arrivals = itertools.count()
-        self._unanswered: set[_Ticket] = set()
-        self._work = asyncio.Event()
+        self._journal, self._options = journal, options
+        self.core = Core(journal.durable, controllers, options, self._record)
+        self._unanswered: set[_Call] = set()
+        self._has_writes, self._has_searches = asyncio.Event(), asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_ms = 0
         self._last_group = self._last_write_ns = 0
-        self._alarms = {controller: asyncio.Event() for controller in controllers}
-        self._wake_at: dict[Controller, float] = {}
-        for controller in controllers:
-            controller.reset(self.head, options.clock())
+
+    @property
+    def idle(self) -> bool:
+        """Whether all is durable and answered, and the core has nothing to do."""
+        is_durable = self._journal.durable.revision == self.core.head.revision
+        return self.core.idle and is_durable and not self._unanswered
+
+    @property
+    def calls(self) -> int:
+        """How many callers wait for a write."""
+        return len(self._unanswered)
 
     async def submit(self, write: Write) -> bytes:
         """Returns the reply, or raises the refusal, once the state that it saw is durable."""
-        if len(self.queue) >= self._options.max_queued_writes and write.priority < URGENT:
-            raise OverloadedError(f"{len(self.queue)} writes are waiting")
-        queued_ns = time.time_ns()
-        ticket = self._enqueue(write)
+        waiting = len(self.core.queue)
+        if waiting >= self._options.max_queued_writes and write.priority < URGENT:
+            raise OverloadedError(f"{waiting} writes are waiting")
+        queued_ns, call = time.time_ns(), _Call(write, self._journal, self.core)
+        self._unanswered.add(call)
+        self.core.submit(call)
+        self._has_writes.set()
         try:
-            return await ticket.done
+            return await call.answer
         finally:
-            self._unanswered.discard(ticket)
-            if ticket.ended_ns and spans.recording_span():
-                spans.past_phase("plan queue", queued_ns, ticket.started_ns)
-                spans.past_phase("verify", ticket.started_ns, ticket.ended_ns)
-                spans.past_phase("commit", ticket.ended_ns, time.time_ns())
+            call.abandoned = True
+            self._unanswered.discard(call)
+            if call.ended_ns and spans.recording_span():
+                spans.past_phase("plan queue", queued_ns, call.started_ns)
+                spans.past_phase("verify", call.started_ns, call.ended_ns)
+                spans.past_phase("commit", call.ended_ns, time.time_ns())
 
-    def _enqueue(self, write: Write) -> _Ticket:
-        ticket = _Ticket(write)
-        heapq.heappush(self.queue, (-write.priority, next(self._arrivals), ticket))
-        self._unanswered.add(ticket)
-        self._work.set()
-        return ticket
+    def wake(self) -> None:
+        """Has the core look at its alarms: one was set from outside, or a clock was moved."""
+        self._has_writes.set()
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for controller in self._controllers:
-                    tasks.create_task(self._keep_running(controller))
+                tasks.create_task(self._keep_searching())
                 while True:
-                    await self._work.wait()
+                    self._has_writes.clear()
+                    await drive(self._write())
+                    self._set_timer()
+                    await self._has_writes.wait()
                     await self._gather()
-                    self._work.clear()
-                    await drive(self._drain())
         finally:
-            for ticket in self._unanswered:
-                ticket.outcome = UnavailableError(
-                    "the server stopped serving; retry with the same request id"
-                )
-                ticket.finish()
+            if self._timer:
+                self._timer.cancel()
+            for call in self._unanswered:
+                if not call.answer.done():
+                    why = "the server stopped serving; retry with the same request id"
+                    call.answer.set_exception(UnavailableError(why))
+
+    def _record(self, cluster: Cluster, changes: Sequence[Change]) -> Steps[None]:
+        self._journal.append((yield from encode_commit(cluster, changes)))
+
+    def _write(self) -> Steps[None]:
+        core, queue, count = self.core, self.core.queue, 0
+        while True:
+            was_long = self._last_write_ns >= _SMALL_WRITE_NS
+            if was_long or count % _WRITES_BETWEEN_WAKES == 0 or not queue.has_ready:
+                core.wake()
+            if not queue.has_ready:
+                return
+            count, started_ns = count + 1, time.perf_counter_ns()
+            yield from core.write_next()
+            self._last_write_ns = time.perf_counter_ns() - started_ns
+            if core.searches:
+                self._has_searches.set()
+            yield
+
+    async def _keep_searching(self) -> None:
+        while True:
+            await self._has_searches.wait()
+            self._has_searches.clear()
+            await drive(self._search())
+
+    def _search(self) -> Steps[None]:
+        core = self.core
+        while core.searches:
+            core.search_next()
+            if core.queue.has_ready:
+                self._has_writes.set()
+            yield
+
+    def _set_timer(self) -> None:
+        """A timer that rings early does no harm, so one is only ever brought nearer."""
+        due_ms = self.core.next_due()
+        if due_ms is None or (self._timer and self._timer_ms <= due_ms):
+            return
+        if self._timer:
+            self._timer.cancel()
+        seconds = (due_ms - self.core.now_ms()) / 1000
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._timer_rang)
+        self._timer_ms = due_ms
+
+    def _timer_rang(self) -> None:
+        self._timer = None
+        self.wake()
 
     async def _gather(self) -> None:
         """While small writes keep coming from several callers, let a group of them build up.
@@ -116,112 +171,12 @@ class Writer:
         gRPC hands calls over one at a time, and a commit for each would cost more than the write.
         A lone caller is never kept waiting.
         """
+        queue = self.core.queue
         crowded = self._last_group > 1 or len(self._unanswered) > 1
-        if crowded and self._last_write_ns < _SMALL_WRITE_NS:
+        if crowded and self._last_write_ns < _SMALL_WRITE_NS and not self.core.searches:
             for _ in range(_MAX_GATHER_STEPS):
-                queued = len(self.queue)
+                queued = len(queue)
                 await asyncio.sleep(_GATHER_STEP_SECONDS)
-                if len(self.queue) == queued:
+                if len(queue) == queued:
                     break
-        self._last_group = len(self.queue)
-
-    def _drain(self) -> Steps[None]:
-        for count in itertools.count(1):
-            was_long = self._last_write_ns >= _SMALL_WRITE_NS
-            if not self.queue or was_long or count % _WRITES_BETWEEN_ALARMS == 0:
-                self._ring_alarms()
-            if not self.queue:
-                return
-            ticket = heapq.heappop(self.queue)[2]
-            if ticket.done.done():
-                continue  # Its caller has gone.
-            ticket.started_ns = time.time_ns()
-            try:
-                ticket.outcome = yield from self._apply(ticket.write)
-            except Exception as error:
-                ticket.outcome = error
-            ticket.ended_ns = time.time_ns()
-            self._last_write_ns = ticket.ended_ns - ticket.started_ns
-            self._journal.when_durable(self.head.revision, ticket.finish)
-            yield
-
-    def _apply(self, write: Write) -> Steps[bytes]:
-        caller = write.caller
-        check_caller(self.head, caller)
-        if write.request_id and (receipt := self._receipt(write)):
-            return receipt.reply
-        draft = Draft(self.head, self._options.clock())
-        if caller.generation is not None:
-            draft.put_if_changed(Manager(caller.manager, caller.generation))
-        result = yield from write.act(draft)
-        yield from self._react(draft)
-        if not (draft.changes or write.request_id):
-            return write.reply(result, self.head)
-        reply = write.reply(result, draft.cluster)
-        if write.request_id:
-            draft.put(Receipt(caller.manager, write.request_id, write.digest, reply, draft.now_ms))
-        commit = yield from encode_commit(draft.cluster, draft.changes)
-        self.head = draft.cluster
-        self._journal.append(commit)
-        self._tell_controllers(draft)
-        return reply
-
-    def _receipt(self, write: Write) -> Receipt | None:
-        receipt = self.head.receipts.get(Receipt.key_of(write.caller.manager, write.request_id))
-        if receipt and receipt.digest != write.digest:
-            raise InvalidArgumentError("request_id", "was already used for another request")
-        return receipt
-
-    def _react(self, draft: Draft) -> Steps[None]:
-        seen = 0
-        while seen < len(draft.changes):
-            changes, seen = draft.changes[seen:], len(draft.changes)
-            for controller in self._reacting:
-                yield from controller.react(draft, changes)
-
-    def _tell_controllers(self, draft: Draft) -> None:
-        for controller in self._controllers:
-            try:
-                controller.observe(self.head, draft.changes, draft.now_ms)
-            except Exception:  # The write is committed, and must not be reported as failed.
-                log.exception("controller failed", controller=type(controller).__name__)
-                controller.reset(self.head, draft.now_ms)
-
-    def _ring_alarms(self) -> None:
-        """Wake the sleeping controllers whose work has come nearer."""
-        now_ms = self._options.clock()
-        for controller, wake_at in self._wake_at.items():
-            due_in_ms = controller.due_in_ms(self.head, now_ms)
-            if due_in_ms is not None and now_ms + due_in_ms < wake_at - 1:
-                self._alarms[controller].set()
-
-    def look_again(self) -> None:
-        """For when the clock has jumped."""
-        for alarm in self._alarms.values():
-            alarm.set()
-
-    async def _keep_running(self, controller: Controller) -> None:
-        alarm = self._alarms[controller]
-        while True:
-            now_ms = self._options.clock()
-            due_in_ms = controller.due_in_ms(self.head, now_ms)
-            if due_in_ms is not None and due_in_ms <= 0:
-                await self._run_once(controller)
-                continue
-            self._wake_at[controller] = float("inf") if due_in_ms is None else now_ms + due_in_ms
-            alarm.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None if due_in_ms is None else due_in_ms / 1000):
-                    await alarm.wait()
-            del self._wake_at[controller]
-
-    async def _run_once(self, controller: Controller) -> None:
-        ticket = self._enqueue(Write(controller.run))
-        try:
-            await ticket.done
-        except Exception:
-            log.exception("controller failed", controller=type(controller).__name__)
-            await asyncio.sleep(_RETRY_FAILED_CONTROLLER_SECONDS)
-            controller.reset(self.head, self._options.clock())
-        finally:
-            self._unanswered.discard(ticket)
+        self._last_group = len(queue)

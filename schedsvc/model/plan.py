@@ -56,3 +56,8 @@ class Outcome(msgspec.Struct):
     placed: list[Allocation] = msgspec.field(default_factory=list)
     unplaced: list[Unplaced] = msgspec.field(default_factory=list)
     evicted: list[Allocation] = msgspec.field(default_factory=list)
+
+    def add(self, step: "Outcome") -> None:
+        self.placed += step.placed
+        self.unplaced += step.unplaced
+        self.evicted += step.evicted

@@ -1,5 +1,6 @@
 """Places workloads now."""
 
+from schedsvc.planning.proposal import Decision, Proposal
 from collections.abc import Sequence
 
 from schedsvc.model.allocation import Allocation, Assignment
@@ -24,15 +25,24 @@ def schedule(
     workloads: Sequence[WorkloadSpec],
     manager: str,
     preempt: bool = False,
+    proposal: Proposal | None = None,
 ) -> Steps[Outcome]:
+    """The proposal gets one decision for each workload."""
     outcome, rights = Outcome(), PreemptionOptions() if preempt else None
+    proposal = proposal or Proposal()
     for spec in noting_arrivals(draft, workloads):
         if placed := _place_lone_task(draft, rules, spec, manager):
             outcome.placed.append(placed)
+            proposal.decisions.append(Decision(spec.name, (placed,)))
+            proposal.expect(1)
+            proposal.budget.spend(2)
             yield
-        else:
-            work = work_of(draft.cluster, spec, manager)
-            yield from place_work(draft, rules, work, outcome, rights)
+            continue
+        work, step = work_of(draft.cluster, spec, manager), Outcome()
+        budget = proposal.budget_for(len(spec.tasks))
+        yield from place_work(draft, rules, work, step, rights, budget)
+        proposal.decisions.append(Decision(spec.name, step.placed, step.evicted, step.unplaced))
+        outcome.add(step)
     return outcome
 
 
@@ -55,9 +65,9 @@ def _place_lone_task(
 
 
 def place_work(
-    draft: Draft, rules: Rules, work: Work, outcome: Outcome, rights: PreemptionOptions | None
+    draft: Draft, rules: Rules, work: Work, outcome: Outcome, rights: PreemptionOptions | None, budget: Budget
 ) -> Steps[None]:
-    attempt = Attempt(draft, rules, work, Budget(20_000))
+    attempt = Attempt(draft, rules, work, budget)
     yield from conclude(attempt, (yield from attempt.place_minimum(rights)), outcome)
 
 

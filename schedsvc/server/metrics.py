@@ -131,7 +131,7 @@ class Metrics:
         sample: dict[str, _Values] = {
             "leader": int(engine.serving),
             "revision": cluster.revision,
-            "plan_queue_depth": len(engine.writer.queue) if engine.writer else 0,
+            "plan_queue_depth": len(engine.writer.core.queue) if engine.writer else 0,
             "calls_in_progress": {slots.kind: slots.used for slots in self._admission.limited},
             "cycles": len(self._cycles),
             "rejections": dict(engine.rejections),

@@ -1,5 +1,6 @@
 """The whole state: a ledger of records, and the totals and indexes derived from it."""
 
+from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -55,6 +56,7 @@ class Cluster(msgspec.Struct, eq=False):
     receipts: "Map[str, Receipt]" = EMPTY
     tombstones: "Map[str, Tombstone]" = EMPTY
     watermarks: "Map[str, Watermark]" = EMPTY
+    wall_times: "Map[str, WallTime]" = EMPTY
     arrivals: "Map[str, ArrivalCount]" = EMPTY
     forecasts: "Map[str, Forecast]" = EMPTY
 
@@ -130,6 +132,10 @@ class Cluster(msgspec.Struct, eq=False):
             update_derived(self, old, kept)
         return old, new
 
+    @property
+    def wall_time(self) -> WallTime:
+        return self.wall_times.get("", NEVER_STEPPED)
+
     def lineage(self, queue: str) -> list[str]:
         """A queue's name, then those of its ancestors."""
         names = [queue]
@@ -181,6 +187,7 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | Non
     Receipt: ("receipts", None),
     Tombstone: ("tombstones", None),
     Watermark: ("watermarks", None),
+    WallTime: ("wall_times", None),
     ArrivalCount: ("arrivals", None),
     Forecast: ("forecasts", derive.from_definition),
 }

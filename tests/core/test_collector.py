@@ -1,3 +1,6 @@
+from schedsvc.core.clock import SteppedClock
+from schedsvc.core.core import Core
+from schedsvc.core.options import EngineOptions
 import gc
 import weakref
 
@@ -23,12 +26,13 @@ def collector():
 
 
 def test_a_cycle_that_was_frozen_while_in_use_goes_with_the_next_sweep(collector):
-    cluster, knot = Cluster(), Knot()
-    watched = weakref.ref(knot)
-    collector.reset(cluster, 0)
-    finish(collector.run(Draft(cluster, 0)))
-    del knot
-    finish(collector.run(Draft(cluster, 1000)))
+    clock, knot = SteppedClock(), Knot()
+    core, watched = Core(Cluster(), [collector], EngineOptions(clock=clock)), weakref.ref(knot)
+    for _ in range(2):
+        collector.alarms.ring()
+        core.run_due()
+        knot = None
     assert watched() is not None
-    finish(collector.run(Draft(cluster, 1000 + collector.due_in_ms(cluster, 1000))))
+    clock.advance(core.next_due() - core.now_ms())
+    core.run_due()
     assert watched() is None

@@ -1,5 +1,6 @@
 """The plan applier, and the life of an allocation."""
 
+from schedsvc.core.clock import SteppedClock
 import asyncio
 
 import pytest
@@ -170,7 +171,7 @@ def test_a_reservation_lapses_unless_it_is_confirmed(server, client):
     assert (kept.state, feasible(client, task(cpu=1))) == (RESERVED, [])
     client.report_allocations(report(kept, "confirmed"))
     lapse_ms = client.get_allocation(dropped.allocation_id).lapse_time_unix_ms
-    server.restart(clock=lambda: lapse_ms)
+    server.restart(clock=SteppedClock(lapse_ms))
     wait_until(lambda: states(client) == {"kept": ASSIGNED})
     assert client.report_allocations(report(dropped, "confirmed")).ignored
 
@@ -201,7 +202,7 @@ class Stall:
         self.over = True
 
     def queued(self):
-        return len(self.server.engine.writer.queue)
+        return len(self.server.engine.writer.core.queue)
 
 
 async def test_waiting_plans_are_taken_by_priority_then_arrival(server, client):
@@ -222,14 +223,14 @@ def test_a_call_that_expires_in_the_queue_is_not_worked_on(server, client):
     with Stall(server):
         with pytest.raises(DeadlineExceededError):
             server.client(timeout=0.5).submit_plan(place(task("t"), "n"))
-        wait_until(lambda: all(entry[2].done.done() for entry in server.engine.writer.queue[:]))
+        wait_until(lambda: server.engine.writer.calls == 1)
     client.register_nodes(node("after"))
     assert states(client) == {}
 
 
 def test_reads_and_replies_wait_for_the_store(server, client, monkeypatch):
     client.register_nodes(node("n", cpu=1))
-    store, gate = server.engine.journal._store, server.call(asyncio.Event)
+    store, gate = server.engine.store, server.call(asyncio.Event)
     append = store.append
 
     async def held_append(record):
@@ -239,7 +240,7 @@ def test_reads_and_replies_wait_for_the_store(server, client, monkeypatch):
     async def race():
         async with server.async_client() as racer:
             winner = asyncio.ensure_future(racer.submit_plan(place(task("a", cpu=1), "n")))
-            await asyncio.to_thread(wait_until, lambda: server.engine.writer.head.allocations)
+            await asyncio.to_thread(wait_until, lambda: server.engine.writer.core.head.allocations)
             loser = asyncio.ensure_future(racer.submit_plan(place(task("b", cpu=1), "n")))
             assert await racer.list_allocations() == []
             assert not (await asyncio.wait([winner, loser], timeout=0.2))[0]

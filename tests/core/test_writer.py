@@ -1,3 +1,4 @@
+from schedsvc.model.bookkeeping import Watermark
 import asyncio
 import time
 from types import SimpleNamespace
@@ -15,21 +16,23 @@ class Chore(Controller):
     def __init__(self, done):
         self._done = done
 
-    def due_in_ms(self, cluster, now_ms):
-        return 0 if self._done and "chore" not in self._done else None
+    def observe(self, cluster, changes, now_ms):
+        if "chore" not in self._done:
+            self.alarms.ring()
 
     def run(self, draft):
-        self._done.append("chore")
+        self._done.extend("chore" for _ in self.alarms.take())
         yield
 
 
 async def test_a_line_of_long_writes_does_not_keep_a_controller_asleep():
     done = []
-    journal = SimpleNamespace(durable=Cluster(), when_durable=lambda _, finish: finish())
+    journal = SimpleNamespace(durable=Cluster(), append=id, when_durable=lambda _, finish: finish())
     writer = Writer(journal, [Chore(done)], EngineOptions())
 
     def long_work(draft):
         done.append("write")
+        draft.put(Watermark("writes", len(done)))
         for _ in range(3):
             time.sleep(0.003)
             yield

@@ -1,4 +1,4 @@
-from schedsvc.core.options import wall_clock_ms
+from schedsvc.core.clock import Clock
 from schedsvc.v1 import allocation_pb2
 from schedsvc_client import job, job_group, node, report, task
 from tests.support.loop import wait_until
@@ -24,6 +24,18 @@ def ids(allocations):
     return [each.id for each in allocations]
 
 
+class FastClock(Clock):
+    """It runs, and can be put forward as if more time had passed."""
+
+    ahead_ms = 0
+
+    def wall_ms(self):
+        return super().wall_ms() + self.ahead_ms
+
+    def steady_ms(self):
+        return super().steady_ms() + self.ahead_ms
+
+
 class Fleet:
     """A real server with a clock that can be put forward, and the manager of its nodes.
 
@@ -31,33 +43,23 @@ class Fleet:
     """
 
     def __init__(self, start_server):
-        self._ahead_ms = 0
-        self.server = start_server(clock=lambda: wall_clock_ms() + self._ahead_ms)
+        self._clock = FastClock()
+        self.server = start_server(clock=self._clock)
+        self.settle = self.server.settle
         self.client = self.server.client()
 
     def add_nodes(self, count, cpu=8, **fields):
         self.client.register_nodes([node(f"n{i}", cpu=cpu, **fields) for i in range(count)])
 
-    def settle(self):
-        def at_rest():
-            engine = self.server.engine
-            writer, now_ms = engine.writer, engine.options.clock()
-            due = [each.due_in_ms(writer.head, now_ms) for each in writer._controllers]
-            asleep = len(writer._wake_at) == len(due)
-            return asleep and writer.head is engine.durable and all(d is None or d > 0 for d in due)
-
-        wait_until(lambda: self.server.call(at_rest), "the service to come to rest")
-
     def wait(self, seconds):
         self.settle()
-        self._ahead_ms += seconds * 1000
-        self.server.call(lambda: self.server.engine.writer.look_again())
+        self._clock.ahead_ms += seconds * 1000
         self.settle()
 
     def restart(self, after_seconds=0):
         self.settle()
         self.server.stop()
-        self._ahead_ms += after_seconds * 1000
+        self._clock.ahead_ms += after_seconds * 1000
         self.server.start()
 
     def allocations(self, *states):

@@ -1,5 +1,6 @@
 """The work of a rollout is counted, not timed."""
 
+from schedsvc.core.controllers.jobs import Jobs as JobsController
 import json
 
 from schedsvc.codec import stored
@@ -15,25 +16,25 @@ from schedsvc.model.task import Shape
 from schedsvc.planning.jobs import commands
 from schedsvc.planning.jobs.replica_index import GroupIndex
 from schedsvc_tools.bench import __main__ as bench
-from tests.jobs.world import World
+from tests.support.world import CoreWorld
 
 
 def put(world, count, image):
     template = Template(Shape(), payload=(("image", image),))
     group = GroupSpec("app", count, template, UpdatePolicy(progress_deadline_ms=60_000))
-    world.commit(lambda draft: commands.put(draft, JobSpec(DEFAULT, "web", (group,)), DEFAULT))
+    world.write(lambda draft: commands.put(draft, JobSpec(DEFAULT, "web", (group,)), DEFAULT))
 
 
 def report_healthy(world):
     assigned = [each for each in world.cluster.allocations.values() if each.state is State.ASSIGNED]
     reports = [Report(each.id, Event.RUNNING, healthy=True) for each in assigned]
-    world.commit(lambda draft: apply_reports(draft, reports, DEFAULT))
+    world.write(lambda draft: apply_reports(draft, reports, DEFAULT))
 
 
 def cost_of_one_health_report(count, monkeypatch):
     """The names that are judged, and the bytes that are stored, for the step that it allows."""
-    world, surveyed = World(), []
-    world.commit(lambda draft: node_manager.register(draft, Node("n"), DEFAULT))
+    world, surveyed = CoreWorld(), []
+    world.write(lambda draft: node_manager.register(draft, Node("n"), DEFAULT))
     for image in ("old", "new"):
         put(world, count, image)
         world.settle()
@@ -43,7 +44,7 @@ def cost_of_one_health_report(count, monkeypatch):
     survey = GroupIndex.survey
     with monkeypatch.context() as patch:
         patch.setattr(GroupIndex, "survey", lambda *a: surveyed.append(a) or survey(*a))
-        changes = world.commit(world.jobs.run)
+        changes = world.run(JobsController)
         world.settle()
     assert len(world.cluster.stopping) == 2
     return len(surveyed), len(stored.encode_edits([edit_of(change) for change in changes]))
@@ -56,13 +57,13 @@ def test_a_health_report_costs_the_same_in_a_job_of_any_size(monkeypatch):
 
 
 def test_a_large_job_is_started_in_bounded_passes_that_take_turns_with_others():
-    world = World()
+    world = CoreWorld()
     put(world, 3 * STEPS_PER_PASS, "old")
     other = JobSpec(DEFAULT, "zoo", (GroupSpec("app", 1, Template(Shape())),))
-    world.commit(lambda draft: commands.put(draft, other, DEFAULT))
-    world.commit(world.jobs.run)
+    world.write(lambda draft: commands.put(draft, other, DEFAULT))
+    world.run(JobsController)
     assert len(world.cluster.pending) == STEPS_PER_PASS
-    world.commit(world.jobs.run)
+    world.run(JobsController)
     assert "default/zoo.app[0]" in world.cluster.pending
 
 

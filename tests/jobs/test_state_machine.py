@@ -3,6 +3,8 @@
 JOB_EXAMPLES=3000 searches for longer.
 """
 
+from schedsvc.core.controllers.pending import PendingQueue
+from schedsvc.core.controllers.jobs import Jobs as JobsController
 import os
 from collections import Counter
 from contextlib import suppress
@@ -33,7 +35,7 @@ from schedsvc.planning.jobs import commands, desired, replica_diff
 from schedsvc.planning.jobs.reconcile import settle
 from schedsvc.planning.jobs.replica_index import ReplicaIndex
 from schedsvc.state.audit import audit
-from tests.jobs.world import World
+from tests.support.world import CoreWorld
 
 KEY = "default/web"
 NODES = [f"n{number}" for number in range(4)]
@@ -64,7 +66,7 @@ templates = st.builds(
 class Jobs(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.world = World()
+        self.world = CoreWorld()
         self.reported = 0
         self.may_have_duplicates = False
 
@@ -82,26 +84,26 @@ class Jobs(RuleBasedStateMachine):
 
     def report(self, allocations, event, **fields):
         reports = [Report(each.id, event, **fields) for each in allocations]
-        self.world.commit(lambda draft: apply_reports(draft, reports, DEFAULT))
+        self.world.write(lambda draft: apply_reports(draft, reports, DEFAULT))
 
     def put(self, **changes):
         group = replace(self.job.spec.groups[0], **changes)
         self.put_spec(replace(self.job.spec, groups=(group, *self.job.spec.groups[1:])))
 
     def put_spec(self, spec):
-        self.world.commit(lambda draft: commands.put(draft, spec, DEFAULT))
+        self.world.write(lambda draft: commands.put(draft, spec, DEFAULT))
 
     def command(self, function, *arguments):
         with suppress(FailedPreconditionError):
-            self.world.commit(lambda draft: function(draft, self.job, *arguments))
+            self.world.write(lambda draft: function(draft, self.job, *arguments))
 
     def register(self, name, cpu):
-        node = Node(name, resources=(("cpu", cpu),), heartbeat_timeout_ms=1000)
-        self.world.commit(lambda draft: node_manager.register(draft, node, DEFAULT))
+        node = Node(name, resources=(("cpu", cpu),), heartbeat_timeout_ms=10**12)
+        self.world.write(lambda draft: node_manager.register(draft, node, DEFAULT))
 
     def flag(self, name, **flag):
         if name in self.world.cluster.nodes:
-            self.world.commit(lambda draft: node_manager.set_flag(draft, [name], DEFAULT, **flag))
+            self.world.write(lambda draft: node_manager.set_flag(draft, [name], DEFAULT, **flag))
 
     @initialize(
         count=st.integers(1, 5),
@@ -121,7 +123,7 @@ class Jobs(RuleBasedStateMachine):
 
     def then(self, at_once):
         if at_once:
-            self.world.settle(self.run)
+            self.settle()
 
     @rule(template=templates, count=st.none() | st.integers(0, 6), at_once=st.booleans())
     def update(self, template, count, at_once):
@@ -159,10 +161,10 @@ class Jobs(RuleBasedStateMachine):
 
     @rule()
     def all_goes_well(self):
-        self.world.settle(self.run)
+        self.settle()
         self.report(self.allocations(State.STOPPING), Event.EXITED)
         self.report(self.allocations(State.ASSIGNED, State.RUNNING), Event.RUNNING, healthy=True)
-        self.world.settle(self.run)
+        self.settle()
 
     @rule(number=picks, healthy=st.sampled_from([True, True, False, None]), at_once=st.booleans())
     def health(self, number, healthy, at_once):
@@ -182,7 +184,7 @@ class Jobs(RuleBasedStateMachine):
     @rule(number=picks)
     def evict(self, number):
         for victim in self.pick(number, State.ASSIGNED, State.RUNNING, State.WAITING):
-            self.world.commit(lambda draft, each=victim: lifecycle.stop(draft, each, evict=True))
+            self.world.write(lambda draft, each=victim: lifecycle.stop(draft, each, evict=True))
 
     @rule(number=picks, event=st.sampled_from([Event.EXITED, Event.EVICTION_REFUSED]))
     def answer_a_stop(self, number, event):
@@ -200,7 +202,7 @@ class Jobs(RuleBasedStateMachine):
         self.may_have_duplicates = True
         fact = Assignment(Task(f"web.app[{index}]", template.shape, canary), node)
         report = Report(f"stray-{self.reported}", Event.RUNNING, fact)
-        self.world.commit(lambda draft: apply_reports(draft, [report], DEFAULT))
+        self.world.write(lambda draft: apply_reports(draft, [report], DEFAULT))
 
     @rule(name=st.sampled_from(NODES), on=st.booleans(), at_once=st.booleans())
     def drain(self, name, on, at_once):
@@ -214,13 +216,13 @@ class Jobs(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from(NODES))
     def replace_node(self, name):
-        self.world.commit(lambda draft: node_manager.remove_all(draft, [name], DEFAULT))
+        self.world.write(lambda draft: node_manager.remove_all(draft, [name], DEFAULT))
         self.register(name, self.cpu)
 
     @rule(ms=st.sampled_from([1000, 70_000]))
     def wait(self, ms):
         self.world.now_ms += ms
-        self.world.settle(self.run)
+        self.settle()
 
     @rule()
     def restart(self):
@@ -228,14 +230,22 @@ class Jobs(RuleBasedStateMachine):
 
     @rule(queue_first=st.booleans())
     def one_pass(self, queue_first):
-        self.run(self.world.queue if queue_first else self.world.jobs)
+        self.run(PendingQueue if queue_first else JobsController)
 
     # What must hold. It is counted here from the allocations, and not with the reconciler's marks.
 
+    def settle(self):
+        for _ in range(10_000):
+            if self.world.core.idle:
+                return
+            for controller in self.world.controllers:
+                self.run(type(controller))
+        raise AssertionError("the controllers never come to rest")
+
     def run(self, controller):
         before, job = self.world.cluster, self.job
-        changes = self.world.commit(controller.run)
-        if controller is self.world.jobs:
+        changes = self.world.run(controller)
+        if controller is JobsController:
             self.check_budget(before, job, changes)
             self.check_roster()
             self.may_have_duplicates = False
@@ -275,7 +285,7 @@ class Jobs(RuleBasedStateMachine):
 
     def check_roster(self):
         """What was kept up to date name by name equals what is built afresh."""
-        world, kept = self.world, self.world.jobs.indexes.get(KEY)
+        world, kept = self.world, self.world.controller(JobsController).indexes.get(KEY)
         if kept is None or kept.job is not self.job:
             return
         finish(kept.refresh(world.cluster, world.now_ms))
@@ -338,8 +348,8 @@ class Jobs(RuleBasedStateMachine):
         assert not world.cluster.pending
         world.restart()
         world.now_ms += 10**9
-        assert world.commit(world.jobs.run) == []
-        assert world.jobs.due_in_ms(world.cluster, world.now_ms) is None
+        assert world.run(JobsController) == []
+        assert not world.controller(JobsController).alarms.due
         assert finish(audit(world.cluster)).drift == []
 
 

@@ -1,5 +1,6 @@
 """A real server whose clock moves only when a test moves it."""
 
+from schedsvc.core.clock import SteppedClock
 import pytest
 
 from schedsvc.v1 import allocation_pb2
@@ -11,25 +12,18 @@ _STATES = {n: s.split("_")[-1].lower() for s, n in allocation_pb2.AllocationStat
 
 class Site:
     def __init__(self, start_server, **options):
-        self.now_ms = 1_800_000_000_000
-        self.server = start_server(clock=lambda: self.now_ms, **options)
+        self.clock = SteppedClock()
+        self.server = start_server(clock=self.clock, **options)
         self.client = self.server.client()
+        self.settle = self.server.settle
 
-    def _is_idle(self):
-        engine = self.server.engine
-        writer = engine.writer
-        times = [each.due_in_ms(writer.head, self.now_ms) for each in writer._controllers]
-        asleep = len(writer._wake_at) == len(times)
-        return asleep and engine.durable is writer.head and all(t is None or t > 0 for t in times)
-
-    def settle(self):
-        """Waits until the service has done all that it will do by itself."""
-        wait_until(lambda: self.server.call(self._is_idle), "the service to idle")
+    @property
+    def now_ms(self):
+        return self.clock.wall_ms()
 
     def advance(self, seconds):
         self.settle()
-        self.now_ms += round(seconds * 1000)
-        self.server.call(self.server.engine.writer.look_again)
+        self.clock.advance(round(seconds * 1000))
         self.settle()
 
     def enqueue(self, work):

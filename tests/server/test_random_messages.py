@@ -3,6 +3,7 @@
 FUZZ_SEEDS=100 makes it a long run.
 """
 
+from schedsvc.core.clock import SteppedClock
 import asyncio
 import importlib
 import os
@@ -113,7 +114,7 @@ def mend_fleet(client):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_no_message_breaks_the_server_and_no_refusal_changes_the_state(start_server, log, seed):
     # The clock stands still, so that only the calls can change the state.
-    server = start_server(clock=lambda: 1_700_000_000_000)
+    server = start_server(clock=SteppedClock())
     generator, rpcs = Generator(Random(seed)), every_rpc()
     random, accepted, client = generator.random, Counter(), server.client()
     drawn = rpcs + random.choices(rpcs, [WEIGHTS.get(rpc.name, 2) for rpc in rpcs], k=CALLS)
@@ -162,13 +163,9 @@ def changes_since(before, server):
 
 async def settled_state(engine):
     """The revision and every record, once the background work that is due has been done."""
-    while busy(engine):
+    while not engine.writer.idle:
         await asyncio.sleep(0.001)
     records = {(type(record), record.key): record for record in engine.durable.records()}
     return records | {"revision": engine.durable.revision}
 
 
-def busy(engine):
-    writer, now_ms = engine.writer, engine.options.clock()
-    due = (controller.due_in_ms(writer.head, now_ms) for controller in writer._controllers)
-    return writer._unanswered or any(delay is not None and delay <= 0 for delay in due)

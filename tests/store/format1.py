@@ -4,6 +4,7 @@ Both stand for the stores that users have. Once a release is out, never make the
 that stops them from opening needs a migration. Run as `python -m tests.store.format1`.
 """
 
+from schedsvc.core.clock import SteppedClock
 import asyncio
 import json
 import tempfile
@@ -22,7 +23,7 @@ from tests.support.server import RunningServer
 STORE = Path(__file__).with_suffix(".sqlite")
 EXPECTED = Path(__file__).with_suffix(".json")
 # Time stands still, so nothing lapses while the store is looked at.
-OPTIONS = {"clock": lambda: 1_800_000_000_000, "hold_after_seconds": 0}
+OPTIONS = {"clock": SteppedClock(1_800_000_000_000), "hold_after_seconds": 0}
 _KINDS = ("nodes", "allocations", "claims", "device_classes", "queues", "workloads", "jobs")
 
 

@@ -7,14 +7,16 @@ from schedsvc.server.server import Server
 from schedsvc.server.settings import Settings, load_settings
 from schedsvc.state.audit import audit
 from schedsvc_client import AsyncClient, Client
-from tests.support.loop import LoopThread
+from tests.support.loop import LoopThread, wait_until
 
 
 class RunningServer:
     """Takes any setting by name. Other names are fields of the engine's or servicers' options."""
 
     def __init__(self, **options):
-        self._options = options
+        self.faults = []
+        """Of background work. Any that a test has not taken away fails it."""
+        self._options = {"on_fault": lambda _, error: self.faults.append(error)} | options
         self._loop = LoopThread()
         self._server = None
         self._clients = []
@@ -61,6 +63,11 @@ class RunningServer:
         self.stop()
         self.start(**changes)
 
+    def settle(self):
+        """Waits until the service has done all that it will do before time passes."""
+        self.call(self.engine.writer.wake)
+        wait_until(lambda: self.call(lambda: self.engine.writer.idle), "the service to idle")
+
     def client(self, **options):
         """A client that is closed with the server."""
         self._clients.append(Client(self.address, **options))
@@ -71,6 +78,8 @@ class RunningServer:
 
     def audit(self):
         """Recounts the durable state, whatever credentials the server asks for."""
+        if self.faults:
+            raise self.faults[0]
         if self.running:
             drift = self.call(lambda: finish(audit(self.engine.durable))).drift
             assert not drift, "\n".join(drift)

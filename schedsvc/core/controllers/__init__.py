@@ -1,1 +1,29 @@
 """The work that the service does by itself, a file each."""
+
+from schedsvc.core.controller import Controller
+from schedsvc.core.controllers.heartbeats import Heartbeats
+from schedsvc.core.controllers.jobs import Jobs
+from schedsvc.core.controllers.overdue import Overdue
+from schedsvc.core.controllers.pending import PendingQueue
+from schedsvc.core.controllers.replacements import ReplacementSearches
+from schedsvc.core.controllers.reservations import Nominations, Reservations
+from schedsvc.core.controllers.retention import Retention
+from schedsvc.core.facts.inferred_devices import Guesses
+from schedsvc.core.options import EngineOptions
+from schedsvc.placement.rules import Rules
+
+
+def standard_controllers(rules: Rules, options: EngineOptions) -> list[Controller]:
+    """All of them, in the order in which they react."""
+    searches = ReplacementSearches(rules, options)
+    return [
+        Guesses(),
+        Nominations(rules),
+        Reservations(),
+        Jobs(rules, searches),
+        searches,
+        PendingQueue(rules, options),
+        Overdue(options),
+        Heartbeats(),
+        Retention(options),
+    ]

@@ -1,6 +1,8 @@
 """Decides when each job is reconciled."""
 
-import heapq
+from schedsvc.core.write import Write
+from schedsvc.core.controllers.replacements import ReplacementSearches
+from functools import partial
 from collections.abc import Sequence
 
 from schedsvc.core.controller import Controller
@@ -26,19 +28,21 @@ _RETRY_UNPROMPTED_MS = 30_000
 
 
 class Jobs(Controller):
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    """Each job has one alarm. Those that are due take turns, in passes of a bounded size."""
+
+    def __init__(self, rules: Rules, searches: ReplacementSearches) -> None:
+        self._rules, self._searches = rules, searches
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self.indexes = ReplicaIndexes()
-        self._dirty = dict.fromkeys(sorted(cluster.jobs))
-        """In the order in which they are served."""
-        self._alarms: list[tuple[int, str]] = []
-        self._alarm_at: dict[str, int] = {}
         self._retry_at: dict[str, int] = {}
         """When a job's blocked steps are next tried."""
         self._retry_if_changed_at: dict[str, int] = {}
+        self._resting_until: dict[str, int] = {}
+        """Jobs whose last pass raised."""
         self._patient_until_ms = now_ms + GRACE_MS if cluster.jobs else 0
+        for key in sorted(cluster.jobs):
+            self.alarms.ring(key)
 
     def react(self, draft: Draft, changes: Sequence[Change]) -> Steps[None]:
         return note_exits(draft, changes)
@@ -46,40 +50,49 @@ class Jobs(Controller):
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
         if not cluster.jobs and not any(type(old) is Job for old, _ in changes):
             return
-        self._dirty |= dict.fromkeys(sorted(self.indexes.notice(cluster, changes)))
+        for key in sorted(self.indexes.notice(cluster, changes)):
+            self.alarms.ring(key)
         if self._retry_if_changed_at and any(map(_could_make_room, changes)):
             for key, time_ms in self._retry_if_changed_at.items():
                 self._retry_at[key] = time_ms
-                self._set_alarm(key, time_ms)
+                self.alarms.by(key, time_ms)
             self._retry_if_changed_at.clear()
 
-    def _set_alarm(self, key: str, time_ms: int) -> None:
-        if time_ms < self._alarm_at.get(key, time_ms + 1):
-            self._alarm_at[key] = time_ms
-            heapq.heappush(self._alarms, (time_ms, key))
-
-    def due_in_ms(self, cluster: Cluster, now_ms: int) -> int | None:
-        if self._dirty:
-            return 0
-        return self._alarms[0][0] - now_ms if self._alarms else None
+    def write(self) -> Write:
+        return Write(self.run, places=True)
 
     def run(self, draft: Draft) -> Steps[None]:
-        while self._alarms and self._alarms[0][0] <= draft.now_ms:
-            time_ms, key = heapq.heappop(self._alarms)
-            if self._alarm_at.get(key) == time_ms:
-                del self._alarm_at[key]
-                self._dirty[key] = None
-        reconciler = Reconciler(draft, self._rules, self.indexes, STEPS_PER_PASS)
-        for key in list(self._dirty):
-            del self._dirty[key]
+        steps_left = STEPS_PER_PASS
+        for key in self.alarms.take():
+            if self._resting_until.get(key, 0) > draft.now_ms:
+                self.alarms.by(key, self._resting_until[key])
+                continue
+            self._resting_until.pop(key, None)
             if job := draft.cluster.jobs.get(key):
-                yield from self._reconcile(draft, reconciler, job)
+                steps_left = yield from self._serve(draft, job, steps_left)
             else:
                 self.indexes.drop(key)
                 self._retry_at.pop(key, None)
-            if reconciler.steps_left <= 0:
-                self._dirty[key] = None
+            self._searches.discard_answer(key)
+            if steps_left <= 0:
+                self.alarms.ring(key)
                 break
+
+    def _serve(self, draft: Draft, job: Job, steps: int) -> Steps[int]:
+        """Returns the steps that are left. A job that raises holds up no other."""
+        trial, preemptor = draft.trial(), partial(self._searches.preempt, job.key, self.alarms)
+        reconciler = Reconciler(trial, self._rules, self.indexes, steps, preemptor)
+        try:
+            yield from self._reconcile(trial, reconciler, job)
+        except Exception as error:
+            self.report_fault(f"job {job.key}", error)
+            self.indexes.notice(draft.cluster, trial.changes)
+            self.indexes.drop(job.key)
+            self._resting_until[job.key] = draft.now_ms + _RETRY_UNPROMPTED_MS
+            self.alarms.by(job.key, self._resting_until[job.key])
+        else:
+            draft.adopt(trial)
+        return reconciler.steps_left
 
     def _reconcile(self, draft: Draft, reconciler: Reconciler, job: Job) -> Steps[None]:
         key, now_ms = job.key, draft.now_ms
@@ -91,13 +104,13 @@ class Jobs(Controller):
                 group.unblock()
         replicas = yield from reconciler.reconcile(job, patient=now_ms < self._patient_until_ms)
         blocked = sum(len(group.blocked) for group in replicas.groups.values())
-        if blocked and key not in self._retry_at and reconciler.steps_left > 0:
+        if blocked and key not in self._retry_at and reconciler.may_go_on:
             soonest_ms = now_ms + _RETRY_MS + _RETRY_MS_PER_SEAT * blocked
             self._retry_if_changed_at[key] = soonest_ms
             self._retry_at[key] = soonest_ms + _RETRY_UNPROMPTED_MS
-        for time_ms in self._times(draft.cluster, replicas):
-            if time_ms is not None:
-                self._set_alarm(key, time_ms)
+        # What is overdue is not dealt with before the search has answered, which wakes the job.
+        for time_ms in () if reconciler.awaits_search else self._times(draft.cluster, replicas):
+            self.alarms.by(key, time_ms)
 
     def _times(self, cluster: Cluster, replicas: ReplicaIndex) -> list[int | None]:
         times = [self._retry_at.get(replicas.job.key)]

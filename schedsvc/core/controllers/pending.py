@@ -1,37 +1,37 @@
-"""The controllers of enqueued workloads."""
+"""The controller of enqueued workloads."""
 
 from collections.abc import Sequence
 
-import structlog
-
 from schedsvc.core.controller import Controller
 from schedsvc.core.options import EngineOptions
-from schedsvc.model.allocation import Allocation, State
+from schedsvc.core.plan_applier import ProposalApplier
+from schedsvc.core.write import Planner, Write
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
-from schedsvc.model.workload import Workload
+from schedsvc.model.workload import Hold
 from schedsvc.placement.rules import Rules
-from schedsvc.planning import overdue
 from schedsvc.planning.backlog.scheduling_pass import SchedulingPass
 from schedsvc.planning.backlog.wakeups import Backlog
 from schedsvc.planning.holds import HoldTimes
+from schedsvc.planning.proposal import Proposal
 from schedsvc.planning.workloads import tidy
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
-from schedsvc.state.maps import EMPTY
-
-log = structlog.get_logger()
 
 
-class PendingQueue(Controller):
+class PendingQueue(Controller, Planner[None]):
+    """Each run is one pass over the backlog, on a fork. A workload whose decision has gone stale
+    meanwhile is tried again by the next pass."""
+
     def __init__(self, rules: Rules, options: EngineOptions) -> None:
-        self._rules = rules
+        self._rules, self._search_units = rules, options.search_units
         self._times = HoldTimes(
             round(options.hold_after_seconds * 1000), round(options.min_hold_seconds * 1000)
         )
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
-        self._backlog = Backlog(cluster)
+        self._backlog = Backlog(cluster, self.alarms)
+        self._stale_passes = 0
 
     def react(self, draft: Draft, changes: Sequence[Change]) -> Steps[None]:
         if draft.cluster.workloads:
@@ -40,68 +40,48 @@ class PendingQueue(Controller):
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
         self._backlog.observe(cluster, changes)
 
-    def due_in_ms(self, cluster: Cluster, now_ms: int) -> int | None:
-        return self._backlog.due_in_ms(now_ms)
+    def write(self) -> Write:
+        return Write(self)
 
-    def run(self, draft: Draft) -> Steps[None]:
-        return SchedulingPass(draft, self._rules, self._backlog, self._times, _log_fault).run()
+    def plan(self, fork: Draft) -> Steps[None]:
+        self.proposal, self._fork = Proposal(self._search_units), fork
+        self.stale_plans, self._stale_passes = self._stale_passes, 0
+        backlog, on_fault = self._backlog, self.report_fault
+        return SchedulingPass(fork, self._rules, backlog, self._times, self.proposal, on_fault).run()
 
-
-def _log_fault(workload: str) -> None:
-    log.exception("the attempt to place a workload failed", workload=workload)
-
-
-class Overdue(Controller):
-    """A restart gives every gang its full grace again."""
-
-    def __init__(self, options: EngineOptions) -> None:
-        self._grace_ms = round(options.gang_grace_seconds * 1000)
-
-    def reset(self, cluster: Cluster, now_ms: int) -> None:
-        self._unchecked = {
-            name
-            for name in cluster.workloads
-            if any(map(_in_gang, cluster.members.get(name, EMPTY).values()))
-        }
-        self._deadlines: dict[str, int] = {}
-        """In the order in which they fall due."""
-        self._note_holds(cluster)
-
-    def _note_holds(self, cluster: Cluster) -> None:
-        self._holds = cluster.holds
-        self._hold_ms = min(map(overdue.next_change_ms, cluster.holds.values()), default=None)
-
-    def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
-        if cluster.holds is not self._holds:
-            self._note_holds(cluster)
-        for old, new in changes if cluster.workloads else ():
-            if type(new) is Allocation:
-                acknowledgement = type(old) is Allocation and old.state is State.ASSIGNED
-                if _in_gang(new) and not (acknowledgement and new.state is State.RUNNING):
-                    self._unchecked.add(new.workload)
-            elif type(new) is Workload and (new.terms.min_tasks or 1) > 1:
-                self._unchecked.add(new.name)
-
-    def due_in_ms(self, cluster: Cluster, now_ms: int) -> int | None:
-        if self._unchecked:
-            return 0
-        times = [t for t in (self._hold_ms, next(iter(self._deadlines.values()), None)) if t]
-        return min(times) - now_ms if times else None
-
-    def run(self, draft: Draft) -> Steps[None]:
-        overdue.age_holds(draft)
-        unchecked, self._unchecked = self._unchecked, set()
-        for name in sorted(unchecked):
-            if overdue.stranded_members(draft.cluster, name):
-                self._deadlines.setdefault(name, draft.now_ms + self._grace_ms)
-            else:
-                self._deadlines.pop(name, None)
+    def replay(self, draft: Draft, base: Cluster) -> Steps[None]:
+        applier, planned = ProposalApplier(draft, self._rules, base), self._fork
+        noted = {record.key: None for change in planned.changes if (record := _hold_in(change))}
+        for name in noted:  # First, as the pass may have given their room to others.
+            if hold := draft.cluster.holds.get(name):
+                draft.remove(hold)
+        for decision in self.proposal.decisions:
+            if (yield from applier.apply(decision)) is None:
+                self._backlog.take_back(decision)
+                self._stale_passes = self.stale_plans + 1
             yield
-        for name, deadline_ms in list(self._deadlines.items()):
-            if deadline_ms <= draft.now_ms:
-                del self._deadlines[name]
-                yield from overdue.evict_stranded(draft, name)
+        for name in noted:
+            self._keep_hold(draft, applier, planned.cluster.holds.get(name), base.holds.get(name))
+        for name, failure in self.proposal.reasons.items():
+            workload = draft.cluster.workloads.get(name)
+            if workload and name in draft.cluster.pending_by_workload:
+                if applier.asks_the_same(name):
+                    draft.put(workload, reason=failure.reason, preemption=failure.preemption)
+                else:
+                    self._backlog.reconsider(name)
+            yield
+
+    @staticmethod
+    def _keep_hold(
+        draft: Draft, applier: ProposalApplier, planned: Hold | None, before: Hold | None
+    ) -> None:
+        """A workload whose placement was stale keeps the hold that it had."""
+        if hold := planned or before:
+            kept = planned if applier.asks_the_same(hold.workload) else before
+            if kept and kept.workload in draft.cluster.pending_by_workload:
+                draft.put(kept)
 
 
-def _in_gang(allocation: Allocation) -> bool:
-    return (allocation.terms.min_tasks or 1) > 1
+def _hold_in(change: Change) -> Hold | None:
+    record = change[1] or change[0]
+    return record if isinstance(record, Hold) else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from schedsvc.core.controller import Controller
-from schedsvc.model.allocation import Allocation, EndReason
+from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.placement import lifecycle
@@ -24,25 +24,19 @@ class Nominations(Controller):
 class Reservations(Controller):
     """Ends reservations that were not confirmed. Nothing else is ever freed by a timer."""
 
-    _next_ms: int | None = None
-
     def reset(self, cluster: Cluster, now_ms: int) -> None:
-        self._next_ms = min(
-            (each.lapse_ms or 0 for each in cluster.reserved.values()), default=None
-        )
+        for identifier, allocation in sorted(cluster.reserved.items()):
+            self.alarms.set(identifier, allocation.lapse_ms)
 
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
-        if cluster.reserved:
-            for _, new in changes:
-                if isinstance(new, Allocation) and new.id in cluster.reserved and new.lapse_ms:
-                    self._next_ms = min(self._next_ms or new.lapse_ms, new.lapse_ms)
-
-    def due_in_ms(self, cluster: Cluster, now_ms: int) -> int | None:
-        return None if self._next_ms is None else self._next_ms - now_ms
+        for old, new in changes:
+            if type(new) is Allocation and new.state is State.RESERVED:
+                self.alarms.set(new.id, new.lapse_ms)
+            elif type(old) is Allocation and old.state is State.RESERVED:
+                self.alarms.set(old.id, None)
 
     def run(self, draft: Draft) -> Steps[None]:
-        for _, allocation in sorted(draft.cluster.reserved.items()):
-            if (allocation.lapse_ms or 0) <= draft.now_ms:
+        for identifier in self.alarms.take():
+            if allocation := draft.cluster.reserved.get(identifier):
                 lifecycle.end(draft, allocation, EndReason.LAPSED)
             yield
-        self.reset(draft.cluster, draft.now_ms)

@@ -21,6 +21,8 @@ def _revision(record: Record) -> int:
 
 
 class Retention(Controller):
+    """Drops the oldest of each, once there are too many or they are too old."""
+
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
 
@@ -28,6 +30,7 @@ class Retention(Controller):
         self._receipts = deque(sorted(cluster.receipts.values(), key=_revision))
         self._tombstones = deque(sorted(cluster.tombstones.values(), key=_revision))
         self._receipt_bytes = sum(len(receipt.reply) for receipt in self._receipts)
+        self._set_alarm()
 
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
         for _, new in changes:
@@ -36,6 +39,7 @@ class Retention(Controller):
             elif type(new) is Receipt:
                 self._receipts.append(new)
                 self._receipt_bytes += len(new.reply)
+        self._set_alarm()
 
     def _too_many_receipts(self, slack: float) -> bool:
         """The newest is kept whatever its size: its caller may be about to retry."""
@@ -47,14 +51,15 @@ class Retention(Controller):
     def _expiry_ms(self) -> int:
         return self._receipts[0].time_ms + self._options.receipt_retention_ms
 
-    def due_in_ms(self, cluster: Cluster, now_ms: int) -> int | None:
-        if len(self._tombstones) > _SLACK * self._options.max_tombstones:
-            return 0
-        if self._too_many_receipts(_SLACK):
-            return 0
-        return self._expiry_ms() + _SLACK_MS - now_ms if self._receipts else None
+    def _set_alarm(self) -> None:
+        is_crowded = len(self._tombstones) > _SLACK * self._options.max_tombstones
+        if is_crowded or self._too_many_receipts(_SLACK):
+            self.alarms.ring()
+        elif self._receipts:
+            self.alarms.by(None, self._expiry_ms() + _SLACK_MS)
 
     def run(self, draft: Draft) -> Steps[None]:
+        self.alarms.set(None, None)
         while self._receipts and (self._too_many_receipts(1) or self._expiry_ms() <= draft.now_ms):
             receipt = self._receipts.popleft()
             self._receipt_bytes -= len(receipt.reply)
@@ -69,3 +74,4 @@ class Retention(Controller):
             yield
         if forgotten is not None:
             draft.put(Watermark(FORGOTTEN_DELETIONS, forgotten))
+        self._set_alarm()

@@ -1,5 +1,6 @@
 """Says what it would take to place workloads, as a plan."""
 
+from schedsvc.planning.proposal import Proposal
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -61,7 +62,7 @@ class Simulation:
                 record.topology,
                 members_of(draft.cluster, name, work.manager),
             )
-        yield from place_work(draft, self._rules, work, step, self._rights)
+        yield from place_work(draft, self._rules, work, step, self._rights, Proposal().budget_for(1))
         self._record(step)
 
     def place(self, workloads: Sequence[WorkloadSpec]) -> Steps[None]:
@@ -95,9 +96,7 @@ class Simulation:
         return steps
 
     def _record(self, step: Outcome) -> None:
-        self.outcome.placed += step.placed
-        self.outcome.unplaced += step.unplaced
-        self.outcome.evicted += step.evicted
+        self.outcome.add(step)
         stops = [_stop_of(victim) for victim in step.evicted]
         placements = assignments_of([e for e in step.placed if e.manager == self._manager])
         if stops or placements:

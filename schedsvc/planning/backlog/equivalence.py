@@ -1,13 +1,15 @@
 """Workloads that ask for the same thing wait in one line, and its first speaks for all."""
 
-import enum
+from schedsvc.model.task import Shape
+from schedsvc.planning import capacity_bounds
+from schedsvc.placement.traits import ClusterEvent, Traits
 import heapq
 from collections import Counter
 from collections.abc import Hashable
 from typing import TypeAlias
 
 from schedsvc.model.base import Amounts
-from schedsvc.model.rejection import APPLIER, Remedy
+from schedsvc.model.rejection import Remedy
 from schedsvc.model.workload import Workload
 from schedsvc.planning.work import Failure
 from schedsvc.state.cluster import Cluster
@@ -15,30 +17,13 @@ from schedsvc.state.cluster import Cluster
 Rank: TypeAlias = tuple[int, int, str]
 """Higher priority first, then age. It ends with the workload's name."""
 
-# What these reject, they go on rejecting when more work is placed.
-_ONLY_WANT_ROOM = frozenset(
-    (
-        *("availability", "node_name", "node_affinity", "taints", "holds", "topology", "gang"),
-        *("devices", "resources", "host_ports", APPLIER),
-    )
-)
-
-
-class ClusterEvent(enum.IntEnum):
-    """What has happened. Whatever one of these could help, those after it could too."""
-
-    ARRIVAL = 1
-    """Work was placed."""
-    DEPARTURE = 2
-    """Work has left or been told to, or a claim has changed."""
-    FACTS = 3
-    """A node, queue or definition has changed."""
-
 
 class EquivalenceClass:
-    def __init__(self, key: Hashable, queue: str, size: Amounts) -> None:
-        self.key, self.queue = key, queue
-        self.size = size
+    """A line of workloads that would all fail as its first does."""
+
+    def __init__(self, key: Hashable, queue: str, shapes: frozenset[Shape]) -> None:
+        self.key, self.queue, self.shapes = key, queue, shapes
+        self.size = capacity_bounds.smallest(shapes)
         """The least room that could let one of its tasks in."""
         self.ranks: dict[str, Rank] = {}
         self._order: list[Rank] = []
@@ -46,6 +31,8 @@ class EquivalenceClass:
         """Of the last full attempt."""
         self.news = ClusterEvent.ARRIVAL
         """The least that could make another attempt end otherwise."""
+        self.rests_until_ms = 0
+        """After a long search in vain, it is not tried again before this."""
         self.uninformed: dict[str, None] = {}
         """The workloads whose records may not hold that failure yet."""
 
@@ -69,12 +56,12 @@ class EquivalenceClass:
             heapq.heappop(self._order)
         return self._order[0]
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: Failure, traits: Traits) -> None:
         """Only the first hears of new counts: a long line would be rewritten at every exit."""
         if self.failure is None or _gist(self.failure) != _gist(failure):
             self.uninformed = dict.fromkeys(rank[2] for rank in sorted(self.ranks.values()))
         self.uninformed[self.first()[2]] = None
-        self.failure, self.news = failure, _least_news(failure)
+        self.failure, self.news = failure, _least_news(failure, traits)
 
 
 def _gist(failure: Failure) -> Hashable:
@@ -84,20 +71,17 @@ def _gist(failure: Failure) -> Hashable:
     return reason.nodes, phrases, *causes
 
 
-def _least_news(failure: Failure) -> ClusterEvent:
-    reason = failure.reason
-    rejections = [rejection for rejection, _ in reason.counts]
-    rejections += [reason.cause] if reason.cause else []
-    if any(rejection.plugin not in _ONLY_WANT_ROOM for rejection in rejections):
+def _least_news(failure: Failure, traits: Traits) -> ClusterEvent:
+    if traits.relents_on is ClusterEvent.ARRIVAL:
         return ClusterEvent.ARRIVAL
-    if reason.remedy is Remedy.NONE:
+    if failure.reason.remedy is Remedy.NONE:
         return ClusterEvent.FACTS
     # New work may be a victim, or shift the fair shares.
     return ClusterEvent.ARRIVAL if failure.preemption else ClusterEvent.DEPARTURE
 
 
 def line_key(cluster: Cluster, workload: Workload) -> Hashable:
-    """Its name, if anything about it is its own."""
+    """Equal for workloads that ask for the same. One with a history has its name as its key."""
     name, waiting = workload.name, cluster.pending_by_workload[workload.name].values()
     if name in cluster.members or name in cluster.holds or workload.finished:
         return name

@@ -1,8 +1,9 @@
 """One bounded pass over the lines that are awake. Only this records why a workload waits."""
 
+from schedsvc.planning.likeness import traits_of
+from schedsvc.planning.proposal import Decision, Proposal
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
 
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
@@ -23,12 +24,10 @@ from schedsvc.planning.work import Failure, Work, pending_work
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
-T = TypeVar("T")
-
-STEPS_PER_PASS = 500
+UNITS_PER_PASS = 1000
 _REASONS_PER_PASS = 2000
 _HOLD_CHANCES_PER_QUEUE = 16
-_LINES_PASSED_OVER_PER_STEP = 16
+_LINES_PASSED_OVER_PER_UNIT = 8
 
 BACKING_OFF = Rejection(
     "queue", "backing_off", "backing off after a declined placement", remedy=Remedy.TIME
@@ -37,19 +36,21 @@ FAULT = Rejection("queue", "internal_error", "the attempt failed: see the server
 
 
 class SchedulingPass:
+    """Gives turns to lines until its budget is spent, and notes what it decides in a proposal."""
+
     def __init__(
         self,
         draft: Draft,
         rules: Rules,
         backlog: Backlog,
         times: holds.HoldTimes,
-        on_fault: Callable[[str], None],
+        proposal: Proposal,
+        on_fault: Callable[[str, Exception], None],
     ) -> None:
-        """`on_fault` is called with a workload's name while its exception is being handled."""
         self._draft, self._rules, self._backlog, self._on_fault = draft, rules, backlog, on_fault
-        self._times = times
+        self._times, self._proposal = times, proposal
         self._rights = PreemptionOptions(self._fair_shares, can_stay_pending=True)
-        self._steps = self._passed_over = 0
+        self._passed_over = 0
         self._shares: Shares | None = None
         self._under_way: dict[str, tuple[Attempt, int | None]] = {}
         """Workloads that have extras left, which take a turn each."""
@@ -63,13 +64,15 @@ class SchedulingPass:
         if len({line.queue for line in backlog.awake}) > 1:
             yield from self._fair_shares(draft.cluster)
         turns = QueueOrder(draft.cluster, backlog.awake, self._shares)
-        limit = STEPS_PER_PASS + len(backlog.awake) // 8
-        while self._steps < limit and (line := turns.next()):
+        budget = self._proposal.budget
+        limit = budget.spent + UNITS_PER_PASS + len(backlog.awake) // 4
+        while budget.spent < limit and (line := turns.next()):
             yield from self._serve(line)
             note_progress(draft)
             turns.done(draft.cluster, line if line in backlog.awake else None)
-        backlog.charge_review(self._passed_over // _LINES_PASSED_OVER_PER_STEP, draft.now_ms)
+        backlog.charge_review(self._passed_over // _LINES_PASSED_OVER_PER_UNIT, draft.now_ms)
         yield from self._record_reasons()
+        backlog.plan_next_pass()
 
     def _fair_shares(self, cluster: Cluster, _already_counted: object = None) -> Steps[Shares]:
         """Placing work leaves demand as it is, so they hold for the whole pass."""
@@ -88,11 +91,13 @@ class SchedulingPass:
             backlog.sleep(line)
             yield
             return
-        steps, changes = self._steps, len(draft.changes)
+        budget = self._proposal.budget
+        spent, changes = budget.spent, len(draft.changes)
+        budget.spend()
         try:
-            failure = yield from self._counting(self._take_turn(name, in_full))
-        except Exception:  # A plugin that fails on one workload must not hold up the others.
-            self._on_fault(name)
+            failure = yield from self._take_turn(name, in_full)
+        except Exception as error:  # One workload must not hold up the others.
+            self._on_fault(f"workload {name}", error)
             self._under_way.pop(name, None)
             failure = Failure(Summary(cause=FAULT))
         if len(draft.changes) > changes:
@@ -103,10 +108,9 @@ class SchedulingPass:
         elif line.key != name and self._is_own(name, failure):
             backlog.join(draft.cluster, name, alone=True)
         else:
-            if in_full and line.failure is not None:
-                backlog.charge_review(self._steps - steps, draft.now_ms)
+            backlog.charge_failure(line, budget.spent - spent, draft.now_ms)
             if in_full:
-                line.fail(failure)
+                line.fail(failure, traits_of(draft.cluster, self._rules, line.shapes))
             backlog.sleep(line)
 
     def _is_worth_trying(self, line: EquivalenceClass, workload: Workload) -> Steps[bool]:
@@ -127,17 +131,6 @@ class SchedulingPass:
         cluster = self._draft.cluster
         return name in cluster.members or failure.reason.code in (NAME_TAKEN.code, FAULT.code)
 
-    def _counting(self, steps: Steps[T]) -> Steps[T]:
-        self._steps += 1
-        try:
-            while True:
-                next(steps)
-                self._steps += 1
-                yield
-        except StopIteration as end:
-            result: T = end.value
-            return result
-
     def _take_turn(self, name: str, in_full: bool) -> Steps[Failure | None]:
         """Places a workload's minimum, or one of its extras."""
         draft = self._draft
@@ -147,16 +140,19 @@ class SchedulingPass:
             while attempt.extras and len(attempt.placed) == before:
                 attempt.place_extra()
                 yield
+            self._proposal.expect(1)
+            self._proposal.decisions.append(Decision(name, attempt.placed[before:]))
         else:
             work, ready_ms = pending_work(
                 draft.cluster, draft.cluster.workloads[name], draft.now_ms
             )
             if ready_ms is not None and len(work.members) < max(work.needed, 1):
                 return Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
-            attempt = Attempt(draft, self._rules, work, Budget(20_000))
+            attempt = Attempt(draft, self._rules, work, self._proposal.budget_for(max(work.needed, 1)))
             if failure := (yield from attempt.place_minimum(self._rights if in_full else None)):
                 yield from self._review_hold(work, failure)
                 return failure.or_retry_at(ready_ms)
+            self._proposal.decisions.append(Decision(name, attempt.placed[:], attempt.evicted[:]))
             if hold := draft.cluster.holds.get(name):
                 draft.remove(hold)
         if attempt.extras:
@@ -189,6 +185,7 @@ class SchedulingPass:
                 workload = draft.cluster.workloads[name]
                 if (workload.reason, workload.preemption) != (reason, preemption):
                     draft.put(workload, reason=reason, preemption=preemption)
+                    self._proposal.reasons[name] = line.failure
                 yield
             if (left := left - len(names)) < 0:
                 return

@@ -4,9 +4,10 @@ Freed room at once wakes the lines that could fit in it, so that no newcomer ove
 else that might help is a reason for a review, and reviews are spaced by what they cost.
 """
 
+from schedsvc.model.deadlines import Alarms
+from schedsvc.placement.traits import ClusterEvent
+from schedsvc.planning.proposal import Decision
 import enum
-import heapq
-import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
 from schedsvc.model.allocation import PRESENCE, Allocation, State
@@ -16,10 +17,12 @@ from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.planning import capacity_bounds
-from schedsvc.planning.backlog.equivalence import ClusterEvent, EquivalenceClass, line_key
+from schedsvc.planning.backlog.equivalence import EquivalenceClass, line_key
 from schedsvc.state.cluster import Cluster
 
-_REVIEW_MS_PER_STEP = 1
+_REVIEW_UNITS_PER_MS = 2
+_LONG_SEARCH_UNITS = 2000
+_REST_UNITS_PER_MS = 4
 _REVIEW_CREDIT_MS = 2000
 """A short backlog is reviewed without delay."""
 
@@ -37,7 +40,9 @@ class Recheck(enum.IntEnum):
 class Backlog:
     """Only a hint of where there is work: it can be built again from the cluster."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, alarms: Alarms) -> None:
+        """It sets an alarm for each line that waits for a time, and one for the next pass."""
+        self._alarms = alarms
         self.awake: dict[EquivalenceClass, Recheck] = {}
         self.freed: set[str] = set()
         """The nodes for whose room lines are awake."""
@@ -48,13 +53,12 @@ class Backlog:
             news: {} for news in ClusterEvent
         }
         self._by_size: dict[Amounts, dict[EquivalenceClass, None]] = {}
-        self._changed = dict.fromkeys(sorted(cluster.pending_by_workload))
+        self._changed = dict.fromkeys(sorted(cluster.pending_by_workload), True)
+        """Workloads to look at again, and whether they may ask for something new."""
         self._newly_freed: set[str] = set()
         self._news = 0
         self._review_ms = 0
-        self._alarms: list[tuple[int, int, Hashable]] = []
-        self._alarm_of: dict[Hashable, int] = {}
-        self._numbers = itertools.count()
+        self.plan_next_pass()
 
     def observe(self, cluster: Cluster, changes: Sequence[Change]) -> None:
         if not (cluster.pending or self._lines):
@@ -62,20 +66,32 @@ class Backlog:
         for old, new in changes:
             record = new or old
             if isinstance(record, PendingTask):
-                self._workload_changed(cluster, record.workload)
+                self._workload_changed(cluster, record.workload, new is not None)
                 if new is None and cluster.queues:
                     self._hear(ClusterEvent.ARRIVAL)  # Less demand may leave others a larger share.
             elif isinstance(new, Allocation):
                 self._allocation_changed(cluster, old, new)
             elif isinstance(new, Workload):
                 if not isinstance(old, Workload) or _request(old) != _request(new):
-                    self._workload_changed(cluster, new.name)
+                    asks_anew = not isinstance(old, Workload) or old.terms != new.terms
+                    self._workload_changed(cluster, new.name, asks_anew)
             else:
                 self._fact_changed(cluster, old, new)
+        self.plan_next_pass()
 
-    def _workload_changed(self, cluster: Cluster, name: str) -> None:
+    def reconsider(self, name: str) -> None:
+        self._changed[name] = True
+        self._alarms.ring()
+
+    def take_back(self, decision: Decision) -> None:
+        """A pass's decision was not committed, so the room that it took on the fork is free."""
+        self.reconsider(decision.workload)
+        self._hear(ClusterEvent.DEPARTURE)
+        self._newly_freed.update(each.node for each in decision.placed)
+
+    def _workload_changed(self, cluster: Cluster, name: str, asks_anew: bool = False) -> None:
         if name in cluster.pending_by_workload:
-            self._changed[name] = None
+            self._changed[name] = asks_anew or self._changed.get(name, False)
         else:
             self.leave(name)
 
@@ -91,7 +107,7 @@ class Backlog:
             if new.state is not State.STOPPING:
                 self._newly_freed.add(old.node)
         if new.workload in cluster.pending_by_workload:
-            self._changed[new.workload] = None
+            self._changed.setdefault(new.workload, False)
 
     def _fact_changed(self, cluster: Cluster, old: Record | None, new: Record | None) -> None:
         record = new or old
@@ -112,15 +128,13 @@ class Backlog:
     def _hear(self, news: ClusterEvent) -> None:
         self._news = max(self._news, news)
 
-    def due_in_ms(self, now_ms: int) -> int | None:
-        if not (self._lines or self._changed):
-            return None
+    def plan_next_pass(self) -> None:
         if self._changed or self.awake or self.uninformed or (self._newly_freed and self._by_size):
-            return 0
-        times = [self._alarms[0][0]] if self._alarms else []
-        if any(lines for news, lines in self._asleep.items() if news <= self._news):
-            times.append(self._review_ms)
-        return min(times) - now_ms if times else None
+            self._alarms.ring()
+        elif any(lines for news, lines in self._asleep.items() if news <= self._news):
+            self._alarms.set(None, self._review_ms)
+        else:
+            self._alarms.set(None, None)
 
     def wake(self, cluster: Cluster, now_ms: int) -> Steps[None]:
         """Brings `awake` up to date."""
@@ -130,28 +144,33 @@ class Backlog:
             for news, lines in self._asleep.items():
                 if news <= self._news:
                     self._rouse(
-                        lines, Recheck.FULL if self._news == ClusterEvent.FACTS else Recheck.REVIEW
+                        lines, Recheck.FULL if self._news == ClusterEvent.FACTS else Recheck.REVIEW, now_ms
                     )
             self._news = 0
-        while self._alarms and self._alarms[0][0] <= now_ms:
-            time_ms, _, key = heapq.heappop(self._alarms)
-            if self._alarm_of.get(key) == time_ms:
-                del self._alarm_of[key]
-                self.awake[self._lines[key]] = Recheck.FULL
+        self._rouse(filter(None, self._alarms.take()), Recheck.FULL, now_ms)
         if self._newly_freed:
             self.freed |= self._newly_freed
             freed, self._newly_freed = capacity_bounds.Largest(self._newly_freed), set()
             for size, lines in self._by_size.items():
                 if freed.could_take(cluster, size):
-                    self._rouse(lines, Recheck.FREED_ROOM)
+                    self._rouse(lines, Recheck.FREED_ROOM, now_ms)
                 yield
         changed, self._changed = self._changed, {}
-        for name in changed:
-            self.join(cluster, name)
+        for name, asks_anew in changed.items():
+            line = self._line_of.get(name)
+            # A line of its own is kept, as making one costs a look at all its tasks.
+            if line and line.key == name and name in cluster.members and not asks_anew:
+                self._rouse([line], Recheck.FULL, now_ms)
+            else:
+                self.join(cluster, name)
             yield
 
-    def _rouse(self, lines: Iterable[EquivalenceClass], wake: Recheck) -> None:
-        self.awake.update([(line, wake) for line in lines if self.awake.get(line, 0) < wake])
+    def _rouse(self, lines: Iterable[EquivalenceClass], wake: Recheck, now_ms: int) -> None:
+        for line in lines:
+            if line.rests_until_ms > now_ms:
+                self._alarms.by(line, line.rests_until_ms)
+            elif self.awake.get(line, 0) < wake:
+                self.awake[line] = wake
 
     def join(self, cluster: Cluster, name: str, alone: bool = False) -> None:
         """Puts a workload in the line for what it now asks."""
@@ -162,10 +181,8 @@ class Backlog:
         key = name if alone else line_key(cluster, workload)
         line = self._lines.get(key)
         if line is None:
-            size = capacity_bounds.smallest(
-                e.task.shape for e in cluster.pending_by_workload[name].values()
-            )
-            line = self._lines[key] = EquivalenceClass(key, workload.terms.queue, size)
+            shapes = frozenset(e.task.shape for e in cluster.pending_by_workload[name].values())
+            line = self._lines[key] = EquivalenceClass(key, workload.terms.queue, shapes)
             self.awake[line] = Recheck.FULL
         elif line.failure:
             self.uninformed[line] = None
@@ -179,7 +196,7 @@ class Backlog:
         line.remove(name)
         if not line.ranks:
             del self._lines[line.key]
-            self._alarm_of.pop(line.key, None)
+            self._alarms.set(line, None)
             self.awake.pop(line, None)
             self.uninformed.pop(line, None)
             self._stop_listening(line)
@@ -194,10 +211,7 @@ class Backlog:
             self._by_size.setdefault(line.size, {})[line] = None
         if line.uninformed:
             self.uninformed[line] = None
-        time_ms = line.failure.retry_ms
-        if time_ms is not None and self._alarm_of.get(line.key) != time_ms:
-            self._alarm_of[line.key] = time_ms
-            heapq.heappush(self._alarms, (time_ms, next(self._numbers), line.key))
+        self._alarms.by(line, line.failure.retry_ms)
 
     def _stop_listening(self, line: EquivalenceClass) -> None:
         for lines in self._asleep.values():
@@ -207,10 +221,17 @@ class Backlog:
             if not alike:
                 del self._by_size[line.size]
 
-    def charge_review(self, steps: int, now_ms: int) -> None:
-        """Puts off the next review, for steps that were spent in vain."""
+    def charge_review(self, units: int, now_ms: int) -> None:
+        """Puts off the next review, for work that was done in vain."""
         start_ms = max(self._review_ms, now_ms - _REVIEW_CREDIT_MS)
-        self._review_ms = start_ms + steps * _REVIEW_MS_PER_STEP
+        self._review_ms = start_ms + units // _REVIEW_UNITS_PER_MS
+
+    def charge_failure(self, line: EquivalenceClass, units: int, now_ms: int) -> None:
+        """A line whose search is long rests by itself, so that it delays no other's review."""
+        if units > _LONG_SEARCH_UNITS:
+            line.rests_until_ms = now_ms + units // _REST_UNITS_PER_MS
+        elif line.failure is not None:
+            self.charge_review(units, now_ms)
 
 
 def _request(workload: Workload) -> object:

@@ -1,5 +1,6 @@
 """What a put changes, by the end of its rollout."""
 
+from functools import partial
 from collections.abc import Iterator
 
 import msgspec
@@ -9,7 +10,7 @@ from schedsvc.model.job import GroupSpec, Job
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.jobs.desired import DesiredGroup
 from schedsvc.planning.jobs.replica_diff import Refit, ReplicaSlot, ReplicaStatus
-from schedsvc.planning.jobs.steps import stop_and_place, take
+from schedsvc.planning.jobs.steps import preempt_now, stop_and_place, take
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
 
@@ -102,7 +103,7 @@ def _count_replica(
         found.in_place += 1
         return
     if try_placing and (
-        why := (yield from stop_and_place(trial, rules, holder, task, terms, manager))
+        why := (yield from stop_and_place(trial, rules, holder, task, terms, manager, partial(preempt_now, rules)))
     ):
         found.unplaced += 1
         found.unplaced_reason = found.unplaced_reason or why

@@ -18,7 +18,7 @@ from schedsvc.planning.jobs.replica_diff import (
     StepPriority,
 )
 from schedsvc.planning.jobs.replica_index import GroupIndex, ReplicaIndex, ReplicaIndexes, Seat
-from schedsvc.planning.jobs.steps import take
+from schedsvc.planning.jobs.steps import SEARCHING, Preemptor, preempt_later, take
 from schedsvc.state.draft import Draft
 
 _STEPS_PER_OBSTACLE = 10
@@ -26,13 +26,20 @@ _STEPS_PER_OBSTACLE = 10
 
 
 class Reconciler:
-    """Takes at most so many steps, over any number of jobs."""
+    """Takes at most so many steps of one job."""
 
     def __init__(
-        self, draft: Draft, rules: Rules, indexes: ReplicaIndexes, most_steps: int
+        self, draft: Draft, rules: Rules, indexes: ReplicaIndexes, most_steps: int, preemptor: Preemptor
     ) -> None:
         self._draft, self._rules, self._indexes = draft, rules, indexes
+        self._preemptor = preemptor
         self.steps_left = most_steps
+        self.awaits_search = False
+        """The next step must preempt, and the search for its victims has not ended."""
+
+    @property
+    def may_go_on(self) -> bool:
+        return self.steps_left > 0 and not self.awaits_search
 
     def reconcile(self, job: Job, patient: bool = False) -> Steps[ReplicaIndex]:
         """There is more to do if no step is left, or if the job's record has changed.
@@ -44,12 +51,12 @@ class Reconciler:
             group = replicas.groups[name]
             yield from self._take_due_steps(group)
             yield from self._keep_canaries(group)
-        if self.steps_left > 0:
+        if self.may_go_on:
             self._advance(replicas, patient)
         return replicas
 
     def _take_due_steps(self, group: GroupIndex) -> Steps[None]:
-        while self.steps_left > 0 and (seat := _next_seat(group)):
+        while self.may_go_on and (seat := _next_seat(group)):
             step = group.verdicts[seat].step
             assert step is not None
             yield from self._take(group, seat, step)
@@ -57,8 +64,10 @@ class Reconciler:
     def _take(self, group: GroupIndex, seat: Seat, step: Step) -> Steps[None]:
         draft, seen = self._draft, len(self._draft.changes)
         self.steps_left -= 1
-        obstacle = yield from take(draft, self._rules, step, group.desired.job.manager)
-        if not obstacle:
+        obstacle = yield from take(draft, self._rules, step, group.desired.job.manager, self._preemptor)
+        if obstacle is SEARCHING:
+            self.awaits_search = True
+        elif not obstacle:
             # A step can touch other names too, as when it preempts.
             self._indexes.notice(draft.cluster, draft.changes[seen:])
             yield from self._indexes.current(draft.cluster, group.desired.job, draft.now_ms)
@@ -79,10 +88,10 @@ class Reconciler:
             for index in (yield from group.free_canary_names(draft.cluster, draft.now_ms, missing)):
                 launch = ReplicaSlot(draft.cluster, desired, index, draft.now_ms).new_canary()
                 yield from self._take(group, Seat(index, True), launch)
-            group.lent_all = self.steps_left > 0
+            group.lent_all = self.may_go_on
         if missing < 0:
             for index in sorted(group.canaries)[desired.canaries :]:
-                while self.steps_left > 0 and (step := self._dismiss_canary(group, index)):
+                while self.may_go_on and (step := self._dismiss_canary(group, index)):
                     yield from self._take(group, Seat(index, True), step)
 
     def _dismiss_canary(self, group: GroupIndex, index: int) -> Step | None:
@@ -127,8 +136,11 @@ class Reconciler:
 
 
 def settle(draft: Draft, rules: Rules, job: Job) -> Steps[Job]:
-    """Take every step that a job's budgets allow now, for a caller who waits to see it done."""
-    yield from Reconciler(draft, rules, ReplicaIndexes(), sys.maxsize).reconcile(job, patient=True)
+    """Take every step that a job's budgets allow now, for a caller who waits to see it done.
+
+    It ends at a step that must preempt: that one and the rest are left to the controller.
+    """
+    yield from Reconciler(draft, rules, ReplicaIndexes(), sys.maxsize, preempt_later).reconcile(job, patient=True)
     return draft.cluster.jobs[job.key]
 
 

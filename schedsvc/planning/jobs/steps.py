@@ -1,5 +1,7 @@
 """Carries out a step on a draft, through the pending queue and the applier's own checks."""
 
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Assignment, State
@@ -28,12 +30,39 @@ from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
 
+SEARCHING = "it waits for a search for victims"
+
+
+class Replacement(NamedTuple):
+    """A replica that fits only if other work is evicted."""
+
+    spec: WorkloadSpec
+    manager: str
+    predecessor_id: str
+
+
+Preemptor: TypeAlias = Callable[[Draft, Replacement], Steps[bool | None]]
+"""Places a replacement on a draft where its predecessor is stopping, and says whether it could.
+None means that it has no answer yet."""
+
+
+def preempt_now(rules: Rules, draft: Draft, replacement: Replacement) -> Steps[bool | None]:
+    """For a draft that no write waits for."""
+    outcome = yield from schedule(draft, rules, [replacement.spec], replacement.manager, True)
+    return bool(outcome.placed)
+
+
+def preempt_later(_draft: Draft, _replacement: Replacement) -> Steps[bool | None]:
+    yield from ()
+    return None
+
+
 def workload_of(task: Task) -> str:
     """Each seat is a workload of one task."""
     return f"{task.key} canary" if task.canary else task.key
 
 
-def take(draft: Draft, rules: Rules, step: Step, manager: str) -> Steps[str]:
+def take(draft: Draft, rules: Rules, step: Step, manager: str, preemptor: Preemptor = preempt_later) -> Steps[str]:
     """Returns what stands in the step's way, if anything does. The draft is then as it was."""
     match step:
         case Retire(allocation, why):
@@ -47,7 +76,7 @@ def take(draft: Draft, rules: Rules, step: Step, manager: str) -> Steps[str]:
         case Promote():
             return (yield from _promote(draft, step))
         case Replace(allocation, task, terms, why):
-            return (yield from stop_and_place(draft, rules, allocation, task, terms, manager, why))
+            return (yield from stop_and_place(draft, rules, allocation, task, terms, manager, preemptor, why))
     return ""
 
 
@@ -87,6 +116,7 @@ def stop_and_place(
     task: Task,
     terms: Terms,
     manager: str,
+    preemptor: Preemptor,
     why: str = "",
 ) -> Steps[str]:
     """Both or neither. The task starts at once where there is room. Failing that it waits for
@@ -98,8 +128,9 @@ def stop_and_place(
         lifecycle.stop(trial, predecessor, why)
     if obstacle := _place_unopposed(trial, rules, task, terms, manager):
         spec = WorkloadSpec(workload_of(task), (task,), terms)
-        if not (yield from schedule(trial, rules, [spec], manager, preempt=True)).placed:
-            return obstacle
+        replacement = Replacement(spec, manager, predecessor.id if predecessor else "")
+        if not (is_placed := (yield from preemptor(trial, replacement))):
+            return SEARCHING if is_placed is None else obstacle
     yield from _enqueue(trial, task, terms, manager)
     draft.adopt(trial)
     return ""

@@ -10,7 +10,7 @@ from schedsvc.codec.common import read_caller, write_revision
 from schedsvc.codec.tasks import TaskReader
 from schedsvc.core.facts import definitions
 from schedsvc.core.facts.definitions import Definition
-from schedsvc.core.write import Write
+from schedsvc.core.write import Planner, Write
 from schedsvc.engine.engine import Engine
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Record, Steps
@@ -60,10 +60,11 @@ class BaseServicer:
         self,
         request: WriteRequest,
         body: object,
-        act: Callable[[Draft, str], Steps[T]],
+        act: Callable[[Draft, str], Steps[T]] | Planner[T],
         reply_type: type[ReplyT],
         fill: Callable[[ReplyT, T, Cluster], None] | None = None,
         priority: int = 0,
+        places: bool = False,
     ) -> Awaitable[bytes]:
         """Have the writer run `act` with a draft and the caller's manager.
 
@@ -81,12 +82,13 @@ class BaseServicer:
         digest = stored.digest((reply_type.__name__, body)) if request_id else b""
         return self.engine.write(
             Write(
-                lambda draft: act(draft, caller.manager),
+                act if isinstance(act, Planner) else lambda draft: act(draft, caller.manager),
                 reply,
                 caller,
                 request_id,
                 digest,
                 priority,
+                places,
             )
         )
 

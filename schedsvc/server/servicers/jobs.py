@@ -55,9 +55,11 @@ class JobServicer(BaseServicer):
 
         if not request.dry_run:
             return await self.write(request, (spec, expected), act, pb.PutJobResponse, _write_put)
-        cluster, caller = self.engine.read(), caller_of(request)
-        check_caller(cluster, caller)
-        result = await drive(act(Draft(cluster, self.engine.options.clock()), caller.manager))
+        caller = caller_of(request)
+        async with self.engine.what_if() as draft:
+            cluster = self.engine.read()
+            check_caller(cluster, caller)
+            result = await drive(act(draft, caller.manager))
         reply = stamped(pb.PutJobResponse, cluster)
         _write_put(reply, result, cluster)
         return reply.SerializeToString()
@@ -167,7 +169,7 @@ class JobServicer(BaseServicer):
     def _write_status(self, out: job_pb2.JobStatus, cluster: Cluster, job: Job) -> Steps[None]:
         write_job(out, job)
         write_group_statuses(
-            out, (yield from job_status(cluster, job, self.engine.options.clock()))
+            out, (yield from job_status(cluster, job, self.engine.now_ms()))
         )
 
 

@@ -50,8 +50,7 @@ class NodeServicer(BaseServicer):
         known = [node for name in names if (node := cluster.node_records.get(name))]
         for node in known:
             check_owner(node, caller.manager)
-        for node in known:
-            self.engine.heartbeats.heard_from(node)
+        self.engine.heard_from(known)
         if silent := [node.name for node in known if node.unreachable]:
 
             def revive(draft: Draft) -> Steps[None]:

@@ -102,7 +102,7 @@ class QueueServicer(BaseServicer):
         return reply
 
     def _now_ms(self) -> int:
-        return self.engine.options.clock()
+        return self.engine.now_ms()
 
 
 async def _read_workloads(names: Sequence[str]) -> list[str]:

@@ -1,5 +1,7 @@
 """SchedulerService."""
 
+from schedsvc.core.plan_applier import as_committed
+from schedsvc.core.schedule_planner import SchedulePlanner
 from collections.abc import AsyncIterator, Sequence
 
 from msgspec.structs import replace
@@ -20,7 +22,7 @@ from schedsvc.model import limits
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
-from schedsvc.model.plan import Outcome, Refusal
+from schedsvc.model.plan import Outcome, Refusal, Unplaced
 from schedsvc.model.rejection import Remedy
 from schedsvc.placement import filtering
 from schedsvc.placement.plugins.holds import hold_checks
@@ -113,7 +115,7 @@ class SchedulerServicer(BaseServicer):
         opened = self.cycles.use(fields.name(request.cycle_id, "cycle_id"))
         if opened.supposed:
             cluster = yield from supposing(cluster, opened.supposed)
-        compiled, now_ms = opened.compiled, self.engine.options.clock()
+        compiled, now_ms = opened.compiled, self.engine.now_ms()
         reserving = compiled.horizon is Horizon.EMPTY
         holds = () if reserving else hold_checks(cluster, opened.workload, opened.terms, now_ms)
         verdicts = filtering.judge(cluster, compiled, holds, names, max_fits, max_misses)
@@ -143,26 +145,38 @@ class SchedulerServicer(BaseServicer):
             raise InvalidArgumentError("plan", "is required")
         plan = await drive(self.tasks.plan(request.plan))
 
+        refused: dict[int, Refusal] = {}
+
         def act(draft: Draft, manager: str) -> Steps[_Applied]:
             check_epoch(draft.cluster, plan.based_on.epoch if plan.based_on else "")
-            placed, refused = yield from apply_plan(draft, self.engine.rules, plan, manager)
-            for refusal in refused.values():
-                self.engine.rejections["SubmitPlan", refusal.rejection.code] += 1
-            return placed, refused
+            applied = yield from apply_plan(draft, self.engine.rules, plan, manager)
+            refused.update(applied[1])
+            return applied
 
-        reply_type = pb.SubmitPlanResponse
-        return await self.write(request, plan, act, reply_type, _write_applied, plan.priority)
+        reply = await self.write(
+            request, plan, act, pb.SubmitPlanResponse, _write_applied, plan.priority, places=True
+        )
+        for refusal in refused.values():
+            self.engine.rejections["SubmitPlan", refusal.rejection.code] += 1
+        return reply
 
     async def schedule(self, request: pb.ScheduleRequest) -> bytes:
         workloads = await drive(fields.batch(request.workloads, "workloads", self.tasks.workload))
-        rules, preempt = self.engine.rules, request.preempt
-        return await self.write(
-            request,
-            (workloads, preempt),
-            lambda draft, manager: schedule(draft, rules, workloads, manager, preempt),
-            pb.ScheduleResponse,
-            self._write_scheduled,
+        engine, manager, preempt = self.engine, caller_of(request).manager, request.preempt
+        planner = SchedulePlanner(
+            engine.rules, engine.options.search_units, workloads, manager, preempt
         )
+        unplaced: list[Unplaced] = []
+
+        def fill(reply: pb.ScheduleResponse, outcome: Outcome, cluster: Cluster) -> None:
+            outcome.placed = as_committed(outcome.placed, cluster)
+            write_outcome(reply, outcome)
+            unplaced.extend(outcome.unplaced)
+
+        reply = await self.write(request, (workloads, preempt), planner, pb.ScheduleResponse, fill)
+        for each in unplaced:
+            engine.rejections["Schedule", each.reason.code] += 1
+        return reply
 
     async def simulate(self, request: pb.SimulateRequest) -> pb.SimulateResponse:
         workloads = await drive(fields.batch(request.workloads, "workloads", self.tasks.workload))
@@ -172,23 +186,15 @@ class SchedulerServicer(BaseServicer):
             await read_records(request.queues, "queues", read_queue),
             await _read_supposed(request, limits.MAX_BATCH),
         )
-        caller, cluster = caller_of(request), self.engine.read()
-        check_epoch(cluster, caller.epoch)
-        draft, rules = Draft(cluster, self.engine.options.clock()), self.engine.rules
-        outcome, plan = await drive(
-            simulate(draft, rules, suppositions, workloads, caller.manager, request.preempt)
-        )
-        reply = stamped(pb.SimulateResponse, cluster)
+        caller, rules = caller_of(request), self.engine.rules
+        async with self.engine.what_if() as draft:
+            reply = stamped(pb.SimulateResponse, self.engine.read())
+            check_epoch(draft.cluster, caller.epoch)
+            outcome, plan = await drive(
+                simulate(draft, rules, suppositions, workloads, caller.manager, request.preempt)
+            )
         await drive(write_simulation(reply, outcome, plan))
         return reply
-
-    def _write_scheduled(
-        self, reply: pb.ScheduleResponse, outcome: Outcome, cluster: Cluster
-    ) -> None:
-        outcome.placed = _as_committed(outcome.placed, cluster)
-        write_outcome(reply, outcome)
-        for unplaced in outcome.unplaced:
-            self.engine.rejections["Schedule", unplaced.reason.code] += 1
 
 
 async def _read_supposed(
@@ -206,19 +212,9 @@ async def _read_supposed(
     ]
 
 
-def _as_committed(placed: list[Allocation], cluster: Cluster) -> list[Allocation]:
-    """The commit that makes a promise may also keep or withdraw it."""
-    return [
-        cluster.allocations.get(each.id) or replace(each, state=State.ENDED)
-        if each.nomination
-        else each
-        for each in placed
-    ]
-
-
 def _write_applied(reply: pb.SubmitPlanResponse, applied: _Applied, cluster: Cluster) -> None:
     placed, refused = applied
-    write_placements(reply.placements, _as_committed(placed, cluster))
+    write_placements(reply.placements, as_committed(placed, cluster))
     for index, refusal in refused.items():
         rejected = reply.rejected.add(
             group_index=index,

@@ -84,9 +84,10 @@ async def receive_sync(servicer: BaseServicer, requests: AsyncIterator[pb.SyncRe
     if not header.dry_run:
         body = (given, gathered.fingerprint.to_bytes(16))
         return await servicer.write(header, body, act, pb.SyncResponse, _write_result)
-    cluster = servicer.engine.read()
-    check_caller(cluster, caller)
-    result = await drive(act(Draft(cluster, servicer.engine.options.clock()), caller.manager))
+    async with servicer.engine.what_if() as draft:
+        cluster = servicer.engine.read()
+        check_caller(cluster, caller)
+        result = await drive(act(draft, caller.manager))
     reply = stamped(pb.SyncResponse, cluster)
     _write_result(reply, result, cluster)
     return reply.SerializeToString()

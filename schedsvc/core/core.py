@@ -1,0 +1,236 @@
+"""The scheduler as a state machine, with no I/O. The server, the tests and the simulators drive it.
+
+One writer takes writes from the plan queue, and turns each into a commit. A write with a planner
+is planned on a fork. A quick plan is committed at once; a slow one leaves the writer, and is
+verified against the newer state when it comes back.
+"""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+from schedsvc.core.clock import ServiceClock
+from schedsvc.core.controller import Controller
+from schedsvc.core.options import EngineOptions
+from schedsvc.core.plan_queue import PlanQueue, Ticket
+from schedsvc.core.searches import MAX_SEARCHES, Search, TablePool
+from schedsvc.core.supervisor import Supervisor
+from schedsvc.core.write import URGENT, Planner, StalePlanError, Write, check_caller
+from schedsvc.model.base import Steps, finish
+from schedsvc.model.bookkeeping import Manager, Receipt
+from schedsvc.model.change import Change
+from schedsvc.model.deadlines import Alarms, Deadlines
+from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+from schedsvc.state.table import NodeTable
+
+Recorder: TypeAlias = Callable[[Cluster, Sequence[Change]], Steps[None]]
+"""Is given each commit just before it becomes the head. If it raises, the commit is dropped."""
+
+_PLANNER_HOLDS_WRITER_MS = 10
+_MAX_REACTION_ROUNDS = 100
+_MAX_RESTLESS_ROUNDS = 100_000
+
+
+class RunawayError(Exception):
+    """Controllers keep answering each other."""
+
+
+def unrecorded(_cluster: Cluster, _changes: Sequence[Change]) -> Steps[None]:
+    yield from ()
+
+
+class Core:
+    """`commit` and `run_due` do all the work at once. A driver that has other things to do uses
+    `submit` and `wake`, and interleaves `write_next` with `search_next`."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        controllers: Sequence[Controller],
+        options: EngineOptions,
+        record: Recorder = unrecorded,
+    ) -> None:
+        self._table, self._tables = NodeTable(), TablePool()
+        self.head = cluster.fork(self._table)
+        self.queue = PlanQueue()
+        self.searches: deque[Search] = deque()
+        """Those that are under way outside the writer."""
+        self._planned: dict[Ticket, Search] = {}
+        self._is_writing = False
+        self._record = record
+        self._clock = ServiceClock(options.clock, cluster)
+        self.now_ms = self._clock.now_ms
+        self._deadlines: Deadlines[tuple[Alarms, Hashable]] = Deadlines()
+        self._reacting = [each for each in controllers if type(each).react is not Controller.react]
+        self._supervisors = [
+            Supervisor(each, self._deadlines, self.now_ms, options.on_fault) for each in controllers
+        ]
+        for supervisor in self._supervisors:
+            supervisor.revive(self.head)
+
+    def commit(self, write: Write) -> Any:
+        """Carries out one write, and returns what its action did. No controller runs."""
+        ticket = Ticket(write)
+        self.submit(ticket)
+        self.work_off()
+        if ticket.error:
+            raise ticket.error
+        return ticket.result
+
+    def run_due(self) -> None:
+        """Runs the controllers until none has anything to do at this time."""
+        for _ in range(_MAX_RESTLESS_ROUNDS):
+            self.wake()
+            if not (self.queue or self.searches):
+                return
+            self.work_off()
+        raise RunawayError("the controllers never come to rest")
+
+    def next_due(self) -> int | None:
+        """The service time at which a controller next has work, if no write comes first."""
+        if any(supervisor.is_due for supervisor in self._supervisors):
+            return self.now_ms()
+        return self._deadlines.next_ms
+
+    @property
+    def idle(self) -> bool:
+        """Whether nothing more happens until a write comes or time passes."""
+        due_ms = self.next_due()
+        is_busy = self._is_writing or self.queue or self.searches
+        return not is_busy and (due_ms is None or due_ms > self.now_ms())
+
+    def submit(self, ticket: Ticket) -> None:
+        self.queue.push(ticket, ticket.write.priority)
+
+    def wake(self, only: Controller | None = None) -> None:
+        """Rings the alarms whose time has come, and submits a run of each due controller."""
+        for alarms, key in self._deadlines.pop_due(self.now_ms()):
+            alarms.ring(key)
+        for supervisor in self._supervisors:
+            is_wanted = supervisor.is_due and only in (None, supervisor.controller)
+            if is_wanted and (ticket := supervisor.next_run(self.head)):
+                self.submit(ticket)
+
+    def write_next(self) -> Steps[None]:
+        """The writer's turn, if `queue.has_ready`. No two may overlap."""
+        ticket = self.queue.pop()
+        search = self._planned.pop(ticket, None)
+        if search is None:
+            if ticket.abandoned:
+                return
+            ticket.begin()
+        elif self.queue.right_of_way is ticket:
+            self.queue.right_of_way = None
+        self._is_writing = True
+        try:
+            has_ended = yield from self._carry_out(ticket, search)
+        except Exception as error:
+            ticket.error, has_ended = error, True
+        self._is_writing = False
+        if has_ended:
+            ticket.end()
+
+    def search_next(self) -> None:
+        """One step of one of the `searches`, each in turn."""
+        search, queue = self.searches.popleft(), self.queue
+        if not search.step():
+            self._planned[search.ticket] = search
+            queue.push(search.ticket, URGENT + 1)  # Before anything else can make it stale.
+            return
+        if queue.right_of_way is search.ticket and self._may_be_overtaken(search):
+            queue.right_of_way = None
+        self.searches.append(search)
+
+    def work_off(self) -> None:
+        """Carries out all that has been submitted."""
+        while self.queue or self.searches:
+            finish(self.write_next()) if self.queue.has_ready else self.search_next()
+
+    def _carry_out(self, ticket: Ticket, search: Search | None) -> Steps[bool]:
+        """Says whether the write has ended. If not, its planner goes on outside the writer."""
+        write = ticket.write
+        check_caller(self.head, write.caller)
+        if write.request_id and (receipt := self._receipt(write)):
+            ticket.reply = receipt.reply
+            return True
+        if not isinstance(write.act, Planner):
+            draft = self._draft(self.head, write)
+            yield from self._commit(ticket, draft, (yield from write.act(draft)))
+            return True
+        while search := search or (yield from self._plan(ticket, write.act)):
+            try:
+                yield from self._commit(ticket, *(yield from self._verified(search)))
+            except StalePlanError:
+                search = None
+            else:
+                return True
+        return False
+
+    def _plan(self, ticket: Ticket, planner: Planner[Any]) -> Steps[Search | None]:
+        """Returns the search if it ends soon. Otherwise it is left to go on among `searches`."""
+        fork = self._draft(self.head.fork(self._tables.borrow()), ticket.write)
+        search = Search(ticket, planner, self.head, fork)
+        until_ms = fork.now_ms + _PLANNER_HOLDS_WRITER_MS
+        while search.step():
+            if planner.is_searching or self.now_ms() > until_ms:
+                self.queue.right_of_way = ticket
+                self.searches.append(search)
+                return None
+            yield
+        return search
+
+    def _may_be_overtaken(self, search: Search) -> bool:
+        planner = search.planner
+        return planner.is_searching and not planner.insists and len(self.searches) < MAX_SEARCHES
+
+    def _verified(self, search: Search) -> Steps[tuple[Draft, Any]]:
+        """A draft of the head that holds the plan. A fork of this very head already is one."""
+        self._tables.give_back(search.table)
+        if search.error:
+            raise search.error
+        if search.base is self.head:
+            search.fork.cluster = search.fork.cluster.fork(self._table)
+            return search.fork, search.result
+        draft = self._draft(self.head, search.ticket.write)
+        return draft, (yield from search.planner.replay(draft, search.base))
+
+    def _draft(self, base: Cluster, write: Write) -> Draft:
+        draft, caller = Draft(base, self.now_ms()), write.caller
+        if stepped := self._clock.wall_step(base.wall_time, draft.now_ms):
+            draft.put(stepped)
+        if caller.generation is not None:
+            draft.put_if_changed(Manager(caller.manager, caller.generation))
+        return draft
+
+    def _receipt(self, write: Write) -> Receipt | None:
+        receipt = self.head.receipts.get(Receipt.key_of(write.caller.manager, write.request_id))
+        if receipt and receipt.digest != write.digest:
+            raise InvalidArgumentError("request_id", "was already used for another request")
+        return receipt
+
+    def _commit(self, ticket: Ticket, draft: Draft, result: Any) -> Steps[None]:
+        write, ticket.result = ticket.write, result
+        if not (draft.changes or write.request_id):
+            ticket.reply = write.reply(result, self.head)
+            return
+        yield from self._react(draft)
+        reply = write.reply(result, draft.cluster)
+        if write.request_id:
+            manager, now_ms = write.caller.manager, self.now_ms()
+            draft.put(Receipt(manager, write.request_id, write.digest, reply, now_ms))
+        yield from self._record(draft.cluster, draft.changes)
+        self.head, ticket.reply = draft.cluster, reply
+        for supervisor in self._supervisors:
+            supervisor.observe(self.head, draft.changes, draft.now_ms)
+
+    def _react(self, draft: Draft) -> Steps[None]:
+        seen = 0
+        for _ in range(_MAX_REACTION_ROUNDS):
+            changes, seen = draft.changes[seen:], len(draft.changes)
+            if not changes:
+                return
+            for controller in self._reacting:
+                yield from controller.react(draft, changes)
+        raise RunawayError(f"reactions went on for {_MAX_REACTION_ROUNDS} rounds")

@@ -1,0 +1,107 @@
+"""The plan applier: it commits what was decided on an older state, as far as that still holds.
+
+Callers' plans and our own planners' proposals both go through `placement.verify`.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from schedsvc.model.allocation import Allocation, State
+from schedsvc.model.base import Steps
+from schedsvc.model.plan import Group, Refusal, Stop
+from schedsvc.model.rejection import Rejection
+from schedsvc.model.workload import PendingTask
+from schedsvc.placement.rules import Rules
+from schedsvc.placement.verify import apply_group, place
+from schedsvc.planning.preemption.eviction import assignments_of
+from schedsvc.planning.proposal import Decision
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+from schedsvc.state.maps import EMPTY
+
+
+class ProposalApplier:
+    """Commits one proposal's decisions, in their order, to a draft of a newer state."""
+
+    def __init__(self, draft: Draft, rules: Rules, base: Cluster) -> None:
+        """`base` is the state that the planner forked."""
+        self._draft, self._rules = draft, rules
+        self._base, self._head = base, draft.cluster.fork()
+        self._nominations: dict[str, str] = {}
+        """The id that each of the fork's nominations has got. Empty if it need not wait."""
+        self._verdicts: dict[str, bool] = {}
+        """By workload: whether decisions for it still hold."""
+
+    def apply(self, decision: Decision) -> Steps[Decision | None]:
+        """Returns the decision as committed. If it is stale, so are its workload's later ones."""
+        if not decision.placed:
+            return decision
+        start, placed = len(self._draft.changes), None
+        if self._is_still_wanted(decision):
+            placed = yield from self._place(decision)
+        if placed is None:
+            if decision.workload:
+                self._verdicts[decision.workload] = False
+            return None
+        if nomination := decision.placed[0].nomination:
+            self._nominations[nomination] = placed[0].nomination
+        victims = {victim.id for victim in decision.evicted}
+        changed = (new for _, new in self._draft.changes[start:] if isinstance(new, Allocation))
+        return decision._replace(placed=placed, evicted=[e for e in changed if e.id in victims])
+
+    def asks_the_same(self, workload: str) -> bool:
+        """Whether the workload is as the planner saw it, and nothing was stale for it so far."""
+        if workload not in self._verdicts:
+            old, new = self._base.workloads.get(workload), self._head.workloads.get(workload)
+            if old and new:  # Only a gang minds how many have finished, and it sees them leave.
+                new = replace(new, finished=old.finished, revision=old.revision)
+            self._verdicts[workload] = old == new
+        return self._verdicts[workload]
+
+    def _is_still_wanted(self, decision: Decision) -> bool:
+        base, head, name = self._base, self._head, decision.workload
+        if base.pending is not head.pending:
+            keys = (PendingTask.key_of(each.task) for each in decision.placed)
+            if any(base.pending.get(key) is not head.pending.get(key) for key in keys):
+                return False
+        if name not in self._verdicts and (decision.placed[0].terms.min_tasks or 1) > 1:
+            return self.asks_the_same(name) and _staying(base, name) == _staying(head, name)
+        return self.asks_the_same(name)
+
+    def _place(self, decision: Decision) -> Steps[Sequence[Allocation] | None]:
+        first = decision.placed[0]
+        if first.nomination in self._nominations:
+            return (yield from self._join(decision.placed, self._nominations[first.nomination]))
+        stops = [Stop(victim.id, True, victim.message) for victim in decision.evicted]
+        group = Group((*stops, *assignments_of(decision.placed)), first.state is State.WAITING)
+        placed = yield from apply_group(self._draft, self._rules, group, first.manager)
+        return None if isinstance(placed, Refusal) else placed
+
+    def _join(self, extras: Sequence[Allocation], nomination: str) -> Steps[list[Allocation] | None]:
+        """A gang's extras start with its minimum."""
+        trial, placed = self._draft.trial(), []
+        state = State.WAITING if nomination else State.ASSIGNED
+        for assignment in assignments_of(extras):
+            result = place(trial, self._rules, assignment, extras[0].manager, state, nomination)
+            if isinstance(result, Rejection):
+                return None
+            placed.append(result)
+            yield
+        self._draft.adopt(trial)
+        return placed
+
+
+def as_committed(placed: list[Allocation], cluster: Cluster) -> list[Allocation]:
+    """Placements as their commit leaves them: it may at once promote or withdraw a nomination."""
+    return [
+        cluster.allocations.get(each.id) or replace(each, state=State.ENDED)
+        if each.nomination
+        else each
+        for each in placed
+    ]
+
+
+def _staying(cluster: Cluster, workload: str) -> set[str]:
+    members = cluster.members.get(workload, EMPTY).values()
+    return {member.id for member in members if member.state is not State.STOPPING}

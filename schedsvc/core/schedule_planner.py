@@ -1,0 +1,66 @@
+"""The planner of one Schedule request."""
+
+from collections.abc import Sequence
+
+from schedsvc.core.plan_applier import ProposalApplier
+from schedsvc.core.write import Planner, StalePlanError
+from schedsvc.model.base import Steps
+from schedsvc.model.plan import Outcome, Unplaced
+from schedsvc.model.rejection import APPLIER, Rejection, Remedy, Summary
+from schedsvc.model.workload import WorkloadSpec
+from schedsvc.placement.rules import Rules
+from schedsvc.planning.proposal import Decision, Proposal
+from schedsvc.planning.schedule import schedule
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
+
+OVERTAKEN = Rejection(
+    APPLIER, "plan_stale", "the cluster changed under each search for room", remedy=Remedy.TIME
+)
+
+
+class SchedulePlanner(Planner[Outcome]):
+    """A stale decision is mended in the writer if that takes no search. Otherwise the whole
+    request is planned again, since it has one reply and so one commit."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        search_units: int,
+        workloads: Sequence[WorkloadSpec],
+        manager: str,
+        preempt: bool,
+    ) -> None:
+        self._rules, self._search_units = rules, search_units
+        self._workloads, self._manager, self._preempt = workloads, manager, preempt
+
+    def plan(self, fork: Draft) -> Steps[Outcome]:
+        self.proposal = Proposal(self._search_units)
+        return schedule(
+            fork, self._rules, self._workloads, self._manager, self._preempt, self.proposal
+        )
+
+    def replay(self, draft: Draft, base: Cluster) -> Steps[Outcome]:
+        applier, outcome = ProposalApplier(draft, self._rules, base), Outcome()
+        for spec, planned in zip(self._workloads, self.proposal.decisions, strict=True):
+            decision = (yield from applier.apply(planned)) or (
+                yield from self._mend(draft, spec, planned)
+            )
+            outcome.placed += decision.placed
+            outcome.evicted += decision.evicted
+            outcome.unplaced += decision.unplaced
+            yield
+        return outcome
+
+    def _mend(self, draft: Draft, spec: WorkloadSpec, stale: Decision) -> Steps[Decision]:
+        quick = Proposal(search_units=0)
+        yield from schedule(draft, self._rules, [spec], self._manager, False, quick)
+        [decision] = quick.decisions
+        was_simple = len(spec.tasks) == 1 and not self._preempt
+        if was_simple or len(decision.placed) >= len(stale.placed):
+            return decision
+        if not self.insists:
+            self.stale_plans += 1
+            raise StalePlanError
+        reason = Summary(cause=OVERTAKEN)
+        return decision._replace(unplaced=[Unplaced(e.task, reason) for e in decision.unplaced])
