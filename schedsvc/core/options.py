@@ -1,12 +1,13 @@
 """What an engine can be told."""
 
-import structlog
-from schedsvc.core.clock import Clock
-from schedsvc.planning.proposal import SEARCH_UNITS
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import structlog
+
+from schedsvc.core.clock import Clock
 from schedsvc.placement.rules import DEFAULT_POLICY
+from schedsvc.planning.proposal import SEARCH_UNITS
 
 
 def _log_fault(culprit: str, error: Exception) -> None:

@@ -78,7 +78,9 @@ class ProposalApplier:
         placed = yield from apply_group(self._draft, self._rules, group, first.manager)
         return None if isinstance(placed, Refusal) else placed
 
-    def _join(self, extras: Sequence[Allocation], nomination: str) -> Steps[list[Allocation] | None]:
+    def _join(
+        self, extras: Sequence[Allocation], nomination: str
+    ) -> Steps[list[Allocation] | None]:
         """A gang's extras start with its minimum."""
         trial, placed = self._draft.trial(), []
         state = State.WAITING if nomination else State.ASSIGNED

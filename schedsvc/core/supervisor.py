@@ -1,10 +1,10 @@
 """Runs one controller, and keeps its faults from the others."""
 
-from schedsvc.core.write import Write
 from collections.abc import Callable, Hashable, Sequence
 
 from schedsvc.core.controller import Controller
 from schedsvc.core.plan_queue import Ticket
+from schedsvc.core.write import Write
 from schedsvc.model.change import Change
 from schedsvc.model.deadlines import Alarms, Deadlines
 from schedsvc.state.cluster import Cluster

@@ -1,6 +1,5 @@
 """What the writer is asked to do."""
 
-from schedsvc.planning.proposal import Proposal
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -9,6 +8,7 @@ import msgspec
 from schedsvc.model.base import Steps
 from schedsvc.model.bookkeeping import Caller
 from schedsvc.model.errors import FailedPreconditionError
+from schedsvc.planning.proposal import Proposal
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 

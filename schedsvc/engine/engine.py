@@ -1,29 +1,23 @@
 """Puts the engine together."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
-from schedsvc.core.controllers import standard_controllers
-from schedsvc.core.searches import MAX_SEARCHES, TablePool
-from schedsvc.model.node import Node
-from schedsvc.state.draft import Draft
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
 
-from schedsvc.core.controller import Controller
+from schedsvc.core.controllers import standard_controllers
 from schedsvc.core.controllers.heartbeats import Heartbeats
-from schedsvc.core.controllers.jobs import Jobs
-from schedsvc.core.controllers.reservations import Nominations, Reservations
-from schedsvc.core.controllers.retention import Retention
-from schedsvc.core.facts.inferred_devices import Guesses
 from schedsvc.core.options import EngineOptions
+from schedsvc.core.searches import MAX_SEARCHES, TablePool
 from schedsvc.core.write import Write
 from schedsvc.engine.extensions import installed_rules
 from schedsvc.engine.gc_tuning import Collector
 from schedsvc.engine.journal import Journal
 from schedsvc.engine.leadership import Leadership
 from schedsvc.engine.writer import Writer
+from schedsvc.model.node import Node
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
 from schedsvc.store import Store
 
 

@@ -1,11 +1,11 @@
 """Keeps the garbage collector from walking the whole state, which would pause every call."""
 
-from collections.abc import Sequence
-from schedsvc.model.change import Change
 import gc
+from collections.abc import Sequence
 
 from schedsvc.core.controller import Controller
 from schedsvc.model.base import Steps
+from schedsvc.model.change import Change
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 

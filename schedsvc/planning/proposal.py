@@ -1,12 +1,12 @@
 """What a planner has decided on its fork, in a form that the plan applier can verify again."""
 
-from schedsvc.planning.work import Failure
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.budget import Budget
 from schedsvc.model.plan import Unplaced
+from schedsvc.planning.work import Failure
 
 SEARCH_UNITS = 40_000
 """What one workload may spend on searches, apart from its tasks' allowances."""
@@ -41,7 +41,7 @@ class Proposal:
         self._tasks += tasks
 
     def budget_for(self, tasks: int) -> Budget:
-        """A workload's part. Its tasks bring an allowance, so one hard workload starves no other."""
+        """A workload's part. Its tasks bring an allowance, so a hard one starves no other."""
         self.expect(tasks)
         allowance = min(_SEARCH_UNITS_PER_TASK, self._search_units) * tasks
         self.budget.units = max(self.budget.units, self.budget.spent) + allowance

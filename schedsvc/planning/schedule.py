@@ -1,6 +1,5 @@
 """Places workloads now."""
 
-from schedsvc.planning.proposal import Decision, Proposal
 from collections.abc import Sequence
 
 from schedsvc.model.allocation import Allocation, Assignment
@@ -14,6 +13,7 @@ from schedsvc.placement.scorers.waste.arrivals import noting_arrivals
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.preemption.eviction import PreemptionOptions
+from schedsvc.planning.proposal import Decision, Proposal
 from schedsvc.planning.work import Failure, Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -65,7 +65,12 @@ def _place_lone_task(
 
 
 def place_work(
-    draft: Draft, rules: Rules, work: Work, outcome: Outcome, rights: PreemptionOptions | None, budget: Budget
+    draft: Draft,
+    rules: Rules,
+    work: Work,
+    outcome: Outcome,
+    rights: PreemptionOptions | None,
+    budget: Budget,
 ) -> Steps[None]:
     attempt = Attempt(draft, rules, work, budget)
     yield from conclude(attempt, (yield from attempt.place_minimum(rights)), outcome)

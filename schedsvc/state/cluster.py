@@ -1,6 +1,5 @@
 """The whole state: a ledger of records, and the totals and indexes derived from it."""
 
-from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from schedsvc.model.job import Exit, Job, JobVersion, Progress
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.note import Note
 from schedsvc.model.task import AffinityTerm, Shape
+from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive
 from schedsvc.state.maps import EMPTY, Index

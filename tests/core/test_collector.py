@@ -1,15 +1,13 @@
-from schedsvc.core.clock import SteppedClock
-from schedsvc.core.core import Core
-from schedsvc.core.options import EngineOptions
 import gc
 import weakref
 
 import pytest
 
+from schedsvc.core.clock import SteppedClock
+from schedsvc.core.core import Core
+from schedsvc.core.options import EngineOptions
 from schedsvc.engine.gc_tuning import Collector
-from schedsvc.model.base import finish
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.draft import Draft
 
 
 class Knot:

@@ -3,15 +3,13 @@
 import pytest
 
 from schedsvc.core.controllers.heartbeats import Heartbeats
-from schedsvc.model.base import finish
 from schedsvc.model.node import Node
-from schedsvc.state.cluster import Cluster
-from schedsvc.state.draft import Draft
 from schedsvc.v1.device_pb2 import Claim, DeviceRequest
 from schedsvc.v1.task_pb2 import HostPort
 from schedsvc_client import GPU, assignment, group, node, place, report, task, workload
 from tests.core.support import ASSIGNED, RUNNING, feasible, run, states
 from tests.support.loop import wait_until
+from tests.support.world import CoreWorld
 
 CLAIM = Claim(name="c", requests=[DeviceRequest(driver=GPU)])
 
@@ -191,8 +189,8 @@ def test_a_retry_that_spells_out_defaults_is_the_same_request(server, client):
 
 
 def test_a_heartbeat_that_crosses_the_end_of_a_nodes_heartbeats_does_not_silence_it():
-    draft, heartbeats = Draft(Cluster(), 0), Heartbeats()
-    draft.put(Node("n"))
-    heartbeats.heard_from(Node("n", heartbeat_timeout_ms=0))
-    finish(heartbeats.run(draft))
-    assert not draft.cluster.node_records["n"].unreachable
+    world = CoreWorld()
+    world.write(lambda draft: draft.put(Node("n")))
+    world.controller(Heartbeats).heard_from(Node("n", heartbeat_timeout_ms=1), world.now_ms)
+    world.advance(1000)
+    assert not world.cluster.node_records["n"].unreachable

@@ -1,10 +1,10 @@
 """The plan applier, and the life of an allocation."""
 
-from schedsvc.core.clock import SteppedClock
 import asyncio
 
 import pytest
 
+from schedsvc.core.clock import SteppedClock
 from schedsvc.core.write import Write
 from schedsvc.v1.common_pb2 import Selector
 from schedsvc.v1.device_pb2 import Claim, DeviceRequest

@@ -1,4 +1,3 @@
-from schedsvc.model.bookkeeping import Watermark
 import asyncio
 import time
 from types import SimpleNamespace
@@ -7,6 +6,7 @@ from schedsvc.core.controller import Controller
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.write import Write
 from schedsvc.engine.writer import Writer
+from schedsvc.model.bookkeeping import Watermark
 from schedsvc.state.cluster import Cluster
 
 

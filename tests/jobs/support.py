@@ -1,7 +1,6 @@
 from schedsvc.core.clock import Clock
 from schedsvc.v1 import allocation_pb2
 from schedsvc_client import job, job_group, node, report, task
-from tests.support.loop import wait_until
 
 HOUR = 3600
 

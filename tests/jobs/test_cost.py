@@ -1,11 +1,11 @@
 """The work of a rollout is counted, not timed."""
 
-from schedsvc.core.controllers.jobs import Jobs as JobsController
 import json
 
 from schedsvc.codec import stored
 from schedsvc.core import node_manager
 from schedsvc.core.controllers.jobs import STEPS_PER_PASS
+from schedsvc.core.controllers.jobs import Jobs as JobsController
 from schedsvc.core.facts.reports import apply_reports
 from schedsvc.model.allocation import Event, Report, State
 from schedsvc.model.base import DEFAULT

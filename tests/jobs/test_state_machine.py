@@ -3,8 +3,6 @@
 JOB_EXAMPLES=3000 searches for longer.
 """
 
-from schedsvc.core.controllers.pending import PendingQueue
-from schedsvc.core.controllers.jobs import Jobs as JobsController
 import os
 from collections import Counter
 from contextlib import suppress
@@ -23,6 +21,8 @@ from hypothesis.stateful import (
 from msgspec.structs import replace
 
 from schedsvc.core import node_manager
+from schedsvc.core.controllers.jobs import Jobs as JobsController
+from schedsvc.core.controllers.pending import PendingQueue
 from schedsvc.core.facts.reports import apply_reports
 from schedsvc.model.allocation import Allocation, Assignment, Event, Report, State
 from schedsvc.model.base import DEFAULT, finish

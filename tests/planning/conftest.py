@@ -1,11 +1,10 @@
 """A real server whose clock moves only when a test moves it."""
 
-from schedsvc.core.clock import SteppedClock
 import pytest
 
+from schedsvc.core.clock import SteppedClock
 from schedsvc.v1 import allocation_pb2
 from schedsvc_client import report
-from tests.support.loop import wait_until
 
 _STATES = {n: s.split("_")[-1].lower() for s, n in allocation_pb2.AllocationState.items()}
 

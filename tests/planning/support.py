@@ -1,29 +1,24 @@
 """The real core, driven with the contract's messages."""
 
-from tests.support.world import CoreWorld
-from schedsvc.core.write import Write
-from schedsvc.core.schedule_planner import SchedulePlanner
 from schedsvc.codec.devices import read_claim
 from schedsvc.codec.nodes import read_node
 from schedsvc.codec.queues import read_queue
 from schedsvc.codec.tasks import TaskReader
 from schedsvc.core import node_manager
-from schedsvc.core.controllers.reservations import Nominations
 from schedsvc.core.facts import definitions
 from schedsvc.core.facts.reports import apply_reports
-from schedsvc.core.options import EngineOptions
+from schedsvc.core.schedule_planner import SchedulePlanner
 from schedsvc.core.simulation.suppositions import Suppositions, simulate
+from schedsvc.core.write import Write
 from schedsvc.model.allocation import Event, Report, State
 from schedsvc.model.base import DEFAULT, finish
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.queues import put_queues
-from schedsvc.planning.schedule import schedule
 from schedsvc.planning.workloads import enqueue
-from schedsvc.state.audit import audit
-from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc_client import task, workload
 from schedsvc_client.methods.scheduler import as_workloads
+from tests.support.world import CoreWorld
 
 HOUR_MS = 3_600_000
 

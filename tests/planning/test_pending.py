@@ -87,7 +87,8 @@ def test_a_cancel_that_races_the_placement_leaves_nothing_charged(site, client):
 
 def test_a_silent_node_that_reports_again_wakes_waiting_work(site, client):
     client.register_nodes(node("n", cpu=1, heartbeat_timeout_ms=1000))
-    wait_until(lambda: client.simulate(task("probe")).unplaced, "the node to fall silent")
+    site.advance(1)
+    assert client.simulate(task("probe")).unplaced
     site.enqueue(lone("w", cpu=1))
     assert site.reason("w") == "0/1 nodes fit: 1 unreachable"
     client.heartbeat(["n"])

@@ -163,6 +163,8 @@ def test_a_fault_in_one_attempt_holds_up_no_other_workload(site, client, monkeyp
     site.enqueue(several("w", 2, cpu=1))
     assert site.names() == ["w1"]
     assert client.get_workload("w0").reason.cause.code == "internal_error"
+    assert {type(fault) for fault in site.server.faults} == {ZeroDivisionError}
+    site.server.faults.clear()
 
 
 def test_many_unlike_workloads_on_a_full_cluster_take_a_bounded_search():

@@ -3,7 +3,6 @@
 FUZZ_SEEDS=100 makes it a long run.
 """
 
-from schedsvc.core.clock import SteppedClock
 import asyncio
 import importlib
 import os
@@ -20,6 +19,7 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 
 import schedsvc.v1
+from schedsvc.core.clock import SteppedClock
 from schedsvc.model.node import Node
 from schedsvc.server.methods import is_read
 from schedsvc_client import PermissionDeniedError, node
@@ -167,5 +167,3 @@ async def settled_state(engine):
         await asyncio.sleep(0.001)
     records = {(type(record), record.key): record for record in engine.durable.records()}
     return records | {"revision": engine.durable.revision}
-
-

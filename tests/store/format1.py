@@ -4,7 +4,6 @@ Both stand for the stores that users have. Once a release is out, never make the
 that stops them from opening needs a migration. Run as `python -m tests.store.format1`.
 """
 
-from schedsvc.core.clock import SteppedClock
 import asyncio
 import json
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from google.protobuf.json_format import MessageToDict
 
+from schedsvc.core.clock import SteppedClock
 from schedsvc.state.cluster import LEDGERS
 from schedsvc.store.backup import back_up
 from schedsvc.v1.cluster_service_pb2 import Namespace, Note

@@ -1,11 +1,11 @@
 """Decides when each job is reconciled."""
 
-from schedsvc.core.write import Write
-from schedsvc.core.controllers.replacements import ReplacementSearches
-from functools import partial
 from collections.abc import Sequence
+from functools import partial
 
 from schedsvc.core.controller import Controller
+from schedsvc.core.controllers.replacements import ReplacementSearches
+from schedsvc.core.write import Write
 from schedsvc.model.base import Steps
 from schedsvc.model.bookkeeping import Receipt
 from schedsvc.model.change import Change

@@ -47,7 +47,9 @@ class PendingQueue(Controller, Planner[None]):
         self.proposal, self._fork = Proposal(self._search_units), fork
         self.stale_plans, self._stale_passes = self._stale_passes, 0
         backlog, on_fault = self._backlog, self.report_fault
-        return SchedulingPass(fork, self._rules, backlog, self._times, self.proposal, on_fault).run()
+        return SchedulingPass(
+            fork, self._rules, backlog, self._times, self.proposal, on_fault
+        ).run()
 
     def replay(self, draft: Draft, base: Cluster) -> Steps[None]:
         applier, planned = ProposalApplier(draft, self._rules, base), self._fork

@@ -111,7 +111,7 @@ class BatchPlanner:
 
     def _take(self, trial: Draft, turn: Turn, rights: PreemptionOptions | None) -> Steps[None]:
         work = yield from self._considerate(trial, turn.work)
-        yield from place_work(trial, self._rules, work, turn.step, rights)
+        yield from place_work(trial, self._rules, work, turn.step, rights, WorkBudget(20_000))
 
     def _considerate(self, draft: Draft, work: Work) -> Steps[Work]:
         """Spares the neighbours on which earlier turns rely, if other victims will do."""
@@ -122,7 +122,9 @@ class BatchPlanner:
         careful = work
         for _ in range(_MAX_ROUNDS if content and self._rights else 0):
             trial, step = draft.trial(), Outcome()
-            yield from place_work(trial, self._rules, careful, step, self._rights)
+            yield from place_work(
+                trial, self._rules, careful, step, self._rights, WorkBudget(20_000)
+            )
             if not step.placed:
                 break
             spoilt = [e for e in content if not _has_its_neighbours(trial, self._rules, e)]

@@ -1,6 +1,5 @@
 """Says what it would take to place workloads, as a plan."""
 
-from schedsvc.planning.proposal import Proposal
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -15,6 +14,7 @@ from schedsvc.placement import lifecycle
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
 from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions, assignments_of
+from schedsvc.planning.proposal import Proposal
 from schedsvc.planning.schedule import place_work
 from schedsvc.planning.work import Work
 from schedsvc.planning.workloads import members_of
@@ -62,7 +62,9 @@ class Simulation:
                 record.topology,
                 members_of(draft.cluster, name, work.manager),
             )
-        yield from place_work(draft, self._rules, work, step, self._rights, Proposal().budget_for(1))
+        yield from place_work(
+            draft, self._rules, work, step, self._rights, Proposal().budget_for(1)
+        )
         self._record(step)
 
     def place(self, workloads: Sequence[WorkloadSpec]) -> Steps[None]:

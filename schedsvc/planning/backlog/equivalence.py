@@ -1,16 +1,15 @@
 """Workloads that ask for the same thing wait in one line, and its first speaks for all."""
 
-from schedsvc.model.task import Shape
-from schedsvc.planning import capacity_bounds
-from schedsvc.placement.traits import ClusterEvent, Traits
 import heapq
 from collections import Counter
 from collections.abc import Hashable
 from typing import TypeAlias
 
-from schedsvc.model.base import Amounts
 from schedsvc.model.rejection import Remedy
+from schedsvc.model.task import Shape
 from schedsvc.model.workload import Workload
+from schedsvc.placement.traits import ClusterEvent, Traits
+from schedsvc.planning import capacity_bounds
 from schedsvc.planning.work import Failure
 from schedsvc.state.cluster import Cluster
 

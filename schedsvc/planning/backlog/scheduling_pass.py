@@ -1,12 +1,9 @@
 """One bounded pass over the lines that are awake. Only this records why a workload waits."""
 
-from schedsvc.planning.likeness import traits_of
-from schedsvc.planning.proposal import Decision, Proposal
 from collections import Counter
 from collections.abc import Callable
 
 from schedsvc.model.base import Steps
-from schedsvc.model.budget import Budget
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.workload import Workload
 from schedsvc.placement.rules import Rules
@@ -18,7 +15,9 @@ from schedsvc.planning.backlog.equivalence import EquivalenceClass
 from schedsvc.planning.backlog.queue_order import QueueOrder
 from schedsvc.planning.backlog.triage import Triage
 from schedsvc.planning.backlog.wakeups import Backlog, Recheck
+from schedsvc.planning.likeness import traits_of
 from schedsvc.planning.preemption.eviction import PreemptionOptions
+from schedsvc.planning.proposal import Decision, Proposal
 from schedsvc.planning.shares import Shares, fair_shares
 from schedsvc.planning.work import Failure, Work, pending_work
 from schedsvc.state.cluster import Cluster
@@ -148,7 +147,9 @@ class SchedulingPass:
             )
             if ready_ms is not None and len(work.members) < max(work.needed, 1):
                 return Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
-            attempt = Attempt(draft, self._rules, work, self._proposal.budget_for(max(work.needed, 1)))
+            attempt = Attempt(
+                draft, self._rules, work, self._proposal.budget_for(max(work.needed, 1))
+            )
             if failure := (yield from attempt.place_minimum(self._rights if in_full else None)):
                 yield from self._review_hold(work, failure)
                 return failure.or_retry_at(ready_ms)

@@ -4,20 +4,20 @@ Freed room at once wakes the lines that could fit in it, so that no newcomer ove
 else that might help is a reason for a review, and reviews are spaced by what they cost.
 """
 
-from schedsvc.model.deadlines import Alarms
-from schedsvc.placement.traits import ClusterEvent
-from schedsvc.planning.proposal import Decision
 import enum
 from collections.abc import Hashable, Iterable, Sequence
 
 from schedsvc.model.allocation import PRESENCE, Allocation, State
 from schedsvc.model.base import Amounts, Record, Steps
 from schedsvc.model.change import Change
+from schedsvc.model.deadlines import Alarms
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
+from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.backlog.equivalence import EquivalenceClass, line_key
+from schedsvc.planning.proposal import Decision
 from schedsvc.state.cluster import Cluster
 
 _REVIEW_UNITS_PER_MS = 2
@@ -144,7 +144,9 @@ class Backlog:
             for news, lines in self._asleep.items():
                 if news <= self._news:
                     self._rouse(
-                        lines, Recheck.FULL if self._news == ClusterEvent.FACTS else Recheck.REVIEW, now_ms
+                        lines,
+                        Recheck.FULL if self._news == ClusterEvent.FACTS else Recheck.REVIEW,
+                        now_ms,
                     )
             self._news = 0
         self._rouse(filter(None, self._alarms.take()), Recheck.FULL, now_ms)

@@ -1,7 +1,7 @@
 """What a put changes, by the end of its rollout."""
 
-from functools import partial
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 
@@ -103,7 +103,11 @@ def _count_replica(
         found.in_place += 1
         return
     if try_placing and (
-        why := (yield from stop_and_place(trial, rules, holder, task, terms, manager, partial(preempt_now, rules)))
+        why := (
+            yield from stop_and_place(
+                trial, rules, holder, task, terms, manager, partial(preempt_now, rules)
+            )
+        )
     ):
         found.unplaced += 1
         found.unplaced_reason = found.unplaced_reason or why

@@ -29,7 +29,12 @@ class Reconciler:
     """Takes at most so many steps of one job."""
 
     def __init__(
-        self, draft: Draft, rules: Rules, indexes: ReplicaIndexes, most_steps: int, preemptor: Preemptor
+        self,
+        draft: Draft,
+        rules: Rules,
+        indexes: ReplicaIndexes,
+        most_steps: int,
+        preemptor: Preemptor,
     ) -> None:
         self._draft, self._rules, self._indexes = draft, rules, indexes
         self._preemptor = preemptor
@@ -64,7 +69,9 @@ class Reconciler:
     def _take(self, group: GroupIndex, seat: Seat, step: Step) -> Steps[None]:
         draft, seen = self._draft, len(self._draft.changes)
         self.steps_left -= 1
-        obstacle = yield from take(draft, self._rules, step, group.desired.job.manager, self._preemptor)
+        obstacle = yield from take(
+            draft, self._rules, step, group.desired.job.manager, self._preemptor
+        )
         if obstacle is SEARCHING:
             self.awaits_search = True
         elif not obstacle:
@@ -140,7 +147,9 @@ def settle(draft: Draft, rules: Rules, job: Job) -> Steps[Job]:
 
     It ends at a step that must preempt: that one and the rest are left to the controller.
     """
-    yield from Reconciler(draft, rules, ReplicaIndexes(), sys.maxsize, preempt_later).reconcile(job, patient=True)
+    yield from Reconciler(draft, rules, ReplicaIndexes(), sys.maxsize, preempt_later).reconcile(
+        job, patient=True
+    )
     return draft.cluster.jobs[job.key]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
+
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Assignment, State
@@ -28,7 +29,6 @@ from schedsvc.planning.workloads import enqueue
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
-
 
 SEARCHING = "it waits for a search for victims"
 
@@ -62,7 +62,9 @@ def workload_of(task: Task) -> str:
     return f"{task.key} canary" if task.canary else task.key
 
 
-def take(draft: Draft, rules: Rules, step: Step, manager: str, preemptor: Preemptor = preempt_later) -> Steps[str]:
+def take(
+    draft: Draft, rules: Rules, step: Step, manager: str, preemptor: Preemptor = preempt_later
+) -> Steps[str]:
     """Returns what stands in the step's way, if anything does. The draft is then as it was."""
     match step:
         case Retire(allocation, why):
@@ -76,7 +78,11 @@ def take(draft: Draft, rules: Rules, step: Step, manager: str, preemptor: Preemp
         case Promote():
             return (yield from _promote(draft, step))
         case Replace(allocation, task, terms, why):
-            return (yield from stop_and_place(draft, rules, allocation, task, terms, manager, preemptor, why))
+            return (
+                yield from stop_and_place(
+                    draft, rules, allocation, task, terms, manager, preemptor, why
+                )
+            )
     return ""
 
 

@@ -168,9 +168,7 @@ class JobServicer(BaseServicer):
 
     def _write_status(self, out: job_pb2.JobStatus, cluster: Cluster, job: Job) -> Steps[None]:
         write_job(out, job)
-        write_group_statuses(
-            out, (yield from job_status(cluster, job, self.engine.now_ms()))
-        )
+        write_group_statuses(out, (yield from job_status(cluster, job, self.engine.now_ms())))
 
 
 def _optional(request: Any, field: str) -> int | None:

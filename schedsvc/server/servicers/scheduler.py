@@ -1,10 +1,6 @@
 """SchedulerService."""
 
-from schedsvc.core.plan_applier import as_committed
-from schedsvc.core.schedule_planner import SchedulePlanner
 from collections.abc import AsyncIterator, Sequence
-
-from msgspec.structs import replace
 
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome, write_placements
@@ -14,12 +10,14 @@ from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.tasks import read_terms, workload_name
 from schedsvc.core.facts.definitions import Definition
+from schedsvc.core.plan_applier import as_committed
+from schedsvc.core.schedule_planner import SchedulePlanner
 from schedsvc.core.simulation.suppositions import Suppositions, simulate, supposing
 from schedsvc.core.write import check_epoch
 from schedsvc.engine import spans
 from schedsvc.engine.pacing import drive
 from schedsvc.model import limits
-from schedsvc.model.allocation import Allocation, State
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Refusal, Unplaced
@@ -27,7 +25,6 @@ from schedsvc.model.rejection import Remedy
 from schedsvc.placement import filtering
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.verify import apply_plan
-from schedsvc.planning.schedule import schedule
 from schedsvc.server.servicers.base import (
     BaseServicer,
     Shared,
