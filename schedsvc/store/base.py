@@ -7,15 +7,18 @@ import secrets
 import struct
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
 from contextlib import AbstractAsyncContextManager, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 from schedsvc.store.errors import StoreDamagedError, StoreRefusedError
 
 # Covers the tables and what the codec puts in them. Raise it when an older release would misread.
-FORMAT = 1
+FORMAT = 2
+
+# No row of the log holds more. A row that is this full is continued in a table of further parts.
+PART_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,8 @@ class Position:
 
     epoch: str
     revision: int
+    format: int = field(default=FORMAT, compare=False)
+    """Of the store that it was loaded from. A copy keeps it, so the same release reads both."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,12 @@ class Record:
     def checksum(self) -> int:
         return _checksum(self.first, self.last, self.data)
 
+    def split(self, store_format: int = FORMAT) -> tuple[bytes, Iterator[bytes]]:
+        """The data of its row, and the further parts. Format 1 has no parts."""
+        size = PART_BYTES if store_format > 1 else len(self.data) + 1
+        starts = range(size, len(self.data), size)
+        return self.data[:size], (self.data[start : start + size] for start in starts)
+
 
 Item = Position | Chunk | Record
 
@@ -55,6 +66,7 @@ Item = Position | Chunk | Record
 class Head:
     """What a store says that it holds."""
 
+    format: int
     epoch: str
     revision: int
     snapshot_revision: int
@@ -72,6 +84,9 @@ class View(Protocol):
 
     def records(self, after: int) -> AsyncGenerator[tuple[Record, int]]: ...
 
+    async def parts(self, last: int) -> list[bytes]:
+        """What follows the row of the record that ends at this revision."""
+
 
 class Store(ABC):
     """Every method raises StoreError when the store fails.
@@ -88,7 +103,9 @@ class Store(ABC):
     async def acquire(self, address: str) -> bool:
         """Takes the lease, advertising `address`, unless another process holds it.
 
-        The store renews it from then on, and `leading` tells whether that still works.
+        The store renews it from then on, and `leading` tells whether that still works. A store of
+        an older format is marked as FORMAT here, in one step: from then on older releases refuse
+        it, and what they wrote stays in it until the next snapshot.
         """
 
     @abstractmethod
@@ -106,7 +123,7 @@ class Store(ABC):
 
     @abstractmethod
     async def append(self, record: Record) -> None:
-        """Makes a record durable. It must start right after the last one."""
+        """Makes a record of any size durable, whole or not at all. It must follow the last one."""
 
     @abstractmethod
     async def write_snapshot(self, revision: int, chunks: AsyncIterable[bytes]) -> None:
@@ -145,7 +162,7 @@ class Store(ABC):
                 start = after.revision
             else:
                 start = head.snapshot_revision
-                yield Position(head.epoch, start)
+                yield Position(head.epoch, start, head.format)
                 async with aclosing(self._checked_chunks(view)) as chunks:
                     async for chunk in chunks:
                         yield chunk
@@ -170,6 +187,9 @@ class Store(ABC):
             async for record, checksum in rows:
                 if record.first != revision + 1:
                     raise StoreDamagedError(self.name, f"the log lacks revision {revision + 1}")
+                if len(record.data) == PART_BYTES and view.head.format > 1:
+                    data = b"".join([record.data, *await view.parts(record.last)])
+                    record = Record(record.first, record.last, data)
                 if record.checksum() != checksum:
                     problem = f"the record of revision {record.first} fails its checksum"
                     raise StoreDamagedError(self.name, problem)

@@ -1,6 +1,6 @@
 """The store as one named cell of a PostgreSQL database, which several replicas may share."""
 
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Iterator
 from contextlib import asynccontextmanager
 from typing import Self
 
@@ -20,15 +20,19 @@ from schedsvc.store.base import (
 )
 from schedsvc.store.errors import StoreDamagedError, StoreError, StoreRefusedError
 from schedsvc.store.postgres_lease import Lease
+from schedsvc.store.postgres_rewind import RewindGuard, Sighting
 from schedsvc.store.postgres_session import Database, Row, Session
 
 
 class _PostgresView:
-    def __init__(self, session: Session, cell: str, snapshot: int, head: Head) -> None:
+    """The rows that one read transaction sees."""
+
+    def __init__(self, session: Session, cell: str, head_row: Row) -> None:
         self._session = session
         self._cell = cell
-        self._snapshot = snapshot
-        self.head = head
+        self._snapshot, checksum, *head = head_row
+        self.head = Head(*head)
+        self.newest = Sighting(self.head.epoch, self.head.revision, checksum)
 
     async def chunks(self) -> AsyncGenerator[tuple[Chunk, int]]:
         number = -1
@@ -44,13 +48,24 @@ class _PostgresView:
                 yield Record(first, last, data), checksum
                 after = last
 
+    async def parts(self, last: int) -> list[bytes]:
+        parts: list[bytes] = []
+        while rows := await self._session.read(
+            sql.PART, cell=self._cell, last=last, number=len(parts)
+        ):
+            parts.append(rows[0][0])
+        return parts
+
 
 class PostgresStore(Store):
+    """One replica's connections to a cell."""
+
     def __init__(self, database: Database, cell: str, lease_seconds: float) -> None:
         self.name = database.name
         self._database = database
         self._cell = cell
         self._lease = Lease(database, cell, lease_seconds)
+        self._guard = RewindGuard(self.name, cell)
         self._appends = Session(database)
         self._spare_sessions: list[Session] = []
 
@@ -63,19 +78,30 @@ class PostgresStore(Store):
 
     async def _open(self, session: Session, read_only: bool) -> None:
         [(has_tables,)] = await session.run(sql.HAS_TABLES)
-        if has_tables and (rows := await session.run(sql.FORMAT_OF_CELL, cell=self._cell)):
-            check_format(self.name, rows[0][0])
-            return
-        if read_only:
+        found = await session.run(sql.FORMAT_OF_CELL, cell=self._cell) if has_tables else []
+        if found:
+            check_format(self.name, found[0][0])
+        elif read_only:
             raise StoreRefusedError(f"there is no store at {self.name}")
+        if read_only:
+            return
         if not has_tables:
             await session.run(sql.CREATE_TABLES)
-        await session.run(sql.CREATE_CELL, cell=self._cell, format=FORMAT, epoch=new_epoch())
+        if await session.run(sql.HAS_ADDED_TABLES) != [(True,)]:
+            await session.run(sql.ADD_TABLES)
+        if not found:
+            await session.run(sql.CREATE_CELL, cell=self._cell, format=FORMAT, epoch=new_epoch())
+        await self._guard.start(session)
 
     async def acquire(self, address: str) -> bool:
         # Whatever ended the last term may have broken this connection unnoticed.
         await self._appends.close()
-        return await self._lease.acquire(address)
+        if not await self._lease.acquire(address):
+            return False
+        # If the lease lapses before these take effect, no write of this term can either.
+        await self._appends.run(sql.BEGIN_TERM, **self._lease.fence(), format=FORMAT)
+        await self._guard.check_origin(self._appends, self._lease.fence())
+        return True
 
     async def release(self) -> None:
         await self._lease.release()
@@ -88,9 +114,11 @@ class PostgresStore(Store):
         return await self._lease.leader()
 
     async def append(self, record: Record) -> None:
-        values = self._lease.fence() | _record_values(record)
-        if not await self._appends.run(sql.APPEND, **values):
-            raise await self._why_not(self._appends, "the record does not follow the last one")
+        fence, checksum = self._lease.fence(), record.checksum()
+        for statement, values in _writes_of(record, checksum, FORMAT, sql.ADD_PART, sql.APPEND):
+            if not (rows := await self._appends.run(statement, **fence, **values)):
+                raise await self._why_not(self._appends, "the record does not follow the last one")
+        self._guard.saw(Sighting(rows[0][0], record.last, checksum))
 
     async def write_snapshot(self, revision: int, chunks: AsyncIterable[bytes]) -> None:
         fence = self._lease.fence()
@@ -104,7 +132,7 @@ class PostgresStore(Store):
             raise await self._why_not(session, problem)
 
         async def compact() -> None:
-            for statement in (sql.DROP_SOME_CHUNKS, sql.DROP_SOME_RECORDS):
+            for statement in (sql.DROP_SOME_CHUNKS, sql.DROP_SOME_RECORDS, sql.DROP_SOME_PARTS):
                 while await session.run(statement, **fence):
                     pass
 
@@ -143,14 +171,14 @@ class PostgresStore(Store):
 
     async def _fill(self, session: Session, items: AsyncIterable[Item]) -> Position:
         cell = self._cell
-        snapshot = revision = count = 0
+        snapshot = revision = count = store_format = 0
         async for item in items:
             match item:
-                case Position(revision=revision):
+                case Position(revision=revision, format=store_format):
                     [(snapshot,)] = await session.run(
                         sql.RESTORE_BEGIN,
                         cell=cell,
-                        format=FORMAT,
+                        format=store_format,
                         epoch=new_epoch(),
                         revision=revision,
                     )
@@ -159,8 +187,11 @@ class PostgresStore(Store):
                     await session.run(sql.RESTORE_CHUNK, cell=cell, **values)
                     count += 1
                 case Record():
-                    if not await session.run(sql.RESTORE_RECORD, cell=cell, **_record_values(item)):
-                        raise StoreError(f"revision {item.first} does not follow the last one")
+                    for statement, values in _writes_of(
+                        item, item.checksum(), store_format, sql.RESTORE_PART, sql.RESTORE_RECORD
+                    ):
+                        if not await session.run(statement, cell=cell, **values):
+                            raise StoreError(f"revision {item.first} does not follow the last one")
         [(epoch, revision)] = await session.run(sql.RESTORE_END, cell=cell, chunks=count)
         return Position(epoch, revision)
 
@@ -168,17 +199,22 @@ class PostgresStore(Store):
     async def _view(self) -> AsyncGenerator[View]:
         # Readers block no writer, so a process that freezes in here holds nobody up.
         async with self._session() as session:
+            seen = self._guard.newest
             await session.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            yield await self._read_head(session)
+            view = await self._read_head(session)
+            if seen and seen != view.newest:
+                await self._guard.check_log(session, seen)
+            self._guard.saw(view.newest)
+            yield view
             await session.run("COMMIT")
 
     async def _read_head(self, session: Session) -> _PostgresView:
         rows = await session.run(sql.HEAD, cell=self._cell)
         if not rows:
             raise StoreDamagedError(self.name, "its row in schedsvc_cells is gone")
-        found_format, snapshot, *head = rows[0]
-        check_format(self.name, found_format)
-        return _PostgresView(session, self._cell, snapshot, Head(*head))
+        view = _PostgresView(session, self._cell, rows[0])
+        check_format(self.name, view.head.format)
+        return view
 
     @asynccontextmanager
     async def _session(self) -> AsyncGenerator[Session]:
@@ -198,13 +234,15 @@ class PostgresStore(Store):
             await self._spare_sessions.pop().close()
 
 
-def _record_values(record: Record) -> dict[str, object]:
-    return {
-        "first": record.first,
-        "last": record.last,
-        "checksum": record.checksum(),
-        "data": record.data,
-    }
+def _writes_of(
+    record: Record, checksum: int, store_format: int, add_part: str, add_row: str
+) -> Iterator[tuple[str, dict[str, object]]]:
+    """The statements that store a record, each with its values."""
+    revisions: dict[str, object] = {"first": record.first, "last": record.last}
+    data, parts = record.split(store_format)
+    for number, part in enumerate(parts):
+        yield add_part, revisions | {"number": number, "data": part}
+    yield add_row, revisions | {"checksum": checksum, "data": data}
 
 
 def _chunk_values(snapshot: int, revision: int, number: int, chunk: Chunk) -> dict[str, object]:

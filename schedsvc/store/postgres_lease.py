@@ -9,11 +9,14 @@ from contextlib import suppress
 from schedsvc.store.errors import LeaseLostError, StoreError
 from schedsvc.store.postgres_session import Database, Session
 
+# The term alone would not do: a database that has gone back in time gives its numbers out again.
+_OURS = "cell = %(cell)s AND term = %(term)s AND owner = %(owner)s"
+
 # Part of every write. `term` is in a unique key, so this lock makes a takeover wait for the write
 # and then see it, while renewals pass. It ends with the statement.
-FENCE = """EXISTS (
+FENCE = f"""EXISTS (
     SELECT FROM schedsvc_leases
-    WHERE cell = %(cell)s AND term = %(term)s AND expires > clock_timestamp() FOR KEY SHARE
+    WHERE {_OURS} AND expires > clock_timestamp() FOR KEY SHARE
 )"""
 
 _EXPIRY = "clock_timestamp() + make_interval(secs => %(seconds)s)"
@@ -26,12 +29,12 @@ RETURNING term
 """
 _RENEW = f"""
 UPDATE schedsvc_leases SET expires = {_EXPIRY}
-WHERE cell = %(cell)s AND term = %(term)s AND expires > clock_timestamp()
+WHERE {_OURS} AND expires > clock_timestamp()
 RETURNING term
 """
-_RELEASE = """
+_RELEASE = f"""
 UPDATE schedsvc_leases SET term = term + 1, expires = '-infinity'
-WHERE cell = %(cell)s AND term = %(term)s
+WHERE {_OURS}
 """
 _LEADER = "SELECT address FROM schedsvc_leases WHERE cell = %(cell)s AND expires > now()"
 
@@ -50,11 +53,10 @@ def _now() -> float:
 class _Term:
     """One tenure. A thread renews it, so that a long step of the event loop does not end it."""
 
-    def __init__(self, database: Database, cell: str, seconds: float, number: int) -> None:
-        self.number = number
+    def __init__(self, database: Database, seconds: float, fence: dict[str, object]) -> None:
+        self.fence = fence
         self.ended = threading.Event()
         self._database = database
-        self._cell = cell
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._loop_seen = _now()
@@ -78,9 +80,7 @@ class _Term:
             while not self.ended.wait(self._seconds / _RENEWALS_PER_LEASE) and self._loop_alive():
                 asked_at = _now()
                 with suppress(StoreError):  # `valid` runs out if this goes on.
-                    if not await session.run(
-                        _RENEW, cell=self._cell, term=self.number, seconds=self._seconds
-                    ):
+                    if not await session.run(_RENEW, **self.fence, seconds=self._seconds):
                         break
                     self._extend(asked_at)
         finally:
@@ -99,6 +99,8 @@ class _Term:
 
 
 class Lease:
+    """One process's claim to lead a cell, over all its terms."""
+
     def __init__(self, database: Database, cell: str, seconds: float) -> None:
         self._database = database
         self._cell = cell
@@ -115,7 +117,7 @@ class Lease:
         """The values of FENCE. The database alone judges whether they still hold."""
         if self._term is None:
             raise self.lost()
-        return {"cell": self._cell, "term": self._term.number}
+        return self._term.fence
 
     def lost(self) -> LeaseLostError:
         return LeaseLostError(f"this process does not hold the lease on {self._database.name}")
@@ -127,7 +129,8 @@ class Lease:
             _ACQUIRE, cell=self._cell, owner=self._owner, address=address, seconds=self._seconds
         )
         if rows:
-            self._term = _Term(self._database, self._cell, self._seconds, rows[0][0])
+            fence = {"cell": self._cell, "term": rows[0][0], "owner": self._owner}
+            self._term = _Term(self._database, self._seconds, fence)
             self._term.start(asked_at)
         return bool(rows)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,12 +27,15 @@ _DEFAULTS = {
 _TIMEOUT_SECONDS = 30.0
 _SLOWEST_BYTES_PER_SECOND = 2 << 20
 
-# The database's own defaults must not weaken a commit or change what a statement sees.
+# The database's own defaults must not weaken a commit, change what a statement sees, or cut short
+# what we time ourselves. Not every version has every timeout.
 _SETTINGS = """
 SET default_transaction_isolation = 'read committed';
 SET idle_in_transaction_session_timeout = '120s';
-SELECT set_config('synchronous_commit', 'on', false)
-WHERE current_setting('synchronous_commit') = 'off'
+SELECT set_config(name, '0', false) FROM pg_settings
+WHERE name IN ('idle_session_timeout', 'statement_timeout', 'lock_timeout', 'transaction_timeout');
+SELECT set_config(name, CASE setting WHEN 'remote_apply' THEN setting ELSE 'on' END, false)
+FROM pg_settings WHERE name = 'synchronous_commit'
 """
 
 
@@ -96,6 +100,8 @@ class Session:
         seconds = self._timeout_seconds + size / _SLOWEST_BYTES_PER_SECOND
         async with self._turn:
             try:
+                if self._connection is not None and _dropped_while_idle(self._connection):
+                    await self.close()
                 if self._connection is None:
                     self._connection = await psycopg.AsyncConnection.connect(
                         self._database.conninfo, autocommit=True, prepare_threshold=None
@@ -115,6 +121,15 @@ class Session:
         if isinstance(error, psycopg.errors.UndefinedTable | psycopg.errors.UndefinedColumn):
             return StoreDamagedError(self._database.name, problem)
         return StoreError(f"the store {self._database.name} failed: {problem}")
+
+
+def _dropped_while_idle(connection: psycopg.AsyncConnection[Row]) -> bool:
+    """Whether a pooler or an administrator has hung up, with no transaction of ours open."""
+    if connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+        return False
+    unread = select.poll()
+    unread.register(connection.fileno(), select.POLLIN)
+    return bool(unread.poll(0))
 
 
 async def _bounded(

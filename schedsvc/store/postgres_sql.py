@@ -49,6 +49,33 @@ DO $$ BEGIN IF to_regclass('schedsvc_log') IS NULL THEN
 END IF; END $$
 """
 
+# What format 2 adds. Older releases overlook these tables, and making them locks none of theirs,
+# so a standby does it while an older leader serves.
+HAS_ADDED_TABLES = """
+SELECT every(to_regclass(name) IS NOT NULL)
+FROM unnest(ARRAY['schedsvc_log_parts', 'schedsvc_origins']) AS name
+"""
+ADD_TABLES = """
+SELECT pg_advisory_xact_lock(hashtext('schedsvc_cells'));
+CREATE TABLE IF NOT EXISTS schedsvc_origins (
+    cell text PRIMARY KEY,
+    origin text NOT NULL,
+    leader text NOT NULL,
+    written_by bigint NOT NULL,
+    synchronous boolean NOT NULL
+);
+DO $$ BEGIN IF to_regclass('schedsvc_log_parts') IS NULL THEN
+    CREATE TABLE schedsvc_log_parts (
+        cell text,
+        last bigint,
+        number integer,
+        data bytea NOT NULL,
+        PRIMARY KEY (cell, last, number)
+    );
+    ALTER TABLE schedsvc_log_parts ALTER data SET STORAGE EXTERNAL;
+END IF; END $$
+"""
+
 CREATE_CELL = """
 WITH created AS (
     INSERT INTO schedsvc_cells (cell, format, epoch) VALUES (%(cell)s, %(format)s, %(epoch)s)
@@ -60,7 +87,8 @@ INSERT INTO schedsvc_leases (cell) SELECT cell FROM created
 FORMAT_OF_CELL = "SELECT format FROM schedsvc_cells WHERE cell = %(cell)s"
 
 HEAD = """
-SELECT format, snapshot, epoch, revision, snapshot_revision, snapshot_chunks, log_start
+SELECT snapshot, (SELECT checksum FROM schedsvc_log WHERE cell = %(cell)s AND last = revision),
+    format, epoch, revision, snapshot_revision, snapshot_chunks, log_start
 FROM schedsvc_cells WHERE cell = %(cell)s
 """
 
@@ -77,15 +105,39 @@ SELECT first, last, checksum, data FROM (
 ) AS page WHERE bytes_before < 4000000 ORDER BY last
 """
 
+PART = """
+SELECT data FROM schedsvc_log_parts
+WHERE cell = %(cell)s AND last = %(last)s AND number = %(number)s
+"""
+
 HOLDS_LEASE = f"SELECT {FENCE}"
+
+# Marks the format, and clears away the parts of a record whose row was never written.
+BEGIN_TERM = f"""
+WITH marked AS (
+    UPDATE schedsvc_cells SET format = %(format)s
+    WHERE cell = %(cell)s AND format < %(format)s AND {FENCE}
+)
+DELETE FROM schedsvc_log_parts WHERE {FENCE} AND cell = %(cell)s
+AND last > (SELECT revision FROM schedsvc_cells WHERE cell = %(cell)s)
+"""
+
+# A record's parts go first, each in a commit of its own. Its row then makes them count.
+_ADD_PART = """
+INSERT INTO schedsvc_log_parts (cell, last, number, data)
+SELECT %(cell)s, %(last)s, %(number)s, %(data)s FROM schedsvc_cells
+WHERE cell = %(cell)s AND revision = %(first)s - 1 AND {guard} RETURNING number
+"""
+ADD_PART = _ADD_PART.format(guard=FENCE)
 
 _APPEND = """
 WITH advanced AS (
     UPDATE schedsvc_cells SET revision = %(last)s
-    WHERE cell = %(cell)s AND revision = %(first)s - 1 AND {guard} RETURNING cell
+    WHERE cell = %(cell)s AND revision = %(first)s - 1 AND {guard} RETURNING cell, epoch
 )
 INSERT INTO schedsvc_log (cell, last, first, checksum, data)
-SELECT cell, %(last)s, %(first)s, %(checksum)s, %(data)s FROM advanced RETURNING last
+SELECT cell, %(last)s, %(first)s, %(checksum)s, %(data)s FROM advanced
+RETURNING (SELECT epoch FROM advanced)
 """
 APPEND = _APPEND.format(guard=FENCE)
 
@@ -127,6 +179,13 @@ DELETE FROM schedsvc_log WHERE {FENCE} AND cell = %(cell)s AND last IN (
 ) RETURNING last
 """
 
+DROP_SOME_PARTS = f"""
+DELETE FROM schedsvc_log_parts WHERE {FENCE} AND cell = %(cell)s AND (last, number) IN (
+    SELECT last, number FROM schedsvc_log_parts WHERE cell = %(cell)s
+    AND last <= (SELECT log_start FROM schedsvc_cells WHERE cell = %(cell)s) LIMIT 4
+) RETURNING last
+"""
+
 # A restore is one transaction, which keeps every server out by holding the lease's row.
 RESTORE_LOCK = """
 UPDATE schedsvc_leases SET term = term + 1, owner = ''
@@ -134,6 +193,8 @@ WHERE cell = %(cell)s AND expires <= clock_timestamp() RETURNING term
 """
 RESTORE_BEGIN = """
 WITH records AS (DELETE FROM schedsvc_log WHERE cell = %(cell)s),
+    parts AS (DELETE FROM schedsvc_log_parts WHERE cell = %(cell)s),
+    origin AS (DELETE FROM schedsvc_origins WHERE cell = %(cell)s),
     chunks AS (DELETE FROM schedsvc_chunks WHERE cell = %(cell)s)
 UPDATE schedsvc_cells
 SET format = %(format)s, epoch = %(epoch)s, revision = %(revision)s, log_start = %(revision)s,
@@ -141,6 +202,7 @@ SET format = %(format)s, epoch = %(epoch)s, revision = %(revision)s, log_start =
 WHERE cell = %(cell)s RETURNING snapshot
 """
 RESTORE_CHUNK = _ADD_CHUNK.format(guard="true")
+RESTORE_PART = _ADD_PART.format(guard="true")
 RESTORE_RECORD = _APPEND.format(guard="true")
 RESTORE_END = """
 UPDATE schedsvc_cells SET snapshot_chunks = %(chunks)s WHERE cell = %(cell)s

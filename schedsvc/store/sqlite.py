@@ -11,6 +11,8 @@ from typing import Any, Self, TypeVar
 
 from schedsvc.store import sqlite_file
 from schedsvc.store.base import (
+    FORMAT,
+    PART_BYTES,
     Chunk,
     Head,
     Item,
@@ -56,6 +58,11 @@ class _Session:
             raise LeaseLostError(f"the store {self.path} is not open for writing")
         return self._connection
 
+    async def call(self, work: Callable[..., _T], *arguments: object) -> _T:
+        """Runs a function of the connection and these arguments."""
+        connection = self.connection
+        return await self.run(lambda: work(connection, *arguments))
+
     async def execute(self, statement: str, *values: object) -> int:
         connection = self.connection
         return await self.run(lambda: connection.execute(statement, values).rowcount)
@@ -92,6 +99,8 @@ class _Session:
 
 
 class _SqliteView:
+    """The rows that one read transaction sees."""
+
     def __init__(self, session: _Session, head: Head) -> None:
         self._session = session
         self.head = head
@@ -109,8 +118,32 @@ class _SqliteView:
         ):
             yield Record(first, last, data), checksum
 
+    async def parts(self, last: int) -> list[bytes]:
+        statement = "SELECT data FROM log_parts WHERE last = ? ORDER BY number"
+        return [data async for (data,) in self._session.stream(statement, last)]
+
+
+def _insert_record(connection: sqlite3.Connection, record: Record, store_format: int) -> None:
+    """A record of more than PART_BYTES needs a transaction around this."""
+    data, parts = record.split(store_format)
+    connection.execute(
+        "INSERT INTO log (first, last, checksum, data) VALUES (?, ?, ?, ?)",
+        (record.first, record.last, record.checksum(), data),
+    )
+    for number, part in enumerate(parts):
+        connection.execute("INSERT INTO log_parts VALUES (?, ?, ?)", (record.last, number, part))
+
+
+def _append(connection: sqlite3.Connection, record: Record) -> None:
+    with connection:
+        if len(record.data) > PART_BYTES:
+            connection.execute("BEGIN IMMEDIATE")
+        _insert_record(connection, record, FORMAT)
+
 
 class SqliteStore(Store):
+    """A store that one process writes."""
+
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._path = path
@@ -145,7 +178,8 @@ class SqliteStore(Store):
 
     async def acquire(self, address: str) -> bool:
         # Queues behind any append whose caller gave up, and so settles it.
-        await self._writer.fetch("SELECT 1")
+        await self._writer.call(sqlite_file.add_tables)
+        await self._writer.call(sqlite_file.mark_format, FORMAT)
         self._address = address
         return True
 
@@ -165,13 +199,7 @@ class SqliteStore(Store):
 
     async def append(self, record: Record) -> None:
         self._require_lease()
-        await self._insert_record(record)
-
-    async def _insert_record(self, record: Record) -> None:
-        await self._writer.execute(
-            "INSERT INTO log (first, last, checksum, data) VALUES (?, ?, ?, ?)",
-            *(record.first, record.last, record.checksum(), record.data),
-        )
+        await self._writer.call(_append, record)
 
     async def _insert_chunk(self, snapshot: int, revision: int, number: int, chunk: Chunk) -> None:
         await self._writer.execute(
@@ -209,6 +237,7 @@ class SqliteStore(Store):
         for table, obsolete, limit in (
             ("chunks", "snapshot != (SELECT snapshot FROM head)", _CHUNKS_PER_DELETE),
             ("log", "last <= (SELECT snapshot_revision FROM head)", _RECORDS_PER_DELETE),
+            ("log_parts", "last <= (SELECT snapshot_revision FROM head)", _CHUNKS_PER_DELETE),
         ):
             rows = f"SELECT rowid FROM {table} WHERE {obsolete} LIMIT {limit}"
             while await self._writer.execute(f"DELETE FROM {table} WHERE rowid IN ({rows})"):
@@ -220,6 +249,7 @@ class SqliteStore(Store):
         [(revision,)] = await self._writer.fetch("SELECT revision FROM head")
         if revision and not overwrite:
             raise occupied(self.name, revision)
+        await self._writer.call(sqlite_file.add_tables)
         try:
             await self._writer.execute("BEGIN IMMEDIATE")
             await self._fill(items)
@@ -230,13 +260,13 @@ class SqliteStore(Store):
         return Position(epoch, revision)
 
     async def _fill(self, items: AsyncIterable[Item]) -> None:
-        await self._writer.execute("DELETE FROM log")
-        await self._writer.execute("DELETE FROM chunks")
-        revision = count = 0
+        for table in ("log", "log_parts", "chunks"):
+            await self._writer.execute(f"DELETE FROM {table}")
+        revision = count = store_format = 0
         async for item in items:
             match item:
-                case Position():
-                    revision = item.revision
+                case Position(revision=revision, format=store_format):
+                    await self._writer.call(sqlite_file.mark_format, store_format)
                     await self._writer.execute(
                         "UPDATE head SET epoch = ?, revision = ?, snapshot_revision = ?",
                         *(new_epoch(), revision, revision),
@@ -245,7 +275,7 @@ class SqliteStore(Store):
                     await self._insert_chunk(0, revision, count, item)
                     count += 1
                 case Record():
-                    await self._insert_record(item)
+                    await self._writer.call(_insert_record, item, store_format)
         await self._writer.execute("UPDATE head SET snapshot = 0, snapshot_chunks = ?", count)
 
     @asynccontextmanager
@@ -255,11 +285,12 @@ class SqliteStore(Store):
             await session.connect(sqlite_file.connect_reader)
             await session.execute("BEGIN")
             rows = await session.fetch(
-                "SELECT epoch, revision, snapshot_revision, snapshot_chunks FROM head"
+                "SELECT user_version, epoch, revision, snapshot_revision, snapshot_chunks"
+                " FROM pragma_user_version, head"
             )
             match rows:
-                case [(str(epoch), int(revision), int(snapshot_revision), int(chunks))]:
-                    head = Head(epoch, revision, snapshot_revision, chunks, snapshot_revision)
+                case [(int(version), str(epoch), int(revision), int(start), int(chunks))]:
+                    head = Head(version, epoch, revision, start, chunks, log_start=start)
                 case _:
                     raise StoreDamagedError(self.name, "its head is unreadable")
             yield _SqliteView(session, head)

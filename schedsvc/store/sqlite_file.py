@@ -44,6 +44,16 @@ CREATE TRIGGER advance AFTER INSERT ON log BEGIN
 END;
 """
 
+# What format 2 adds to the tables above. Each statement must be harmless when it is run again.
+_ADDITIONS = """
+CREATE TABLE IF NOT EXISTS log_parts (
+    last INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (last, number)
+);
+"""
+
 _WRITER_SETTINGS = """
 PRAGMA synchronous = FULL;
 PRAGMA fullfsync = ON;
@@ -87,6 +97,17 @@ def connect_writer(path: Path) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def add_tables(connection: sqlite3.Connection) -> None:
+    """Older releases overlook them, so this leaves the format as it is."""
+    connection.executescript(_ADDITIONS)
+
+
+def mark_format(connection: sqlite3.Connection, number: int) -> None:
+    # Setting it costs a write even if it is the same, and the disk may be full.
+    if connection.execute("PRAGMA user_version").fetchone()[0] != number:
+        connection.execute(f"PRAGMA user_version = {number:d}")
 
 
 def is_blank(path: Path) -> bool:
@@ -156,5 +177,6 @@ def _create(path: Path) -> None:
         connection.executescript(f"{_WRITER_SETTINGS} PRAGMA journal_mode = OFF; BEGIN; {_SCHEMA}")
         connection.execute("INSERT INTO head (epoch) VALUES (?)", (new_epoch(),))
         connection.execute("COMMIT")
+        add_tables(connection)
     draft.replace(path)
     sync_directory(path.parent)

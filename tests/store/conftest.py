@@ -1,12 +1,17 @@
+from collections import defaultdict
+
 import pytest
 
 from schedsvc.store import open_store
 from tests.store.support import postgres  # noqa: F401
+from tests.support.memory_store import MemoryCell, MemoryStore
 
 
 @pytest.fixture
 def new_url(request, tmp_path_factory):
     def make(kind):
+        if kind == "memory":
+            return kind
         if kind == "sqlite":
             return f"sqlite:///{tmp_path_factory.mktemp('store')}/state.db"
         return request.getfixturevalue("postgres").create_database()
@@ -22,9 +27,11 @@ def url(request, new_url):
 @pytest.fixture
 async def opened():
     """Opens stores, and closes them after the test."""
-    stores = []
+    stores, cells = [], defaultdict(MemoryCell)
 
     async def open_one(url, **options):
+        if url == "memory":
+            return MemoryStore(cells[url])
         stores.append(await open_store(url, **{"lease_seconds": 60} | options))
         return stores[-1]
 

@@ -90,7 +90,7 @@ class Proxy:
         with suppress(OSError):
             while data := client.recv(1 << 20):
                 self.flowing.wait()
-                if self._trap and b"INSERT INTO schedsvc_log" in data:
+                if self._trap and b"INSERT INTO schedsvc_log (" in data:
                     when, self._trap = self._trap, None
                     if when == "before":
                         self.sprung.set()

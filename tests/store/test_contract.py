@@ -19,16 +19,28 @@ from schedsvc.store import (
     StoreError,
     StoreRefusedError,
 )
+from schedsvc.store.base import FORMAT, PART_BYTES
 from tests.store.support import contents, record, stream
+from tests.support.memory_store import MemoryStore
+
+on_disk = pytest.mark.parametrize("url", ["sqlite", "postgres"], indirect=True)
+
+
+@pytest.fixture(params=["sqlite", "postgres", "memory"])
+def url(request, new_url):
+    return new_url(request.param)
 
 
 def tamper(url, statement):
     """Runs SQL behind the store's back. Table names are in braces."""
     if url.startswith("sqlite"):
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None)) as db:
-            return db.execute(statement.format(log="log", chunks="chunks")).fetchall()
+            return db.execute(
+                statement.format(log="log", chunks="chunks", parts="log_parts")
+            ).fetchall()
     with psycopg.connect(url, autocommit=True) as db:
-        cursor = db.execute(statement.format(log="schedsvc_log", chunks="schedsvc_chunks"))
+        tables = {"log": "schedsvc_log", "chunks": "schedsvc_chunks", "parts": "schedsvc_log_parts"}
+        cursor = db.execute(statement.format(**tables))
         return cursor.fetchall() if cursor.description else []
 
 
@@ -57,6 +69,55 @@ async def test_large_and_many_records_load_whole(store):
     assert (await contents(store))[1:] == records
 
 
+@on_disk
+async def test_a_large_record_is_stored_in_parts(url, store):
+    noise = random.Random(1).randbytes(2 * PART_BYTES + 1)
+    sizes = (PART_BYTES - 1, PART_BYTES, len(noise))
+    records = [Record(n, n, noise[:size]) for n, size in enumerate(sizes, 1)]
+    for each in records:
+        await store.append(each)
+    with pytest.raises(StoreError):
+        await store.append(Record(9, 9, noise))
+    assert tamper(url, "SELECT max(length(data)) FROM {log}") == [(PART_BYTES,)]
+    assert tamper(url, "SELECT count(*) FROM {parts}") == [(2,)]
+    await store.release()
+    await store.replace(stream(*await contents(store)), overwrite=True)
+    assert (await contents(store))[1:] == records
+
+    tamper(url, "DELETE FROM {parts} WHERE number = 1")
+    with pytest.raises(StoreDamagedError, match="revision 3 fails its checksum"):
+        await contents(store)
+    assert await store.acquire("here:1")
+    for _ in range(2):
+        await store.write_snapshot(3, stream(b"s"))
+    assert tamper(url, "SELECT count(*) FROM {parts}") == [(0,)]
+
+
+async def test_an_older_format_is_kept_until_the_lease_is_taken(url, opened):
+    store = await opened(url)
+    old = [Position("e", 0, format=1), Record(1, 1, bytes(PART_BYTES + 1))]
+    await store.replace(stream(*old))
+    start, *rest = await contents(await opened(url, read_only=True))
+    assert (start.format, rest) == (1, old[1:])
+    assert await store.acquire("here:1")
+    marked, *rest = await contents(store)
+    assert (marked, marked.format, rest) == (start, FORMAT, old[1:])
+
+
+@pytest.mark.parametrize("committed", [False, True])
+async def test_the_store_in_memory_fails_on_demand(committed):
+    store = MemoryStore()
+    successor = MemoryStore(store.cell)
+    await store.acquire("here:1")
+    store.fail_next_append(committed=committed)
+    with pytest.raises(StoreError, match="no answer"):
+        await store.append(record(1))
+    assert not await successor.acquire("there:1")
+    store.cell.expire_lease()
+    assert await successor.acquire("there:1")
+    assert (store.leading, (await contents(successor))[1:]) == (False, [record(1)] * committed)
+
+
 @pytest.mark.parametrize("misfit", [record(4), record(2), record(2, 5), Record(3, 2, b"")])
 async def test_a_record_must_follow_the_last(store, misfit):
     await store.append(record(1, 2))
@@ -76,6 +137,7 @@ async def test_writing_needs_the_lease(store):
     assert len(await contents(store)) == 1
 
 
+@on_disk
 async def test_snapshots_bound_what_is_kept(url, store):
     for n in range(1, 7):
         await store.append(record(n))
@@ -100,6 +162,7 @@ async def test_a_snapshot_lets_appends_pass_and_is_invisible_until_complete(stor
     assert (await contents(store))[1:] == [Chunk(b"a"), Chunk(b"b"), record(2)]
 
 
+@on_disk
 async def test_a_snapshot_that_was_cut_short_leaves_no_trace(url, store):
     await store.append(record(1))
     await store.write_snapshot(1, stream(b"old"))
@@ -181,6 +244,7 @@ async def test_acquiring_again_settles_a_cancelled_append(store):
         ("DROP TABLE {log}", "log"),
     ],
 )
+@on_disk
 async def test_damage_is_refused_untouched(url, store, opened, damage, problem):
     for n in (1, 2, 3, 4):
         await store.append(record(n))
@@ -194,12 +258,13 @@ async def test_damage_is_refused_untouched(url, store, opened, damage, problem):
     assert (comparable and fingerprint(url)) == before
 
 
+@on_disk
 async def test_a_newer_format_is_refused_untouched(url, store, opened):
     await store.close()
     sqlite = url.startswith("sqlite")
-    tamper(url, "PRAGMA user_version = 2" if sqlite else "UPDATE schedsvc_cells SET format = 2")
+    tamper(url, "PRAGMA user_version = 3" if sqlite else "UPDATE schedsvc_cells SET format = 3")
     before = fingerprint(url)
-    with pytest.raises(StoreRefusedError, match=r"format 2.*upgrade"):
+    with pytest.raises(StoreRefusedError, match=r"format 3.*upgrade"):
         await opened(url)
     assert fingerprint(url) == before
 
@@ -213,6 +278,7 @@ async def test_a_replacement_that_fails_changes_nothing(store):
     assert await contents(store) == before
 
 
+@on_disk
 async def test_reading_does_not_create_a_store(url, opened):
     for _ in range(2):
         with pytest.raises(StoreRefusedError, match="there is no store"):

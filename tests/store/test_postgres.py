@@ -8,7 +8,16 @@ from contextlib import aclosing
 import psycopg
 import pytest
 
-from schedsvc.store import LeaseLostError, Position, StoreError, StoreRefusedError, open_store
+from schedsvc.store import (
+    LeaseLostError,
+    Position,
+    Record,
+    StoreError,
+    StoreRefusedError,
+    open_store,
+)
+from schedsvc.store.base import PART_BYTES
+from schedsvc.store.postgres_session import Database, Session
 from tests.store.support import Proxy, contents, lead, record, stream, until
 
 
@@ -201,3 +210,43 @@ async def test_a_foreign_table_is_refused(url, opened, admin):
     with pytest.raises(StoreRefusedError):
         await opened(url)
     assert admin.execute("SELECT to_regclass('schedsvc_log')").fetchone() == (None,)
+
+
+@pytest.mark.parametrize(
+    ("default", "used"),
+    [("off", "on"), ("local", "on"), ("remote_write", "on"), ("remote_apply", "remote_apply")],
+)
+async def test_no_default_of_the_database_weakens_or_cuts_a_session(url, admin, default, used):
+    timeouts = ("idle_session_timeout", "statement_timeout", "lock_timeout")
+    for name, value in {"synchronous_commit": default, **dict.fromkeys(timeouts, "9s")}.items():
+        admin.execute(f"ALTER DATABASE {admin.info.dbname} SET {name} = '{value}'")
+    session = Session(Database.parse(url, "default", read_only=False))
+    shown = [await session.run(f"SHOW {name}") for name in ("synchronous_commit", *timeouts)]
+    await session.close()
+    assert shown == [[(used,)], [("0",)], [("0",)], [("0",)]]
+
+
+async def test_connections_that_were_closed_while_idle_fail_nothing(store, admin):
+    await store.append(record(1))
+    await contents(store)
+    admin.execute(
+        "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity"
+        " WHERE application_name = 'schedsvc' AND datname = current_database()"
+    )
+    await store.append(record(2))
+    assert (await contents(store))[1:] == [record(1), record(2)]
+    await store.release()
+    assert await store.leader() == ""
+
+
+async def test_a_large_record_that_was_cut_short_leaves_nothing(proxied_url, proxy, opened, admin):
+    store = await opened(proxied_url)
+    await lead(store)
+    proxy.cut_next_commit("before")
+    with pytest.raises(StoreError):
+        await store.append(Record(1, 1, b"a" * (PART_BYTES + 1)))
+    assert admin.execute("SELECT count(*) FROM schedsvc_log_parts").fetchone() == (1,)
+    await lead(store)
+    other = Record(1, 1, b"b" * PART_BYTES)
+    await store.append(other)
+    assert (await contents(store))[1:] == [other]
