@@ -46,7 +46,7 @@ class ServiceClock:
 
     def __init__(self, clock: Clock, cluster: Cluster) -> None:
         self._clock = clock
-        start_ms = max(cluster.wall_time.to_service(clock.wall_ms()), _last_seen_ms(cluster))
+        start_ms = max(clock.wall_ms() - cluster.wall_time.lead_ms, _last_seen_ms(cluster) + 1)
         self._offset_ms = start_ms - clock.steady_ms()
 
     def now_ms(self) -> int:
@@ -55,7 +55,7 @@ class ServiceClock:
     def wall_step(self, known: WallTime, now_ms: int) -> WallTime | None:
         """The record to store, if the wall clock has been stepped since the known one."""
         wall_ms = self._clock.wall_ms()
-        if abs(known.to_service(wall_ms) - now_ms) < _LEAST_STEP_MS:
+        if abs(wall_ms - known.lead_ms - now_ms) < _LEAST_STEP_MS:
             return None
         return known.stepped(now_ms, wall_ms)
 

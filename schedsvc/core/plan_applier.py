@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
+from schedsvc.model.budget import Budget
 from schedsvc.model.plan import Group, Refusal, Stop
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.workload import PendingTask
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import apply_group, place
+from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.preemption.eviction import assignments_of
 from schedsvc.planning.proposal import Decision
 from schedsvc.state.cluster import Cluster
@@ -38,7 +40,7 @@ class ProposalApplier:
         if not decision.placed:
             return decision
         start, placed = len(self._draft.changes), None
-        if self._is_still_wanted(decision):
+        if self._is_still_wanted(decision) and not (yield from self._evicts_in_vain(decision)):
             placed = yield from self._place(decision)
         if placed is None:
             if decision.workload:
@@ -68,6 +70,13 @@ class ProposalApplier:
         if name not in self._verdicts and (decision.placed[0].terms.min_tasks or 1) > 1:
             return self.asks_the_same(name) and _staying(base, name) == _staying(head, name)
         return self.asks_the_same(name)
+
+    def _evicts_in_vain(self, decision: Decision) -> Steps[bool]:
+        """Whether room has come free meanwhile, as far as that shows without a search."""
+        if not (decision.evicted and decision.work):
+            return False
+        attempt = Attempt(self._draft.trial(), self._rules, decision.work, Budget(0))
+        return (yield from attempt.place_minimum(None)) is None
 
     def _place(self, decision: Decision) -> Steps[Sequence[Allocation] | None]:
         first = decision.placed[0]

@@ -1,7 +1,7 @@
 """Runs long work without holding up the event loop."""
 
 import asyncio
-from time import perf_counter
+import time
 from typing import TypeVar
 
 from schedsvc.model.base import Steps
@@ -10,6 +10,10 @@ T = TypeVar("T")
 
 SLICE_SECONDS = 0.002
 """A call needs several turns of the loop, and waits this long at each while long work runs."""
+
+
+perf_counter = time.perf_counter
+"""Decides only where work is paused, never what is decided. A simulation puts its own here."""
 
 
 async def drive(steps: Steps[T]) -> T:

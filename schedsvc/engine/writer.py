@@ -12,7 +12,7 @@ from schedsvc.core.core import Core
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import Ticket
 from schedsvc.core.write import URGENT, Write
-from schedsvc.engine import spans
+from schedsvc.engine import pacing, spans
 from schedsvc.engine.journal import Journal, encode_commit
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
@@ -21,7 +21,7 @@ from schedsvc.model.errors import OverloadedError, UnavailableError
 from schedsvc.state.cluster import Cluster
 
 _WRITES_BETWEEN_WAKES = 16
-_SMALL_WRITE_NS = 1_000_000
+_SMALL_WRITE_SECONDS = 0.001
 _GATHER_STEP_SECONDS = 0.001
 _MAX_GATHER_STEPS = 10
 
@@ -60,11 +60,11 @@ class Writer:
     ) -> None:
         self._journal, self._options = journal, options
         self.core = Core(journal.durable, controllers, options, self._record)
-        self._unanswered: set[_Call] = set()
+        self._unanswered: dict[_Call, None] = {}
         self._has_writes, self._has_searches = asyncio.Event(), asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_ms = 0
-        self._last_group = self._last_write_ns = 0
+        self._last_group, self._last_write_seconds = 0, 0.0
 
     @property
     def idle(self) -> bool:
@@ -83,14 +83,14 @@ class Writer:
         if waiting >= self._options.max_queued_writes and write.priority < URGENT:
             raise OverloadedError(f"{waiting} writes are waiting")
         queued_ns, call = time.time_ns(), _Call(write, self._journal, self.core)
-        self._unanswered.add(call)
+        self._unanswered[call] = None
         self.core.submit(call)
         self._has_writes.set()
         try:
             return await call.answer
         finally:
             call.abandoned = True
-            self._unanswered.discard(call)
+            del self._unanswered[call]
             if call.ended_ns and spans.recording_span():
                 spans.past_phase("plan queue", queued_ns, call.started_ns)
                 spans.past_phase("verify", call.started_ns, call.ended_ns)
@@ -124,14 +124,14 @@ class Writer:
     def _write(self) -> Steps[None]:
         core, queue, count = self.core, self.core.queue, 0
         while True:
-            was_long = self._last_write_ns >= _SMALL_WRITE_NS
+            was_long = self._last_write_seconds >= _SMALL_WRITE_SECONDS
             if was_long or count % _WRITES_BETWEEN_WAKES == 0 or not queue.has_ready:
                 core.wake()
             if not queue.has_ready:
                 return
-            count, started_ns = count + 1, time.perf_counter_ns()
+            count, started = count + 1, pacing.perf_counter()
             yield from core.write_next()
-            self._last_write_ns = time.perf_counter_ns() - started_ns
+            self._last_write_seconds = pacing.perf_counter() - started
             if core.searches:
                 self._has_searches.set()
             yield
@@ -173,7 +173,7 @@ class Writer:
         """
         queue = self.core.queue
         crowded = self._last_group > 1 or len(self._unanswered) > 1
-        if crowded and self._last_write_ns < _SMALL_WRITE_NS and not self.core.searches:
+        if crowded and self._last_write_seconds < _SMALL_WRITE_SECONDS and not self.core.searches:
             for _ in range(_MAX_GATHER_STEPS):
                 queued = len(queue)
                 await asyncio.sleep(_GATHER_STEP_SECONDS)

@@ -4,9 +4,12 @@ Every time in a record, and `Draft.now_ms`, is service time. It starts as Unix t
 steadily, so no wait changes when the wall clock is stepped. Callers only ever see wall time.
 """
 
+import bisect
+import sys
+
 from schedsvc.model.base import Record
 
-_MAX_STEPS = 32
+_MAX_STEPS = 1000
 
 
 class WallTime(Record, frozen=True):
@@ -26,14 +29,17 @@ class WallTime(Record, frozen=True):
 
     def of(self, service_ms: int) -> int:
         """What the wall clock showed, or will show, at a service time."""
-        for since_ms, lead_ms in reversed(self.steps):
-            if since_ms <= service_ms:
-                return service_ms + lead_ms
-        return service_ms
+        passed = bisect.bisect_right(self.steps, service_ms, key=lambda step: step[0])
+        return service_ms + (self.steps[passed - 1][1] if passed else 0)
 
     def to_service(self, wall_ms: int) -> int:
-        """The service time at which today's wall clock shows this."""
-        return wall_ms - self.lead_ms
+        """The latest service time at which the wall clock showed this, or skipped it."""
+        until_ms = sys.maxsize
+        for since_ms, lead_ms in reversed(self.steps):
+            if wall_ms - lead_ms >= since_ms:
+                return min(wall_ms - lead_ms, until_ms)
+            until_ms = since_ms
+        return min(wall_ms, until_ms)
 
     def stepped(self, service_ms: int, wall_ms: int) -> "WallTime":
         return WallTime((*self.steps, (service_ms, wall_ms - service_ms))[-_MAX_STEPS:])

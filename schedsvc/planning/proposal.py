@@ -6,7 +6,7 @@ from typing import NamedTuple
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.budget import Budget
 from schedsvc.model.plan import Unplaced
-from schedsvc.planning.work import Failure
+from schedsvc.planning.work import Failure, Work
 
 SEARCH_UNITS = 40_000
 """What one workload may spend on searches, apart from its tasks' allowances."""
@@ -23,6 +23,8 @@ class Decision(NamedTuple):
     placed: Sequence[Allocation]
     evicted: Sequence[Allocation] = ()
     unplaced: Sequence[Unplaced] = ()
+    work: Work | None = None
+    """What its minimum was placed for."""
 
 
 class Proposal:

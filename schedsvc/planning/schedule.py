@@ -41,7 +41,9 @@ def schedule(
         work, step = work_of(draft.cluster, spec, manager), Outcome()
         budget = proposal.budget_for(len(spec.tasks))
         yield from place_work(draft, rules, work, step, rights, budget)
-        proposal.decisions.append(Decision(spec.name, step.placed, step.evicted, step.unplaced))
+        proposal.decisions.append(
+            Decision(spec.name, step.placed, step.evicted, step.unplaced, work)
+        )
         outcome.add(step)
     return outcome
 

@@ -34,6 +34,7 @@ class Method:
     full_name: str
     function: Callable[[Any], Any]
     request_type: type[Message]
+    reply_type: type[Message]
     streams_requests: bool
     streams_replies: bool
     public: bool
@@ -61,6 +62,7 @@ def methods_of(servicer: Servicer) -> Iterator[Method]:
             full_name=f"{service}/{descriptor.name}",
             function=function,
             request_type=GetMessageClass(descriptor.input_type),
+            reply_type=GetMessageClass(descriptor.output_type),
             streams_requests=descriptor.client_streaming,
             streams_replies=descriptor.server_streaming,
             public=public,

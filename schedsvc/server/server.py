@@ -75,6 +75,7 @@ class Server:
         if self.settings.metrics_listen:
             scheduler = next(each for each in servicers if isinstance(each, SchedulerServicer))
             self._start_metrics(self.settings.metrics_listen, scheduler.cycles)
+        self.transport.wall_time = lambda: self.engine.durable.wall_time
         await self.transport.start(servicers)
         log.info("listening", address=str(self.transport.address), store=store.name)
         await self.engine.start()

@@ -1,12 +1,13 @@
 """The gRPC side of a server: its ports, credentials and handlers. It knows no engine."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 
 import grpc
 import structlog
 
+from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 from schedsvc.server.address import Address, listen
 from schedsvc.server.admission import Admission
 from schedsvc.server.auth import Authenticator
@@ -17,6 +18,7 @@ from schedsvc.server.settings import MAX_MESSAGE_BYTES, Settings
 from schedsvc.server.standard import Health, Reflection
 from schedsvc.server.tls import Tls
 from schedsvc.server.tracing import installed_tracer
+from schedsvc.server.wall_times import showing_wall_time
 
 log = structlog.get_logger()
 
@@ -60,6 +62,8 @@ class Transport:
             )
         self.health = Health()
         self.admission = Admission(settings)
+        self.wall_time: Callable[[], WallTime] = lambda: NEVER_STEPPED
+        """Set it before `start`."""
         self.calls = Calls(
             self.admission,
             self._authenticator,
@@ -126,7 +130,7 @@ class Transport:
 
     def _add(self, server: grpc.aio.Server, servicer: Servicer) -> None:
         service = servicer.service.full_name
-        methods = list(methods_of(servicer))
+        methods = [showing_wall_time(each, self.wall_time) for each in methods_of(servicer)]
         # gRPC keeps a line of waiting calls for each registered method, and one for all the others.
         # Each line costs every call a little, so only urgent methods get their own.
         urgent = {m.name: self.calls.handler(m) for m in methods if m.urgent}

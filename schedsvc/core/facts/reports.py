@@ -139,7 +139,7 @@ def _as_assigned(
             fact.workload or (pending.workload if pending else ""),
             fact.terms,
             manager,
-            draft.now_ms if report.start_ms is None else report.start_ms,
+            _start_ms(draft, report),
             devices_guessed=guessed,
         )
     if guessed and (fact.node, grants) == (known.node, known.devices):
@@ -156,6 +156,11 @@ def _as_assigned(
         workload=fact.workload or known.workload,
         terms=known.terms if fact.terms == DEFAULT_TERMS else fact.terms,
     )
+
+
+def _start_ms(draft: Draft, report: Report) -> int:
+    wall_ms = report.start_ms
+    return draft.now_ms if wall_ms is None else draft.cluster.wall_time.to_service(wall_ms)
 
 
 def _grants(draft: Draft, fact: Assignment, known: Allocation | None) -> tuple[DeviceGrant, ...]:

@@ -153,7 +153,9 @@ class SchedulingPass:
             if failure := (yield from attempt.place_minimum(self._rights if in_full else None)):
                 yield from self._review_hold(work, failure)
                 return failure.or_retry_at(ready_ms)
-            self._proposal.decisions.append(Decision(name, attempt.placed[:], attempt.evicted[:]))
+            self._proposal.decisions.append(
+                Decision(name, attempt.placed[:], attempt.evicted[:], work=work)
+            )
             if hold := draft.cluster.holds.get(name):
                 draft.remove(hold)
         if attempt.extras:

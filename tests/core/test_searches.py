@@ -1,0 +1,220 @@
+"""Planners work on forks: no write waits for a search, and a stale plan does no harm."""
+
+import pytest
+
+from schedsvc.core import node_manager
+from schedsvc.core.controller import Controller
+from schedsvc.core.controllers.jobs import Jobs
+from schedsvc.core.core import Core, RunawayError
+from schedsvc.core.options import EngineOptions
+from schedsvc.core.plan_queue import Ticket
+from schedsvc.core.write import Write
+from schedsvc.model.allocation import Event, State
+from schedsvc.model.base import DEFAULT, finish
+from schedsvc.model.bookkeeping import Watermark
+from schedsvc.model.job import GroupSpec, JobSpec, Template
+from schedsvc.model.task import Shape, Terms
+from schedsvc.planning.jobs import commands
+from schedsvc.planning.jobs.reconcile import Reconciler
+from schedsvc.planning.proposal import Proposal
+from schedsvc.planning.workloads import cancel
+from schedsvc.state.cluster import Cluster
+from schedsvc_client import node
+from tests.planning.support import World, gang, lone, names, several
+
+
+class PausingWorld(World):
+    """A planner leaves the writer at its first pause, and its search waits for `resume`."""
+
+    def take_turns(self):
+        """Carries out the writes that may go now. Each is slow, as the clock sees it."""
+        while self.core.queue.has_ready:
+            for _ in self.core.write_next():
+                self.clock.advance(20)
+
+    def start(self, write):
+        ticket = Ticket(write)
+        self.core.submit(ticket)
+        self.take_turns()
+        return ticket
+
+    def start_pass(self):
+        self.core.wake()
+        self.take_turns()
+        assert self.core.searches
+
+    def write(self, act):
+        if not self.core.searches:
+            return super().write(act)
+        ticket = self.start(Write(act))
+        assert ticket.error is None
+        return ticket.result
+
+    def overtake(self, work):
+        """Places work in the writer, while the search has yet to commit."""
+        self.core.search_next()
+        ticket = Ticket(self.scheduling(work))
+        self.core.submit(ticket)
+        while ticket.result is None and self.core.queue.has_ready:
+            finish(self.core.write_next())
+        return ticket
+
+    def resume(self):
+        self.core.work_off()
+
+
+@pytest.fixture
+def long_searches(monkeypatch):
+    """Any planning for more than one task counts as a search."""
+    is_long = property(lambda self: self.budget.units > Proposal().budget.units + 200)
+    monkeypatch.setattr(Proposal, "is_searching", is_long)
+
+
+def two_nodes(**options):
+    return PausingWorld([node("a", cpu=2), node("b", cpu=2)], **options)
+
+
+def test_an_exit_goes_past_a_long_batch_and_other_placements_wait_for_it():
+    world = two_nodes()
+    [old] = world.schedule(lone("old", cpu=1)).placed
+    batch = world.start(world.scheduling(several("t", 3, cpu=1)))
+    rival = world.start(world.scheduling(lone("rival", cpu=2)))
+    world.report([old])
+    assert (world.allocations(), batch.result, rival.result) == ([], None, None)
+    world.resume()
+    assert (names(batch.result.placed), rival.result.placed) == (["t0", "t1", "t2"], [])
+    assert {each.revision for each in batch.result.placed} == {world.cluster.revision}
+    world.audit()
+
+
+def test_a_placement_on_a_node_that_has_gone_is_made_elsewhere():
+    world = two_nodes()
+    batch = world.start(world.scheduling(several("t", 3, cpu=1)))
+    world.write(lambda draft: node_manager.remove_all(draft, ["a"], DEFAULT))
+    world.resume()
+    assert [each.node for each in batch.result.placed] == ["b", "b"]
+    assert [each.reason.code for each in batch.result.unplaced] == ["insufficient_resource"]
+    world.audit()
+
+
+@pytest.mark.usefixtures("long_searches")
+def test_a_search_that_is_overtaken_gives_no_room_twice():
+    world = two_nodes()
+    search = world.start(world.scheduling(gang("g", 4, {"cpu": 1})))
+    assert names(world.overtake(lone("quick", cpu=1)).result.placed) == ["quick"]
+    world.resume()
+    assert (search.result.placed, len(search.result.unplaced)) == ([], 4)
+    assert names(world.allocations()) == ["quick"]
+
+
+@pytest.mark.usefixtures("long_searches")
+def test_a_search_that_is_overtaken_twice_gets_the_right_of_way():
+    world = PausingWorld([node(f"n{index}", cpu=2) for index in range(8)])
+    world.enqueue(gang("g", 2, {"cpu": 2}))
+    overtook = []
+    while not world.cluster.members.get("g"):
+        world.start_pass()
+        overtook.append(world.overtake(lone(f"quick{len(overtook)}", cpu=2)).result is not None)
+        world.resume()
+    assert overtook == [True, True, False]
+    world.audit()
+
+
+def test_a_workload_that_is_cancelled_during_its_pass_is_not_placed():
+    world = two_nodes()
+    world.enqueue([gang("g", 2, {"cpu": 2}), lone("next", cpu=2)])
+    world.start_pass()
+    world.write(lambda draft: cancel(draft, DEFAULT, ["g"]))
+    world.resume()
+    world.settle()
+    assert names(world.allocations()) == ["next"]
+
+
+def test_room_that_is_freed_during_a_pass_is_not_missed():
+    world = PausingWorld([node("a", cpu=2)])
+    running = world.schedule(lone("old", cpu=2)).placed
+    world.enqueue(several("t", 2, cpu=1))
+    world.start_pass()
+    world.report(running)
+    world.resume()
+    world.settle()
+    assert names(world.allocations()) == ["t0", "t1"]
+
+
+def test_reasons_are_recorded_by_a_pass_that_was_overtaken():
+    world = two_nodes()
+    world.enqueue(lone("big", cpu=3))
+    world.start_pass()
+    world.write(lambda draft: node_manager.set_flag(draft, ["a"], DEFAULT, cordoned=True))
+    world.resume()
+    assert world.cluster.workloads["big"].reason.code == "insufficient_resource"
+
+
+def test_nobody_is_evicted_for_room_that_came_free_during_the_search():
+    world = two_nodes()
+    kept, leaving = world.schedule([lone("kept", cpu=2), lone("leaving", priority=1, cpu=2)]).placed
+    world.report([kept, leaving], Event.RUNNING)
+    search = world.start(world.scheduling(lone("urgent", priority=9, cpu=2), preempt=True))
+    world.report([leaving])
+    world.resume()
+    assert search.result.evicted == []
+    assert names(world.allocations(State.RUNNING, State.ASSIGNED)) == ["kept", "urgent"]
+
+
+def put_job(world, name, cpu, priority=0):
+    template = Template(Shape(resources=(("cpu", cpu),)), terms=Terms(priority=priority))
+    spec = JobSpec(DEFAULT, name, (GroupSpec("app", 1, template),))
+    world.write(lambda draft: commands.put(draft, spec, DEFAULT))
+
+
+def test_a_replacement_that_must_preempt_searches_outside_its_jobs_pass():
+    world = World([node("a", cpu=2)])
+    put_job(world, "web", 1000, priority=5)
+    world.settle()
+    world.schedule(lone("victim", cpu=1))
+    world.report(world.allocations(), Event.RUNNING)
+    put_job(world, "web", 2000, priority=5)
+    world.run(Jobs)
+    assert not world.cluster.stopping
+    world.settle()
+    assert names(world.allocations(State.STOPPING)) == ["victim", "web.app[0]"]
+    assert names(world.allocations(State.WAITING)) == ["web.app[0]"]
+
+
+def test_a_job_that_raises_holds_up_no_other(monkeypatch):
+    faults, reconcile = [], Reconciler.reconcile
+    world = World([node("a", cpu=2)], on_fault=lambda culprit, _: faults.append(culprit))
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Reconciler,
+            "reconcile",
+            lambda self, job, patient: 1 / 0 if "bad" in job.key else reconcile(self, job, patient),
+        )
+        put_job(world, "bad", 1000)
+        put_job(world, "good", 1000)
+        world.settle()
+    assert (faults, names(world.allocations())) == (["job default/bad"], ["good.app[0]"])
+    world.advance(60_000)
+    assert len(world.allocations()) == 2
+
+
+class Echo(Controller):
+    def react(self, draft, changes):
+        draft.put(Watermark("echo", len(draft.changes)))
+        yield
+
+
+def test_reactions_that_never_end_fail_their_write():
+    core = Core(Cluster(), [Echo()], EngineOptions())
+    with pytest.raises(RunawayError):
+        core.commit(Write(lambda draft: Echo().react(draft, ())))
+    assert core.head.revision == 0
+
+
+def test_a_controller_that_keeps_failing_is_tried_less_and_less_often(monkeypatch):
+    times = []
+    world = World(on_fault=lambda *_: times.append(world.now_ms))
+    monkeypatch.setattr(Jobs, "run", lambda *_: 1 / 0)
+    put_job(world, "web", 1000)
+    world.advance(7000)
+    assert [time_ms - times[0] for time_ms in times] == [0, 1000, 3000, 7000]
