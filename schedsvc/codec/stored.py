@@ -1,33 +1,62 @@
 """What goes into the store, and the digests of requests.
 
-Records are MessagePack maps under their class and field names, without fields that have their
-default. So a record written before a field was added reads back with that field's default.
+A log record or a snapshot chunk is one byte, its format, and then MessagePack. It holds runs of
+edits. An edit is a map under its class and field names, without the fields that have their
+default. So one that was written before a field was added reads back with that field's default.
+
+Format 2 stores once the values that many records share and that can be large: shapes, payloads
+and reasons. In an edit such a value is left blank, and the run lists the keys of its blanks in
+order. The value itself comes with the first record or chunk that needs it. Later ones rely on
+that, up to one that is marked as `fresh`. Format 1 has every value in place, and is only read.
 """
 
 import functools
 import hashlib
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import msgspec
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 from schedsvc.model.allocation import Allocation
+from schedsvc.model.base import Labels
 from schedsvc.model.change import Edit, Removal
-from schedsvc.model.job import Job, JobVersion
+from schedsvc.model.job import Job, JobSpec, JobVersion, Template
 from schedsvc.model.node import Node
-from schedsvc.model.task import intern_shape
-from schedsvc.model.workload import PendingTask
+from schedsvc.model.rejection import Summary
+from schedsvc.model.task import DEFAULT_TERMS, Shape, intern_shape
+from schedsvc.model.workload import PendingTask, Workload
 from schedsvc.state.cluster import LEDGERS
 
-_VERSION = b"\x01"
+_FORMAT_1, _FORMAT_2 = b"\x01", b"\x02"
+_EDITS_PER_RUN = 500
+_BYTES_PER_RUN = 2**20
+_LARGE_SHAPE_BYTES = 4096
 
-_encoder = msgspec.msgpack.Encoder()
+_Key: TypeAlias = bytes
+"""The digest of a shared value's bytes."""
+_Swap: TypeAlias = Callable[[Any], Any]
+
+
+class _Frame(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    """A log record or a snapshot chunk."""
+
+    fresh: bool
+    """Neither it nor any after it needs a value that came before it."""
+    values: dict[_Key, bytes]
+    runs: list[tuple[int, msgspec.Raw]]
+    """Each with its revision."""
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.decode
 _edit_type: Any = functools.reduce(operator.or_, LEDGERS, Removal)
-_edits = msgspec.msgpack.Decoder(list[_edit_type])
-_parts = msgspec.msgpack.Decoder(list[tuple[int, msgspec.Raw]])
+_frames = msgspec.msgpack.Decoder(_Frame)
+_runs = msgspec.msgpack.Decoder(tuple[list[_Key], list[_edit_type]])
+_edits_of_format_1 = msgspec.msgpack.Decoder(list[_edit_type])
 
 
 class UnreadableError(Exception):
@@ -36,54 +65,230 @@ class UnreadableError(Exception):
 
 def digest(values: object) -> bytes:
     """Equal for equal model values, however their protobuf messages were serialized."""
-    return hashlib.sha256(_encoder.encode(values)).digest()[:16]
+    return _key_of(_encode(values))
 
 
-def encode_edits(edits: Sequence[Edit]) -> bytes:
-    return _encoder.encode(edits)
+def _key_of(data: bytes) -> _Key:
+    return hashlib.sha256(data).digest()[:16]
 
 
-def pack(parts: Iterable[tuple[int, bytes]]) -> bytes:
-    """A log record or snapshot chunk: runs of encoded edits, each with its revision."""
-    return _VERSION + _encoder.encode([(number, msgspec.Raw(edits)) for number, edits in parts])
+def _swap_in_task(holder: Allocation | PendingTask, swap: _Swap) -> Edit:
+    task, replica = holder.task, holder.task.replica
+    if replica is not None:
+        replica = replace(replica, payload=swap(replica.payload))
+    return replace(holder, task=replace(task, shape=swap(task.shape), replica=replica))
 
 
-def unpack(data: bytes) -> Iterator[tuple[int, list[Edit]]]:
-    if data[:1] != _VERSION:
-        raise UnreadableError(f"a record has the unknown version {data[:1].hex()}")
-    try:
-        for revision, raw in _parts.decode(memoryview(data)[1:]):
-            edits = _edits.decode(raw)
-            for edit in edits:
-                _share_parts(edit)
-            yield revision, edits
-    except msgspec.DecodeError as error:
-        raise UnreadableError(f"a record does not decode: {error}") from None
+def _swap_in_template(template: Template, swap: _Swap) -> Template:
+    return replace(template, shape=swap(template.shape), payload=swap(template.payload))
+
+
+def _swap_in_spec(spec: JobSpec, swap: _Swap) -> JobSpec:
+    groups = [
+        replace(each, template=_swap_in_template(each.template, swap)) for each in spec.groups
+    ]
+    return replace(spec, groups=tuple(groups))
+
+
+def _swap_in_job(job: Job, swap: _Swap) -> Edit:
+    rollouts = []
+    for rollout in job.rollouts:
+        if old := rollout.fallback:
+            old = replace(old, template=_swap_in_template(old.template, swap))
+        rollouts.append(replace(rollout, fallback=old))
+    return replace(job, spec=_swap_in_spec(job.spec, swap), rollouts=tuple(rollouts))
+
+
+def _swap_in_version(version: JobVersion, swap: _Swap) -> Edit:
+    return replace(version, spec=_swap_in_spec(version.spec, swap))
+
+
+def _swap_in_workload(workload: Workload, swap: _Swap) -> Edit:
+    return workload if workload.reason is None else replace(workload, reason=swap(workload.reason))
+
+
+SHARING: dict[type, Callable[[Any, _Swap], Edit]] = {
+    Allocation: _swap_in_task,
+    PendingTask: _swap_in_task,
+    Job: _swap_in_job,
+    JobVersion: _swap_in_version,
+    Workload: _swap_in_workload,
+}
+"""Each copies a record with `swap(value)` for every shared value, in an order that is stored."""
+
+_BLANKS: dict[type, object] = {Shape: Shape(), tuple: (), Summary: Summary()}
+
+
+class Run(NamedTuple):
+    """Some encoded edits, and the shared values that they need."""
+
+    data: bytes
+    values: dict[_Key, bytes]
+
+
+def encode_runs(edits: Iterable[Edit]) -> Iterator[Run]:
+    """Each run is quick to make, and passes a megabyte only by its last edit."""
+    builder = _RunBuilder()
+    for edit in edits:
+        if builder.add(edit):
+            yield builder.run()
+            builder = _RunBuilder()
+    if builder.edits:
+        yield builder.run()
+
+
+_large_shapes: WeakKeyDictionary[Shape, tuple[_Key, bytes]] = WeakKeyDictionary()
+"""Spares every commit that touches one of these from encoding it again."""
+
+
+def _keyed(value: object) -> tuple[_Key, bytes]:
+    if type(value) is Shape and (known := _large_shapes.get(value)):
+        return known
+    data = _encode(value)
+    keyed = _key_of(data), data
+    if type(value) is Shape and len(data) > _LARGE_SHAPE_BYTES:
+        _large_shapes[value] = keyed
+    return keyed
+
+
+class _RunBuilder:
+    """Gathers the edits of one run."""
+
+    def __init__(self) -> None:
+        self.edits: list[msgspec.Raw] = []
+        self._blanks: list[_Key] = []
+        self._values: dict[_Key, bytes] = {}
+        self._met: dict[int, tuple[_Key, object]] = {}
+        """By identity. It holds each value, so that no other can take its id."""
+        self._size = 0
+
+    def add(self, edit: Edit) -> bool:
+        """Says whether the run is full."""
+        swap_in = SHARING.get(type(edit))
+        data = _encode(swap_in(edit, self._take_out) if swap_in else edit)
+        self.edits.append(msgspec.Raw(data))
+        self._size += len(data)
+        return self._size >= _BYTES_PER_RUN or len(self.edits) == _EDITS_PER_RUN
+
+    def _take_out(self, value: object) -> object:
+        if (met := self._met.get(id(value))) is None:
+            key, data = _keyed(value)
+            met = self._met[id(value)] = key, value
+            self._values[key] = data
+            self._size += len(data)
+        self._blanks.append(met[0])
+        return _BLANKS[type(value)]
+
+    def run(self) -> Run:
+        return Run(_encode((self._blanks, self.edits)), self._values)
+
+
+class Packer:
+    """Packs or unpacks the log's records, or a snapshot's chunks, one after the other.
+
+    It holds the shared values since the last fresh one, so it is never larger than those bytes.
+    """
+
+    def __init__(self) -> None:
+        self.met_format_1 = False
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Whoever reads the next one that is packed will need none before it."""
+        self._values: dict[_Key, bytes] = {}
+        self._shapes: WeakValueDictionary[_Key, Shape] = WeakValueDictionary()
+
+    def unstored_bytes(self, run: Run) -> int:
+        """The most that a run can add to the next one that is packed."""
+        new = [data for key, data in run.values.items() if key not in self._values]
+        return len(run.data) + sum(map(len, new))
+
+    def pack(self, runs: Iterable[tuple[int, Run]]) -> bytes:
+        """Each run comes with its revision."""
+        frame = _Frame(not self._values, {}, [])
+        for revision, run in runs:
+            frame.runs.append((revision, msgspec.Raw(run.data)))
+            for key, data in run.values.items():
+                if key not in self._values:
+                    self._values[key] = frame.values[key] = data
+        return _FORMAT_2 + _encode(frame)
+
+    def unpack(self, data: bytes) -> Iterator[tuple[int, list[Edit]]]:
+        """The edits of each run, with their revision."""
+        version, body = data[:1], memoryview(data)[1:]
+        if version not in (_FORMAT_1, _FORMAT_2):
+            raise UnreadableError(f"a record has the unknown version {version.hex()}")
+        self.met_format_1 |= version == _FORMAT_1
+        try:
+            runs = self._unpack(body) if version == _FORMAT_2 else _unpack_format_1(body)
+            for revision, edits in runs:
+                for edit in edits:
+                    _save_memory(edit)
+                yield revision, edits
+        except msgspec.DecodeError as error:
+            raise UnreadableError(f"a record does not decode: {error}") from None
+
+    def _unpack(self, body: memoryview) -> Iterator[tuple[int, list[Edit]]]:
+        frame = _frames.decode(body)
+        if frame.fresh:
+            self.start_afresh()
+        self._values |= frame.values
+        for revision, raw in frame.runs:
+            yield revision, self._filled(*_runs.decode(raw))
+
+    def _filled(self, blanks: list[_Key], edits: list[Edit]) -> list[Edit]:
+        keys = iter(blanks)
+        met: dict[tuple[type, _Key], object] = {}
+
+        def put_back(blank: object) -> object:
+            wanted = type(blank), next(keys, b"")
+            if (value := met.get(wanted)) is None:
+                value = met[wanted] = self._value(*wanted)
+            return value
+
+        edits = _swapped(edits, put_back)
+        if next(keys, None):
+            raise UnreadableError("a record shares a value that this release does not know")
+        return edits
+
+    def _value(self, kind: type, key: _Key) -> object:
+        if (data := self._values.get(key)) is None:
+            raise UnreadableError("a record needs a shared value that was never stored")
+        if kind is Shape:
+            shape = self._shapes.get(key) or intern_shape(_decode(data, type=Shape))
+            return self._shapes.setdefault(key, shape)
+        return _decode(data, type=Summary) if kind is Summary else _one(_decode(data, type=Labels))
+
+
+def _swapped(edits: list[Edit], swap: _Swap) -> list[Edit]:
+    return [swap_in(edit, swap) if (swap_in := SHARING.get(type(edit))) else edit for edit in edits]
+
+
+def _unpack_format_1(body: memoryview) -> Iterator[tuple[int, list[Edit]]]:
+    @functools.cache
+    def one_object(value: object) -> object:
+        return intern_shape(value) if isinstance(value, Shape) else _one(value)
+
+    for revision, raw in _decode(body, type=list[tuple[int, msgspec.Raw]]):
+        yield revision, _swapped(_edits_of_format_1.decode(raw), one_object)
 
 
 @functools.lru_cache(maxsize=4096)
-def _shared(value: object) -> object:
+def _one(value: object) -> object:
+    """The first of some equal values."""
     return value
 
 
-_shared_shape = functools.lru_cache(maxsize=256)(intern_shape)
-
-
-def _share_parts(edit: Edit) -> None:
+def _save_memory(edit: Edit) -> None:
     """Equal parts become one object, as they were before they were stored. Nobody else has seen
     the record yet, so this is still its construction."""
-    if isinstance(edit, (Allocation, PendingTask)):
-        force_setattr(edit.task, "shape", _shared_shape(edit.task.shape))
-        if replica := edit.task.replica:
-            force_setattr(replica, "payload", _shared(replica.payload))
-    elif isinstance(edit, (Job, JobVersion)):
-        for group in edit.spec.groups:
-            force_setattr(group.template, "shape", intern_shape(group.template.shape))
-    if isinstance(edit, Allocation):
+    if type(edit) is Allocation:
         force_setattr(edit, "node", sys.intern(edit.node))
-        force_setattr(edit, "terms", _shared(edit.terms))
-        force_setattr(edit, "devices", _shared(edit.devices))
-    elif isinstance(edit, Node):
-        force_setattr(edit, "resources", _shared(edit.resources))
-        force_setattr(edit, "labels", tuple(map(_shared, edit.labels)))
-        force_setattr(edit, "device_lists", _shared(edit.device_lists))
+        if edit.terms is not DEFAULT_TERMS:
+            force_setattr(edit, "terms", _one(edit.terms))
+        if edit.devices:
+            force_setattr(edit, "devices", _one(edit.devices))
+    elif type(edit) is Node:
+        force_setattr(edit, "resources", _one(edit.resources))
+        force_setattr(edit, "labels", tuple(map(_one, edit.labels)))
+        force_setattr(edit, "device_lists", _one(edit.device_lists))

@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from itertools import islice
 from typing import NamedTuple
 
 import structlog
@@ -15,39 +14,37 @@ from schedsvc.codec import stored
 from schedsvc.core.options import EngineOptions
 from schedsvc.engine.feed import Feed
 from schedsvc.engine.pacing import drive
+from schedsvc.engine.replay import BareLedger, apply_format_1
+from schedsvc.model import limits
 from schedsvc.model.base import Steps
-from schedsvc.model.change import Change, edit_of
+from schedsvc.model.change import Change, Edit, edit_of
+from schedsvc.model.errors import TooLargeError
 from schedsvc.state.cluster import Cluster
-from schedsvc.store import Chunk, Position, Record, Store, StoreError, StoreRefusedError
+from schedsvc.store import Chunk, Item, Position, Record, Store, StoreError, StoreRefusedError
 
 log = structlog.get_logger()
 
-_EDITS_PER_PART = 500
 _CHUNK_BYTES = 2**20
 
 
 class Commit(NamedTuple):
+    """One revision, encoded and ready to be stored."""
+
     cluster: Cluster
     changes: Sequence[Change]
-    parts: list[tuple[int, bytes]]
+    runs: list[stored.Run]
 
 
 def encode_commit(cluster: Cluster, changes: Sequence[Change]) -> Steps[Commit]:
-    parts = []
-    for start in range(0, len(changes), _EDITS_PER_PART):
-        edits = [edit_of(change) for change in changes[start : start + _EDITS_PER_PART]]
-        parts.append((cluster.revision, stored.encode_edits(edits)))
+    """Raises if the commit cannot be stored, so that it is refused before it takes effect."""
+    runs, size = [], 0
+    for run in stored.encode_runs(map(edit_of, changes)):
+        runs.append(run)
+        size += len(run.data)
+        if size > limits.MAX_COMMIT_BYTES:
+            raise TooLargeError("the records that this write changes", limits.MAX_COMMIT_BYTES)
         yield
-    return Commit(cluster, changes, parts)
-
-
-def _replay(cluster: Cluster, data: bytes) -> Steps[dict[int, list[Change]]]:
-    """Applies stored edits, and returns the changes by revision."""
-    commits: dict[int, list[Change]] = {}
-    for revision, edits in stored.unpack(data):
-        commits.setdefault(revision, []).extend(map(cluster.apply, edits))
-        yield
-    return commits
+    return Commit(cluster, changes, runs)
 
 
 @contextmanager
@@ -62,12 +59,15 @@ def _long_lived_objects() -> Iterator[None]:
 
 
 class Journal:
+    """Keeps `durable` equal to what the store holds, on a leader and on a standby."""
+
     def __init__(self, store: Store, options: EngineOptions) -> None:
         self._store, self._options = store, options
         self.durable = Cluster()
         self.feed = Feed(options.max_watch_events)
         self.on_commit: list[Callable[[float], None]] = []
         """Each is told the seconds that a group commit took."""
+        self._packer = stored.Packer()
         self._waiting: list[Commit] = []
         self._callbacks: deque[tuple[int, Callable[[], None]]] = deque()
         self._work = asyncio.Event()
@@ -76,8 +76,8 @@ class Journal:
     async def recover(self) -> None:
         """Make memory match the store, reading only what is new if the log reaches back that far.
 
-        What was waiting to be committed is forgotten. If this fails midway, `durable` and the feed
-        still agree, and the next call goes on from there.
+        What was waiting to be committed is forgotten. If this fails midway, the next call goes on
+        from `durable`.
         """
         self._waiting.clear()
         self._callbacks.clear()
@@ -95,34 +95,56 @@ class Journal:
             ) from None
 
     async def _load(self, after: Position | None) -> None:
-        cluster = self.durable
         async with aclosing(self._store.load(after)) as items:
             async for item in items:
                 match item:
                     case Position():
-                        self._forget(item.revision)
-                        cluster = Cluster(item.epoch, item.revision)
-                    case Chunk():
-                        await drive(_replay(cluster, item.data))
-                        self._snapshot_bytes += len(item.data)
+                        await self._load_anew(item, items)
                     case Record():
-                        cluster = cluster.fork()
-                        commits = await drive(_replay(cluster, item.data))
+                        cluster = self.durable.fork()
+                        commits = await drive(self._replay(item.data, self._applier(cluster)))
                         cluster.revision = item.last
-                        self._advance(cluster, commits.items(), len(item.data))
+                        self.durable = cluster
+                        self._logged(commits.items(), item.data)
+
+    async def _load_anew(self, start: Position, items: AsyncIterator[Item]) -> None:
+        self._forget(start.revision)
+        ledger, cluster = BareLedger(), Cluster(start.epoch, start.revision)
+        async for item in items:
+            match item:
+                case Chunk():
+                    await drive(self._replay(item.data, ledger.apply))
+                    self._snapshot_bytes += len(item.data)
+                case Record():
+                    commits = await drive(self._replay(item.data, ledger.apply))
+                    cluster.revision = item.last
+                    self._logged(commits.items(), item.data)
+        await drive(ledger.fill(self._applier(cluster)))
         self.durable = cluster
+
+    def _replay(
+        self, data: bytes, apply: Callable[[Edit], Change]
+    ) -> Steps[dict[int, list[Change]]]:
+        """Applies stored edits, and returns the changes by revision."""
+        commits: dict[int, list[Change]] = {}
+        for revision, edits in self._packer.unpack(data):
+            commits.setdefault(revision, []).extend(map(apply, edits))
+            yield
+        return commits
+
+    def _applier(self, cluster: Cluster) -> Callable[[Edit], Change]:
+        packer = self._packer
+        return lambda e: apply_format_1(cluster, e) if packer.met_format_1 else cluster.apply(e)
 
     def _forget(self, revision: int) -> None:
         self.durable = Cluster()
         self.feed.restart(revision)
+        self._packer = stored.Packer()
         self._log_bytes = self._snapshot_bytes = 0
         gc.unfreeze()  # Or the state that was loaded first could never be collected.
 
-    def _advance(
-        self, cluster: Cluster, commits: Iterable[tuple[int, Sequence[Change]]], size: int
-    ) -> None:
-        self.durable = cluster
-        self._log_bytes += size
+    def _logged(self, commits: Iterable[tuple[int, Sequence[Change]]], data: bytes) -> None:
+        self._log_bytes += len(data)
         for revision, changes in commits:
             self.feed.add(revision, changes)
 
@@ -140,26 +162,33 @@ class Journal:
     async def run(self) -> None:
         """Commit until the store fails. All that arrives during one commit goes into the next."""
         snapshot: asyncio.Task[None] | None = None
+        # The last leader's final act may have been a snapshot, where a later load will begin.
+        self._packer.start_afresh()
         async with asyncio.TaskGroup() as tasks:
             while True:
+                if self._is_snapshot_due() and (snapshot is None or snapshot.done()):
+                    self._log_bytes, self._packer = 0, stored.Packer()
+                    snapshot = tasks.create_task(self._snapshot(self.durable))
                 await self._work.wait()
                 self._work.clear()
                 if self._waiting:
                     await self._commit()
-                due = max(self._options.snapshot_min_log_bytes, self._snapshot_bytes)
-                if self._log_bytes > due and (snapshot is None or snapshot.done()):
-                    self._log_bytes = 0
-                    snapshot = tasks.create_task(self._snapshot(self.durable))
+
+    def _is_snapshot_due(self) -> bool:
+        """A snapshot is also what rewrites a store of format 1."""
+        most = max(self._options.snapshot_min_log_bytes, self._snapshot_bytes)
+        return self._log_bytes > most or self._packer.met_format_1
 
     async def _commit(self) -> None:
         commits, self._waiting = self._waiting, []
-        data = stored.pack(part for commit in commits for part in commit.parts)
+        data = self._packer.pack((c.cluster.revision, run) for c in commits for run in c.runs)
         last = commits[-1].cluster
         start = time.perf_counter()
         await self._store.append(Record(commits[0].cluster.revision, last.revision, data))
         for listener in self.on_commit:
             listener(time.perf_counter() - start)
-        self._advance(last, ((each.cluster.revision, each.changes) for each in commits), len(data))
+        self.durable = last
+        self._logged(((each.cluster.revision, each.changes) for each in commits), data)
         self.feed.wake()
         while self._callbacks and self._callbacks[0][0] <= last.revision:
             self._callbacks.popleft()[1]()
@@ -175,14 +204,19 @@ class Journal:
             log.info("snapshot written", revision=cluster.revision, bytes=self._snapshot_bytes)
 
     async def _chunks(self, cluster: Cluster) -> AsyncIterator[bytes]:
-        records = cluster.records()
-        parts: list[tuple[int, bytes]] = []
-        while run := list(islice(records, _EDITS_PER_PART)):
-            parts.append((cluster.revision, stored.encode_edits(run)))
-            self._snapshot_bytes += len(parts[-1][1])
-            if sum(len(data) for _, data in parts) >= _CHUNK_BYTES:
-                yield stored.pack(parts)
-                parts = []
+        runs: list[tuple[int, stored.Run]] = []
+        packer, size = stored.Packer(), 0
+        for run in stored.encode_runs(cluster.records()):
+            if size >= _CHUNK_BYTES:
+                yield self._chunk(packer, runs)
+                runs, size = [], 0
+            runs.append((cluster.revision, run))
+            size += packer.unstored_bytes(run)
             await asyncio.sleep(0)
-        if parts:
-            yield stored.pack(parts)
+        if runs:
+            yield self._chunk(packer, runs)
+
+    def _chunk(self, packer: stored.Packer, runs: list[tuple[int, stored.Run]]) -> bytes:
+        data = packer.pack(runs)
+        self._snapshot_bytes += len(data)
+        return data

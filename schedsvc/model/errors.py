@@ -44,6 +44,16 @@ class OverloadedError(ServiceError):
         self.retry_after_ms = retry_after_ms
 
 
+class TooLargeError(ServiceError):
+    """A commit or a reply would pass its limit in bytes. A smaller call can succeed."""
+
+    def __init__(self, what: str, limit: int) -> None:
+        super().__init__(
+            f"{what} would take more than {limit >> 20} MiB, so nothing was changed: "
+            "split the request, or ask for less"
+        )
+
+
 class UnavailableError(ServiceError):
     """This server is not serving. A write's outcome is unknown until it is retried."""
 

@@ -14,6 +14,9 @@ MAX_TEXT_LENGTH = 4096
 MAX_BATCH = 100_000
 """Nodes, tasks, operations or reports in one message."""
 
+MAX_COMMIT_BYTES = 2**30
+"""Of the records that one write changes, as they are stored, without the values that they share."""
+
 MAX_SYNC_RECORDS = 2_000_000
 MAX_LABELS = 1024
 MAX_RESOURCES = 256

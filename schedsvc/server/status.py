@@ -22,6 +22,7 @@ _CODES: dict[type, StatusCode] = {
     errors.PermissionDeniedError: StatusCode.PERMISSION_DENIED,
     errors.OutOfRangeError: StatusCode.OUT_OF_RANGE,
     errors.OverloadedError: StatusCode.RESOURCE_EXHAUSTED,
+    errors.TooLargeError: StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: StatusCode.UNAVAILABLE,
     UnauthenticatedError: StatusCode.UNAUTHENTICATED,
     ExpiredError: StatusCode.DEADLINE_EXCEEDED,

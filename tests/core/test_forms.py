@@ -132,8 +132,8 @@ def test_a_shape_survives_the_wire_and_the_store():
         shape = dice.shape()
         assert read_shape(TaskSpec.FromString(shape_bytes(shape))) == shape
         record = Allocation("a", Task("t", shape), "n", State.RUNNING)
-        data = stored.pack([(7, stored.encode_edits([record]))])
-        assert list(stored.unpack(data)) == [(7, [record])]
+        data = stored.Packer().pack((7, run) for run in stored.encode_runs([record]))
+        assert list(stored.Packer().unpack(data)) == [(7, [record])]
 
 
 def test_the_audit_finds_a_wrong_total_index_or_column():

@@ -47,7 +47,7 @@ def cost_of_one_health_report(count, monkeypatch):
         changes = world.run(JobsController)
         world.settle()
     assert len(world.cluster.stopping) == 2
-    return len(surveyed), len(stored.encode_edits([edit_of(change) for change in changes]))
+    return len(surveyed), sum(len(run.data) for run in stored.encode_runs(map(edit_of, changes)))
 
 
 def test_a_health_report_costs_the_same_in_a_job_of_any_size(monkeypatch):

@@ -39,9 +39,9 @@ class CoreWorld:
 
     def restart(self):
         """Keeps only what the store would."""
-        data = stored.pack([(0, stored.encode_edits(list(self.cluster.records())))])
+        data = stored.Packer().pack((0, run) for run in stored.encode_runs(self.cluster.records()))
         cluster = Cluster(self.cluster.epoch, self.cluster.revision)
-        for _, edits in stored.unpack(data):
+        for _, edits in stored.Packer().unpack(data):
             for edit in edits:
                 cluster.apply(edit)
         self._start(cluster)
