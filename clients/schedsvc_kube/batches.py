@@ -1,6 +1,7 @@
-"""Cuts long lists of messages into requests of a safe size."""
+"""Cuts long lists into pieces of a safe size."""
 
-from collections.abc import Callable, Iterable, Iterator
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -20,3 +21,11 @@ def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
             batch, size = [], 0
     if batch:
         yield batch
+
+
+async def taking_turns(items: Iterable[T]) -> AsyncIterator[T]:
+    """Lets other tasks run now and then, so that a long loop holds up no probe and no Lease."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % MAX_ITEMS == 0:
+            await asyncio.sleep(0)

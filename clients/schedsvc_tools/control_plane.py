@@ -251,6 +251,7 @@ def _api_server(folder: Path, etcd_port: int, api: Endpoint) -> Program:
         f"--service-account-issuer=https://{HOST}:{api.port}",
         "--service-cluster-ip-range=10.0.0.0/24",
         "--delete-collection-workers=8",
+        "--runtime-config=resource.k8s.io/v1beta1=true",
         # Both wait for controllers that may not be running.
         "--disable-admission-plugins=TaintNodesByCondition,ServiceAccount",
     ]

@@ -1,5 +1,18 @@
 # The bridge, with schedsvc as its native sidecar on a Unix socket. Set `image` to your build.
-# A StatefulSet never runs two copies at once, which would each give away the same room.
+# GKE admits a pod of a system priority class only where a quota names the class.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: critical-pods
+  namespace: schedsvc
+spec:
+  hard: {pods: "10"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-cluster-critical]}
+---
+# Of several replicas, the holder of the Lease schedules. Each has its own store, so give each the
+# same queues.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -15,6 +28,12 @@ spec:
     spec:
       serviceAccountName: schedsvc
       priorityClassName: system-cluster-critical
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: schedsvc}
       # Service links would set variables that start with SCHEDSVC_.
       enableServiceLinks: false
       securityContext:
@@ -60,6 +79,7 @@ spec:
             - kube-bridge
             - --server=unix:///run/schedsvc/schedsvc.sock
             - --health-listen=0.0.0.0:8080
+            - --lease=schedsvc/schedsvc
           ports:
             - {name: health, containerPort: 8080}
           livenessProbe:

@@ -44,7 +44,8 @@ rules:
     resources: [resourceclaims]
     verbs: [get, list, watch, patch]
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims/status]
+    # From Kubernetes 1.36, writing an allocation needs the second as well.
+    resources: [resourceclaims/status, resourceclaims/binding]
     verbs: [patch]
   # HAMi's node lock. Without HAMi, remove this rule.
   - apiGroups: [""]
@@ -58,6 +59,31 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
+  name: schedsvc
+subjects:
+  - kind: ServiceAccount
+    name: schedsvc
+    namespace: schedsvc
+---
+# Leader election.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: schedsvc
+  namespace: schedsvc
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: schedsvc
+  namespace: schedsvc
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
   name: schedsvc
 subjects:
   - kind: ServiceAccount

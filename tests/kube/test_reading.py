@@ -137,7 +137,7 @@ REFUSALS = [
     ({"Kind": "Pod"}, "kind: is required.*'Kind'"),
     (A | {"kind": "pod"}, "did you mean Pod"),
     (A | {"apiVersion": "v2"}, "Pod a: apiVersion: expected v1"),
-    (thing("resource.k8s.io/v1beta1", "ResourceClaim", "c"), "expected resource.k8s.io/v1"),
+    (thing("resource.k8s.io/v1alpha3", "ResourceClaim", "c"), "expected resource.k8s.io/v1"),
     ({"kind": "List", "items": {"a": 1}}, "items: expected a list"),
     ([A, pod("a", {"cpu": "1"})], "Pod a: differs from its namesake"),
     (pod("a/b"), "metadata.name: 'a/b' is not a valid name"),
@@ -183,9 +183,9 @@ def test_oversized_files_are_refused(tmp_path, read, monkeypatch):
 
 def test_what_cannot_be_judged_is_named(read):
     volumes = [{"name": "data", "persistentVolumeClaim": {}}, {"name": "tmp", "emptyDir": {}}]
-    (found,) = read(pod("a", volumes=volumes, workloadRef={}, runtimeClassName="kata"))
+    (found,) = read(pod("a", volumes=volumes, gravity={}, runtimeClassName="kata"))
     assert found.unjudged[:2] == [
         "volume data (persistentVolumeClaim)",
-        "unknown field spec.workloadRef",
+        "unknown field spec.gravity",
     ]
     assert found.unjudged[2].startswith("RuntimeClass kata")

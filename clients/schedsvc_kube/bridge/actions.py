@@ -86,7 +86,7 @@ class Actions:
                 current = await self._read_again(pod)
                 if current is None or current.terminating:
                     return ""
-                if "disruption budget" in refusal or not (error.transient or error.status == 409):
+                if error.by_disruption_budget or not (error.transient or error.status == 409):
                     break
             else:
                 self._reporter.event(pod, "Preempted", why or "evicted for other work")

@@ -1,34 +1,34 @@
 """Requests to the API server.
 
-kubernetes_asyncio supplies the configuration, credentials and connections. Its generated models are
-bypassed: building them costs far more than all else that the bridge does with an object.
+kubernetes_asyncio supplies the connections. Its generated models are bypassed: building them
+costs far more than all else that the bridge does with an object.
 """
 
 import asyncio
 import contextlib
-import os
-import urllib.parse
-import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import aiohttp
 import msgspec
 import structlog
 import tenacity
-import yaml
-from kubernetes_asyncio import client, config
+from kubernetes_asyncio import client
 from kubernetes_asyncio.client.rest import RESTClientObject
 
+from schedsvc_kube.bridge import metrics
+from schedsvc_kube.bridge.kubeconfig import ConfigurationError, Credentials
 from schedsvc_kube.objects import Object
+from schedsvc_kube.objects.older import V1BETA1, from_v1beta1
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Object)
 
 MAX_REQUESTS_IN_FLIGHT = 32
 REQUEST_SECONDS = 60
-_MAX_WATCHES = 16
+_ATTEMPTS = 10
+_MAX_RETRY_AFTER_SECONDS = 60
 _log = structlog.get_logger()
 
 
@@ -46,25 +46,49 @@ class ApiError(Exception):
 
     @property
     def transient(self) -> bool:
-        return self.outcome_unknown or self.status == 429
+        return self.outcome_unknown or self.status in (401, 429)
+
+    @property
+    def by_disruption_budget(self) -> bool:
+        """Such a refusal of an eviction has the status 429, but is no sign of overload."""
+        return "disruption budget" in str(self)
 
 
-class ConfigurationError(Exception):
-    """The kubeconfig cannot be used."""
+class _Connections:
+    """The pool of connections, which is replaced when the client's certificate is."""
+
+    def __init__(self) -> None:
+        self._pool: Any = None
+        self._made_for: client.Configuration | None = None
+        self._certificate = b""
+
+    async def pool(self, configuration: client.Configuration) -> Any:
+        if configuration is not self._made_for:
+            path = configuration.cert_file
+            certificate = Path(path).read_bytes() if path else b""
+            old = None
+            if self._pool is None or certificate != self._certificate:
+                # `Api` limits the requests, and each watch needs a connection to itself.
+                old, self._pool = self._pool, RESTClientObject(configuration, maxsize=0)
+            self._made_for, self._certificate = configuration, certificate
+            if old:
+                await old.close()
+        return self._pool
+
+    async def close(self) -> None:
+        await self._pool.close()
 
 
 class Api:
-    def __init__(self, configuration: client.Configuration) -> None:
-        configuration.connection_pool_maxsize = MAX_REQUESTS_IN_FLIGHT + _MAX_WATCHES
-        # Left to aiohttp, the environment's proxy is looked up for each request, in a thread.
-        configuration.trust_env = False
-        configuration.proxy = configuration.proxy or _proxy_for(configuration.host or "")
-        self._configuration = configuration
-        self._rest: Any = RESTClientObject(configuration)
+    """One cluster's API server. Get one from `connect`."""
+
+    def __init__(self, credentials: Credentials, connections: _Connections) -> None:
+        self._credentials, self._connections = credentials, connections
         self._slots = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
 
-    async def close(self) -> None:
-        await self._rest.close()
+    def unqueued(self) -> Self:
+        """The same server, for requests that must not wait in line behind binds."""
+        return type(self)(self._credentials, self._connections)
 
     @property
     def busy(self) -> bool:
@@ -84,7 +108,7 @@ class Api:
     async def read(self, path: str, kind: type[K]) -> K | None:
         """The object as it is now, or None if there is none."""
         try:
-            return decode(await self.get(path), kind)
+            return decode(await self.get(path), kind, path)
         except ApiError as error:
             if error.status == 404:
                 return None
@@ -93,9 +117,10 @@ class Api:
     async def lines(
         self, path: str, query: Mapping[str, str], seconds: float
     ) -> AsyncGenerator[list[bytes]]:
-        """The lines of a streamed reply, as many at a time as have come."""
+        """The lines of a streamed reply, as many at a time as have come: none when it opens."""
         with _as_api_errors():
             async with await self._open("GET", path, query, None, "", seconds) as response:
+                yield []
                 unfinished = b""
                 async for chunk in response.content.iter_any():
                     *whole, unfinished = (unfinished + chunk).split(b"\n")
@@ -124,53 +149,75 @@ class Api:
         media: str,
         seconds: float,
     ) -> aiohttp.ClientResponse:
+        """Repeats a request that was turned away unread: for its credentials, or for overload."""
         headers = {"Content-Type": media or "application/json", "User-Agent": "schedsvc"}
-        settings: Any = self._configuration
-        for credential in (await settings.auth_settings()).values():
-            headers[credential["key"]] = credential["value"]
-        response: aiohttp.ClientResponse = await self._rest.request(
-            method,
-            settings.host.rstrip("/") + path,
-            query_params=query,
-            headers=headers,
-            body=body,
-            _preload_content=False,
-            _request_timeout=seconds,
-        )
-        if response.status >= 300:
-            raise ApiError(response.status, _status_message(await response.read()))
-        return response
+        renewed = False
+        for _ in range(_ATTEMPTS):
+            used = await self._credentials.current()
+            response = await self._send(used, method, path, query, headers, body, seconds)
+            if response.status < 300:
+                return response
+            error = ApiError(response.status, _status_message(await response.read()))
+            if error.status == 401 and not renewed:
+                self._credentials.refused(used)
+                renewed = True
+                continue
+            pause = response.headers.get("Retry-After", "")
+            if not (error.transient and pause.isdecimal()) or error.by_disruption_budget:
+                break
+            await asyncio.sleep(min(int(pause[:9]), _MAX_RETRY_AFTER_SECONDS))
+            if error.status != 429:
+                break
+        raise error
+
+    async def _send(
+        self,
+        configuration: client.Configuration,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None,
+        headers: dict[str, str],
+        body: object,
+        seconds: float,
+    ) -> aiohttp.ClientResponse:
+        if token := configuration.api_key.get("BearerToken"):
+            headers["Authorization"] = token
+        status = 0
+        try:
+            pool = await self._connections.pool(configuration)
+            response: aiohttp.ClientResponse = await pool.request(
+                method,
+                f"{configuration.host}{path}",
+                query_params=query,
+                headers=headers,
+                body=body,
+                _preload_content=False,
+                _request_timeout=seconds,
+            )
+            status = response.status
+            return response
+        finally:
+            metrics.REQUESTS.labels(method, status).inc()
 
 
 @contextlib.asynccontextmanager
-async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
-    """With no file: the pod's service account, or outside a pod the file that kubectl uses."""
-    configuration = client.Configuration()
-    loader = None
+async def connect(kubeconfig: Path | None, context: str = "") -> AsyncIterator[Api]:
+    """With no file given: the files that kubectl would use, or else the pod's service account."""
+    credentials, connections = Credentials(kubeconfig, context), _Connections()
     try:
-        if kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(configuration)
-        else:
-            loader = await config.load_kube_config(
-                kubeconfig and str(kubeconfig),
-                client_configuration=configuration,
-                persist_config=False,
-            )
-        api = Api(configuration)
-    except (yaml.YAMLError, UnicodeError):  # Their text would quote the file, secrets and all.
-        raise ConfigurationError("it is not valid YAML") from None
-    except (config.ConfigException, OSError, TypeError, AttributeError, ValueError) as error:
-        raise ConfigurationError(str(error)) from None
-    refresh = loader and asyncio.create_task(config.refresh_token(loader, configuration))
+        await connections.pool(await credentials.current())
+    except OSError as error:
+        raise ConfigurationError(f"its certificates cannot be used: {error}") from None
     try:
-        yield api
+        yield Api(credentials, connections)
     finally:
-        if refresh:
-            refresh.cancel()
-        await api.close()
+        await connections.close()
 
 
-def decode(data: bytes | msgspec.Raw, kind: type[K]) -> K:
+def decode(data: bytes | msgspec.Raw, kind: type[K], path: str = "") -> K:
+    """`path` is where the object came from, which tells its API version."""
+    if path.startswith(f"/apis/{V1BETA1}/"):
+        return msgspec.convert(from_v1beta1(_without_nulls(msgspec.json.decode(data))), kind)
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError:  # The API server writes some empty lists as null.
@@ -201,14 +248,6 @@ async def insist(request: Callable[[], Awaitable[T]]) -> T:
 def pod_path(key: str) -> str:
     namespace, _, name = key.partition("/")
     return f"/api/v1/namespaces/{namespace}/pods/{name}"
-
-
-def _proxy_for(server: str) -> str | None:
-    """As in kubectl, HTTPS_PROXY and NO_PROXY apply, and loopback is always reached directly."""
-    url = urllib.parse.urlsplit(server)
-    if url.hostname in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.netloc):
-        return None
-    return urllib.request.getproxies().get(url.scheme)
 
 
 @contextlib.contextmanager

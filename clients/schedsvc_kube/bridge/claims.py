@@ -7,7 +7,7 @@ from typing import Any
 
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc_kube.bridge.api import Api, ApiError, decode, insist
-from schedsvc_kube.bridge.cluster import RESOURCE_API, Cluster
+from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.objects import Pod, ResourceClaim
 from schedsvc_kube.translate import dra
 from schedsvc_kube.translate.pods import claim_keys
@@ -24,6 +24,8 @@ class ClaimError(Exception):
 
 
 class Claims:
+    """Never writes a device into one claim while another still holds it."""
+
     def __init__(self, api: Api, cluster: Cluster) -> None:
         self._api, self._cluster = api, cluster
         self._holders: dict[_Device, set[str]] = {}
@@ -73,13 +75,15 @@ class Claims:
         return None
 
     async def _read(self, key: str) -> ResourceClaim | None:
-        return await insist(lambda: self._api.read(_path(key), ResourceClaim))
+        return await insist(
+            lambda: self._api.read(self._cluster.claims.path_of(key), ResourceClaim)
+        )
 
     async def _update(
         self, key: str, next_patch: Callable[[ResourceClaim | None], dict[str, Any] | None]
     ) -> None:
         """Applies patches, each conditional on the version that it was made for, until none."""
-        path = _path(key)
+        path = self._cluster.claims.path_of(key)
         claim: ResourceClaim | None = None
         for attempt in range(_ATTEMPTS):
             if claim is None:
@@ -90,7 +94,7 @@ class Claims:
             patch.setdefault("metadata", {})["resourceVersion"] = claim.metadata.resource_version
             try:
                 target = f"{path}/status" if "status" in patch else path
-                claim = decode(await self._api.patch(target, patch), ResourceClaim)
+                claim = decode(await self._api.patch(target, patch), ResourceClaim, path)
             except ApiError as error:
                 if error.status not in (404, 409) and not error.transient:
                     raise
@@ -147,11 +151,6 @@ class Claims:
         for config in claim.spec.devices.config:
             if not config.get("requests") or met.intersection(config["requests"]):
                 yield config | {"source": "FromClaim"}
-
-
-def _path(key: str) -> str:
-    namespace, _, name = key.partition("/")
-    return f"{RESOURCE_API}/namespaces/{namespace}/resourceclaims/{name}"
 
 
 def _held(claim: ResourceClaim) -> set[_Device]:

@@ -5,14 +5,20 @@ from typing import Any
 from schedsvc_kube import objects
 from schedsvc_kube.bridge.api import Api
 from schedsvc_kube.bridge.informer import Informer
+from schedsvc_kube.objects.resource import RESOURCE_VERSIONS
 from schedsvc_kube.translate.pods import Surroundings
 
-RESOURCE_API = "/apis/resource.k8s.io/v1"
 # A pod that finishes leaves this view as if it had been deleted.
 _UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
 
 
+def _resource_paths(plural: str) -> list[str]:
+    return [f"/apis/{version}/{plural}" for version in RESOURCE_VERSIONS]
+
+
 class Cluster:
+    """An informer for each kind that bears on scheduling."""
+
     def __init__(self, api: Api) -> None:
         self.nodes = Informer(api, "/api/v1/nodes", objects.Node)
         self.pods = Informer(api, "/api/v1/pods", objects.Pod, query=_UNFINISHED)
@@ -21,13 +27,13 @@ class Cluster:
             api, "/apis/scheduling.x-k8s.io/v1alpha1/podgroups", objects.PodGroup, optional=True
         )
         self.classes = Informer(
-            api, f"{RESOURCE_API}/deviceclasses", objects.DeviceClass, optional=True
+            api, _resource_paths("deviceclasses"), objects.DeviceClass, optional=True
         )
         self.slices = Informer(
-            api, f"{RESOURCE_API}/resourceslices", objects.ResourceSlice, optional=True
+            api, _resource_paths("resourceslices"), objects.ResourceSlice, optional=True
         )
         self.claims = Informer(
-            api, f"{RESOURCE_API}/resourceclaims", objects.ResourceClaim, optional=True
+            api, _resource_paths("resourceclaims"), objects.ResourceClaim, optional=True
         )
         self.informers: tuple[Informer[Any], ...] = (
             self.nodes,

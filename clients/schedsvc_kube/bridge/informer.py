@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic
 
 import msgspec
 import structlog
 
+from schedsvc_kube.bridge import metrics
 from schedsvc_kube.bridge.api import Api, ApiError, K, decode
 from schedsvc_kube.objects import Object
 
@@ -40,31 +41,48 @@ class _Status(msgspec.Struct):
 
 
 class Informer(Generic[K]):
-    """Calls each listener with an object's old and new value, either of which may be None."""
+    """Calls each listener with an object's old and new value, either of which may be None.
+
+    A kind with several API versions has a path for each, and the first that is served is used.
+    An `optional` kind may be absent. A `dispensable` one may be forbidden too, as it is by the
+    roles of an earlier release.
+    """
 
     def __init__(
         self,
         api: Api,
-        path: str,
+        paths: str | Sequence[str],
         kind: type[K],
         *,
         query: Mapping[str, str] | None = None,
         optional: bool = False,
+        dispensable: bool = False,
     ) -> None:
         self.objects: dict[str, K] = {}
         self.listeners: list[Callable[[K | None, K | None], None]] = []
         self.listed = asyncio.Event()
-        self._api, self._path, self._kind = api, path, kind
+        self.failure = ""
+        """Why the objects may be out of date, if they may."""
+        self._paths = [paths] if isinstance(paths, str) else paths
+        self._api, self._path, self._kind = api, self._paths[0], kind
         self._query = dict(query or {})
-        self._optional = optional
+        self._optional, self._dispensable = optional or dispensable, dispensable
         self._version = ""
+        self._warned = False
+
+    def path_of(self, key: str) -> str:
+        """An object's own path, in the API version that is served."""
+        prefix, _, plural = self._path.rpartition("/")
+        namespace, _, name = key.rpartition("/")
+        return prefix + f"/namespaces/{namespace}" * bool(namespace) + f"/{plural}/{name}"
 
     async def run(self) -> None:
+        metrics.OBJECTS.labels(self._kind.__name__).set_function(self.objects.__len__)
         failures = 0
         while True:
             try:
                 if not self._version:
-                    await self._list()
+                    await self._list_first_served()
                 await self._watch()
                 failures = 0
             except ApiError as error:
@@ -73,24 +91,43 @@ class Informer(Generic[K]):
             await asyncio.sleep(0.05)  # A proxy may end every watch at once.
 
     async def _recover(self, error: ApiError, failures: int) -> None:
+        was_listed = bool(self._version)
         # 410 is a version that has expired, and 504 one that a restored etcd has not reached.
-        if error.status in (404, 410, 504):
+        if error.status in (403, 404, 410, 504):
             self._version = ""
-        if error.status == 404 and self._optional:
+        absent = error.status == 404 and self._optional
+        forbidden = error.status == 403 and self._dispensable
+        if (absent or forbidden) and not was_listed:
+            if forbidden and not self._warned:
+                _log.warning("going on without a kind", kind=self._kind.__name__, error=str(error))
+                self._warned = True
             self._replace_all({})
+            self.failure = ""
             await asyncio.sleep(ABSENT_KIND_SECONDS)
             return
+        if error.status != 410:
+            self.failure = f"cannot follow {self._kind.__name__} objects: {error}"
         _log.warning("cannot follow objects", kind=self._kind.__name__, error=str(error))
         await asyncio.sleep(min(0.1 * 2 ** min(failures, 10), _MAX_PAUSE_SECONDS))
 
-    async def _list(self) -> None:
+    async def _list_first_served(self) -> None:
+        for path in self._paths:
+            try:
+                await self._list(path)
+                return
+            except ApiError as error:
+                if error.status != 404 or path == self._paths[-1]:
+                    raise
+
+    async def _list(self, path: str) -> None:
         found: dict[str, K] = {}
         query = self._query | {"limit": str(PAGE_SIZE)}
         while True:
             try:
-                page = msgspec.json.decode(await self._api.get(self._path, query), type=_Page)
+                page = msgspec.json.decode(await self._api.get(path, query), type=_Page)
             except msgspec.DecodeError as error:
                 raise ApiError(0, f"the reply is not a list of objects: {error}") from None
+            self._path = path
             decoded = map(self._decode, page.items or ())
             found.update((key, item) for key, _, item in decoded if item)
             if not page.metadata.next_page:
@@ -117,6 +154,7 @@ class Informer(Generic[K]):
         # The margin ends a watch whose connection has died without a word.
         async with contextlib.aclosing(self._api.lines(self._path, query, seconds + 15)) as stream:
             async for lines in stream:
+                self.failure = ""
                 for line in filter(None, lines):
                     self._take(line)
 
@@ -135,16 +173,17 @@ class Informer(Generic[K]):
         self._change(key, None if event.type == "DELETED" else item)
 
     def _decode(self, data: msgspec.Raw) -> tuple[str, str, K | None]:
-        """Its key, version and value. A custom resource may hold anything, and then has none."""
+        """Its key, version and value. Of one that cannot be read, the last value stays."""
         try:
-            item = decode(data, self._kind)
+            item = decode(data, self._kind, self._path)
         except msgspec.ValidationError as error:
             metadata = decode(data, Object).metadata
             key = f"{metadata.namespace}/" * self._kind.namespaced + metadata.name
             _log.error(
-                "an object is left out", kind=self._kind.__name__, name=key, error=str(error)
+                "an object cannot be read", kind=self._kind.__name__, name=key, error=str(error)
             )
-            return key, metadata.resource_version, None
+            metrics.LEFT_OUT.inc()
+            return key, metadata.resource_version, self.objects.get(key)
         return item.key, item.metadata.resource_version, item
 
     def _change(self, key: str, new: K | None) -> None:

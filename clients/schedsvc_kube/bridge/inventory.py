@@ -1,6 +1,7 @@
 """Keeps the service's nodes, namespaces, device classes and claims equal to the cluster's."""
 
 import collections
+import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic
 
@@ -9,10 +10,11 @@ from msgspec.structs import replace
 
 from schedsvc.v1 import cluster_service_pb2, device_pb2, node_pb2
 from schedsvc.v1.common_pb2 import NamespacedName
-from schedsvc_client import AsyncClient
+from schedsvc_client import AsyncClient, SchedsvcError
 from schedsvc_kube.batches import batches
+from schedsvc_kube.bridge import metrics
 from schedsvc_kube.bridge.cluster import Cluster
-from schedsvc_kube.bridge.sending import M, Send, send_each
+from schedsvc_kube.bridge.sending import M, Mend, Send, send_each
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Node, Object, ResourceSlice
 from schedsvc_kube.translate import dra, nodes
@@ -33,7 +35,9 @@ class Feed(Generic[M]):
         build: Callable[[str], M | None],
         put: Send[M],
         remove: Callable[[list[str]], Awaitable[object]],
+        mend: Mend[M] | None = None,
     ) -> None:
+        self.mend = mend
         self.sent: dict[str, M] = {}
         self.refused: dict[str, str] = {}
         self._build, self._put, self._remove = build, put, remove
@@ -68,7 +72,7 @@ class Feed(Generic[M]):
 
     async def flush(self) -> None:
         changed, gone = self.take_changes()
-        refused = await send_each(changed, self._put)
+        refused = await send_each(changed, self._put, self.mend)
         self.drop(refused)
         # An earlier version of what is refused would be a false one.
         for keys in batches([*gone, *refused], len):
@@ -76,16 +80,19 @@ class Feed(Generic[M]):
 
     def _note_refusal(self, key: str, why: str) -> None:
         self.refused[key] = why
+        metrics.LEFT_OUT.inc()
         _log.error("an object is left out", name=key, error=why)
 
 
 class Inventory:
+    """A feed for each kind of record. A fault in a node's devices costs only those devices."""
+
     def __init__(self, cluster: Cluster, client: AsyncClient, wake: Callable[[], None]) -> None:
         self._cluster, self._client, self._wake = cluster, client, wake
         self.namespaces = Feed(self._namespace, client.put_namespaces, client.remove_namespaces)
         self.classes = Feed(self._class, client.put_device_classes, client.remove_device_classes)
-        self.nodes = Feed(self._node, client.register_nodes, client.remove_nodes)
-        self.claims = Feed(self._claim, client.put_claims, self._remove_claims)
+        self.nodes = Feed(self._node, client.register_nodes, client.remove_nodes, _drop_devices)
+        self.claims = Feed(self._claim, client.put_claims, self._remove_claims, _drop_selectors)
         self._slices: dict[tuple[str, str], dict[str, ResourceSlice]] = {}
         self._node_pools: dict[str, set[tuple[str, str]]] = collections.defaultdict(set)
         self._lately_removed: collections.deque[str] = collections.deque(maxlen=1000)
@@ -161,12 +168,17 @@ class Inventory:
         if replaced:
             raise NodeReplacedError(f"node {name} was replaced")
         notes: list[str] = []
-        slices = (each for pool in pools for each in self._slices[pool].values())
         # A driver's list stays in the service until an empty one replaces it.
         published: dict[str, list[device_pb2.Device]] = {
             each.driver: [] for each in (before.device_lists if before else ())
         }
-        published |= dra.devices_by_node(slices, notes).get(name, {})
+        for driver, pool in sorted(pools):
+            try:
+                devices = dra.pool_devices(self._slices[driver, pool].values(), notes)
+            except ManifestError as error:
+                notes.append(f"pool {pool} of {driver} is left out: {error}")
+            else:
+                published.setdefault(driver, []).extend(devices.get(name, ()))
         try:
             node = nodes.node(found, published, notes)
         except ManifestError as error:
@@ -186,6 +198,29 @@ class Inventory:
 def namespaced_name(key: str) -> NamespacedName:
     namespace, _, name = key.partition("/")
     return NamespacedName(namespace=namespace, name=name)
+
+
+def _drop_devices(node: node_pb2.Node, error: SchedsvcError) -> bool:
+    found = re.search(r"device_lists\[(\d+)\]", error.field)
+    if found is None:
+        return False
+    refused = node.device_lists[int(found[1])]
+    _log.error("devices are left out", node=node.name, driver=refused.driver, error=str(error))
+    metrics.LEFT_OUT.inc()
+    if refused.devices:
+        del refused.devices[:]
+    else:
+        del node.device_lists[int(found[1])]
+    return True
+
+
+def _drop_selectors(claim: device_pb2.Claim, error: SchedsvcError) -> bool:
+    """The devices of an allocated claim are taken, whatever they were chosen by."""
+    size = claim.ByteSize()
+    for request in claim.requests if claim.node else ():
+        for each in (request, *request.first_available):
+            del each.selectors[:]
+    return claim.ByteSize() < size
 
 
 def _without_gpus(node: Node) -> Node:

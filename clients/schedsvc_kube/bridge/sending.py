@@ -10,6 +10,8 @@ from schedsvc_kube.batches import batches
 
 M = TypeVar("M", bound=Message)
 Send = Callable[[list[M]], Awaitable[object]]
+Mend = Callable[[M, SchedsvcError], bool]
+"""Takes the refused part out of a message, in place. False if there is no such part."""
 
 
 def is_refusal(error: SchedsvcError) -> bool:
@@ -17,25 +19,26 @@ def is_refusal(error: SchedsvcError) -> bool:
     return bool(error.field) and not error.field.removeprefix("header.").startswith("caller")
 
 
-async def send_each(messages: Mapping[str, M], send: Send[M]) -> dict[str, str]:
+async def send_each(
+    messages: Mapping[str, M], send: Send[M], mend: Mend[M] | None = None
+) -> dict[str, str]:
     """Returns why the service refused those that it did, by key."""
     refused: dict[str, str] = {}
+
+    async def halve_until_accepted(keys: list[str]) -> None:
+        try:
+            await send([messages[key] for key in keys])
+        except SchedsvcError as error:
+            if not is_refusal(error):
+                raise
+            if len(keys) > 1:
+                await halve_until_accepted(keys[: len(keys) // 2])
+                await halve_until_accepted(keys[len(keys) // 2 :])
+            elif mend and mend(messages[keys[0]], error):
+                await halve_until_accepted(keys)
+            else:
+                refused[keys[0]] = str(error).removeprefix(f"{error.field}: ")
+
     for keys in batches(messages, lambda key: messages[key].ByteSize()):
-        await _halve_until_accepted(keys, messages, send, refused)
+        await halve_until_accepted(keys)
     return refused
-
-
-async def _halve_until_accepted(
-    keys: list[str], messages: Mapping[str, M], send: Send[M], refused: dict[str, str]
-) -> None:
-    try:
-        await send([messages[key] for key in keys])
-    except SchedsvcError as error:
-        if not is_refusal(error):
-            raise
-        if len(keys) == 1:
-            refused[keys[0]] = str(error).removeprefix(f"{error.field}: ")
-            return
-        middle = len(keys) // 2
-        await _halve_until_accepted(keys[:middle], messages, send, refused)
-        await _halve_until_accepted(keys[middle:], messages, send, refused)

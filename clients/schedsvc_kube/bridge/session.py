@@ -14,6 +14,7 @@ from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport
 from schedsvc.v1.common_pb2 import Revision
 from schedsvc_client import AsyncClient, SchedsvcError
 from schedsvc_client.aio import AsyncWatch
+from schedsvc_kube.batches import taking_turns
 from schedsvc_kube.bridge import facts
 from schedsvc_kube.bridge.actions import Actions
 from schedsvc_kube.bridge.api import Api
@@ -32,7 +33,7 @@ _log = structlog.get_logger()
 
 
 async def run_session(
-    api: Api, client: AsyncClient, scheduler_name: str, on_synced: Callable[[], None]
+    api: Api, client: AsyncClient, scheduler_name: str, on_synced: Callable[[Cluster], None]
 ) -> None:
     """Ends only by raising an `ExceptionGroup`."""
     async with asyncio.TaskGroup() as tasks:
@@ -40,6 +41,8 @@ async def run_session(
 
 
 class _Session:
+    """The parts of a session, and the order in which they start."""
+
     def __init__(
         self, api: Api, client: AsyncClient, scheduler_name: str, tasks: asyncio.TaskGroup
     ) -> None:
@@ -55,7 +58,7 @@ class _Session:
             cluster, claims, actions, self._reporter, tasks, scheduler_name, self._woken.set
         )
 
-    async def run(self, on_synced: Callable[[], None]) -> None:
+    async def run(self, on_synced: Callable[[Cluster], None]) -> None:
         as_of = (await self._client.get_status()).revision
         # From here on, a store that is replaced or restored fails the session's writes.
         self._client.caller.epoch = as_of.epoch
@@ -77,7 +80,7 @@ class _Session:
                 nodes=len(self._cluster.nodes.objects),
                 pods=len(self._cluster.pods.objects),
             )
-            on_synced()
+            on_synced(self._cluster)
             self._tasks.create_task(self._reporter.run())
             self._tasks.create_task(self._write_changes())
             async for event in watch.events():
@@ -109,7 +112,7 @@ class _Session:
         truth = {
             name: feed.take_changes()[0] for name, feed in self._inventory.by_sync_field.items()
         }
-        truth["allocations"] = self._facts(synced, facts.fact)
+        truth["allocations"] = await self._facts(synced, facts.fact)
         try:
             reply = await self._send(truth, as_of)
         except SchedsvcError as error:
@@ -127,11 +130,14 @@ class _Session:
                     synced.pop(allocation_id, None)
         return synced, changed_nodes
 
-    def _facts(
+    async def _facts(
         self, pods: Mapping[str, Pod], describe: Callable[..., AllocationReport | None]
     ) -> dict[str, AllocationReport]:
-        reports = (describe(pod, self._cluster.around, key) for key, pod in pods.items())
-        return {report.id: report for report in reports if report}
+        reports = {}
+        async for key, pod in taking_turns(pods.items()):
+            if report := describe(pod, self._cluster.around, key):
+                reports[key] = report
+        return reports
 
     async def _send(self, truth: Mapping[str, dict[str, Any]], as_of: Revision) -> pb.SyncResponse:
         records: dict[str, Any] = {name: part.values() for name, part in truth.items()}
@@ -145,15 +151,17 @@ class _Session:
             await self._client.sync(**records, dry_run=True)
 
         for name, part in truth.items():
-            refused = await send_each(part, functools.partial(try_out, name))
-            if name == "allocations":
-                part |= self._facts({key: synced[key] for key in refused}, facts.bare_fact)
+            feed = self._inventory.by_sync_field.get(name)
+            mend = feed.mend if feed else None
+            refused = await send_each(part, functools.partial(try_out, name), mend)
+            if feed is None:
+                part |= await self._facts({key: synced[key] for key in refused}, facts.bare_fact)
                 again = {key: part[key] for key in refused}
                 refused = await send_each(again, functools.partial(try_out, name))
                 for key, why in refused.items():
                     _log.error("a pod is not counted", pod=synced[key].key, error=why)
             else:
-                self._inventory.by_sync_field[name].drop(refused)
+                feed.drop(refused)
             for key in refused:
                 del part[key]
 

@@ -7,6 +7,7 @@ records as they are, so no order of events, and no lost one, can lead it astray.
 import asyncio
 import collections
 import functools
+import time
 from collections.abc import Awaitable, Callable, Iterable
 
 import structlog
@@ -23,7 +24,8 @@ from schedsvc.v1.device_pb2 import Claim
 from schedsvc.v1.queue_pb2 import WorkloadStatus
 from schedsvc.v1.task_pb2 import Task, Terms
 from schedsvc_client import AsyncClient
-from schedsvc_kube.bridge import facts
+from schedsvc_kube.batches import taking_turns
+from schedsvc_kube.bridge import facts, metrics
 from schedsvc_kube.bridge.actions import Actions, NotBound
 from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.inventory import Feed
@@ -133,12 +135,15 @@ class Tracker:
     # What the cluster says.
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        for name in self._dependencies(old):
+        left, came = self._dependencies(old), self._dependencies(new)
+        if bool(left) != bool(came):
+            metrics.PENDING.inc(1 if came else -1)
+        for name in left:
             assert old is not None
             self._dependents[name].discard(old.key)
             if not self._dependents[name]:
                 del self._dependents[name]
-        for name in self._dependencies(new):
+        for name in came:
             assert new is not None
             self._dependents.setdefault(name, set()).add(new.key)
         if pod := new or old:
@@ -168,7 +173,7 @@ class Tracker:
 
     async def flush(self, client: AsyncClient) -> None:
         stale, self._stale = self._stale, {}
-        for key in stale:
+        async for key in taking_turns(stale):
             self._reconcile(key)
         outbox, self._outbox = self._outbox, Outbox()
         self._take_receipt(outbox, await outbox.send(client))
@@ -278,7 +283,12 @@ class Tracker:
     async def _finish_launch(
         self, entry: Entry, placed: Placed, work: Awaitable[NotBound | None]
     ) -> None:
+        began = time.monotonic()
         outcome = await work
+        result = (
+            "bound" if outcome is None else "declined" if outcome.node_to_blame else "withdrawn"
+        )
+        metrics.BINDS.labels(result).observe(time.monotonic() - began)
         if outcome is None:
             placed.launched = True
         elif outcome.node_to_blame:
@@ -305,7 +315,9 @@ class Tracker:
             self._start(pod.key, entry, self._evict(pod, placed, why))
 
     async def _evict(self, pod: Pod, placed: Placed, why: str) -> None:
-        if refusal := await self._actions.evict(pod, why):
+        refusal = await self._actions.evict(pod, why)
+        metrics.EVICTIONS.labels("refused" if refusal else "evicted").inc()
+        if refusal:
             self._outbox.refused_evictions[placed.id] = AllocationReport(
                 id=placed.id, event=AllocationReport.EVENT_EVICTION_REFUSED, message=refusal[:1000]
             )

@@ -14,10 +14,11 @@ from schedsvc_kube.errors import ManifestError, shown, within
 from schedsvc_kube.manifests.conform import conform
 from schedsvc_kube.manifests.documents import MAX_DEPTH, read_documents
 from schedsvc_kube.objects import Object
+from schedsvc_kube.objects.older import V1BETA1, from_v1beta1
+from schedsvc_kube.objects.resource import RESOURCE_VERSIONS
 
 T = TypeVar("T", bound=Object)
 
-_RESOURCE_VERSIONS = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2")
 _KINDS: dict[str, tuple[type[Object], tuple[str, ...]]] = {
     "Node": (objects.Node, ("v1",)),
     "Pod": (objects.Pod, ("v1",)),
@@ -26,10 +27,10 @@ _KINDS: dict[str, tuple[type[Object], tuple[str, ...]]] = {
     "PriorityClass": (objects.PriorityClass, ("scheduling.k8s.io/v1",)),
     "RuntimeClass": (objects.RuntimeClass, ("node.k8s.io/v1",)),
     "PodGroup": (objects.PodGroup, ("scheduling.x-k8s.io/v1alpha1",)),
-    "DeviceClass": (objects.DeviceClass, _RESOURCE_VERSIONS),
-    "ResourceSlice": (objects.ResourceSlice, _RESOURCE_VERSIONS),
-    "ResourceClaim": (objects.ResourceClaim, _RESOURCE_VERSIONS),
-    "ResourceClaimTemplate": (objects.ResourceClaimTemplate, _RESOURCE_VERSIONS),
+    "DeviceClass": (objects.DeviceClass, RESOURCE_VERSIONS),
+    "ResourceSlice": (objects.ResourceSlice, RESOURCE_VERSIONS),
+    "ResourceClaim": (objects.ResourceClaim, RESOURCE_VERSIONS),
+    "ResourceClaimTemplate": (objects.ResourceClaimTemplate, RESOURCE_VERSIONS),
     "Deployment": (objects.Controller, ("apps/v1",)),
     "ReplicaSet": (objects.Controller, ("apps/v1",)),
     "StatefulSet": (objects.Controller, ("apps/v1",)),
@@ -97,6 +98,8 @@ class Manifests:
             if kind is None:
                 self._skipped[f"{document['kind']} ({document.get('apiVersion')})"[:100]] += 1
                 return
+            if document.get("apiVersion") == V1BETA1:
+                document = from_v1beta1(document)
             item, unknown = conform(document, kind)
             self._name(item)
             if self._objects[kind].setdefault(item.key, item) != item:
@@ -105,7 +108,7 @@ class Manifests:
         if unknown:
             self._unknown_fields[item.title] = unknown
             fields = ", ".join(path[:100] for path in unknown[:5])
-            self.notes.append(f"{source}: {item.title}: not in Kubernetes 1.34: {fields}")
+            self.notes.append(f"{source}: {item.title}: not in Kubernetes 1.37: {fields}")
 
     def _name(self, item: Object) -> None:
         metadata = item.metadata

@@ -29,7 +29,7 @@ _FREE_TEXT = (".annotations.", ".message", ".expression")
 
 
 def conform(document: Any, kind: type[P]) -> tuple[P, list[str]]:
-    """The object, and the paths of the fields that Kubernetes 1.34 does not have."""
+    """The object, and the paths of the fields that Kubernetes 1.37 does not have."""
     unknown: list[str] = []
     return _reader_of(kind)(document, "", unknown), unknown
 

@@ -1,4 +1,4 @@
-"""The parts of Kubernetes 1.34's objects that bear on scheduling.
+"""The parts of the objects of Kubernetes 1.32 to 1.37 that bear on scheduling.
 
 Everything else is skipped when they are decoded, which is what makes a large cluster cheap to read.
 """

@@ -14,7 +14,7 @@ class Taint(Part):
 
 
 class NodeSpec(Part):
-    irrelevant = "podCIDR podCIDRs providerID configSource externalID"
+    irrelevant = "podCIDR podCIDRs providerID configSource externalID podPreemptionPolicy"
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
@@ -26,6 +26,7 @@ class NodeStatus(Part):
     )
     capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
+    declared_features: tuple[str, ...] = ()
 
 
 class Node(Object):
@@ -85,6 +86,17 @@ class LimitRangeSpec(Part):
 class LimitRange(Object):
     namespaced = True
     spec: LimitRangeSpec = field(default_factory=LimitRangeSpec)
+
+
+class LeaseSpec(Part):
+    holder_identity: str = ""
+    lease_duration_seconds: Int32 = 0
+    lease_transitions: Int32 = 0
+
+
+class Lease(Object):
+    namespaced = True
+    spec: LeaseSpec = field(default_factory=LeaseSpec)
 
 
 class PodTemplate(Part):

@@ -31,9 +31,14 @@ class Port(Part):
     protocol: str = ""
 
 
+class RestartRule(Part):
+    irrelevant = "exitCodes"
+    action: str = ""
+
+
 class Container(Part):
     irrelevant = (
-        "image command args workingDir envFrom env resizePolicy restartPolicyRules volumeMounts "
+        "image command args workingDir envFrom env resizePolicy volumeMounts "
         "volumeDevices livenessProbe readinessProbe startupProbe lifecycle terminationMessagePath "
         "terminationMessagePolicy imagePullPolicy securityContext stdin stdinOnce tty"
     )
@@ -41,6 +46,7 @@ class Container(Part):
     resources: Resources = field(default_factory=Resources)
     ports: tuple[Port, ...] = ()
     restart_policy: str = ""
+    restart_policy_rules: tuple[RestartRule, ...] = ()
 
     @property
     def is_sidecar(self) -> bool:
@@ -117,8 +123,8 @@ class PodSpec(Part):
         "ephemeralContainers restartPolicy terminationGracePeriodSeconds activeDeadlineSeconds "
         "dnsPolicy serviceAccountName serviceAccount automountServiceAccountToken hostPID hostIPC "
         "shareProcessNamespace securityContext imagePullSecrets hostname subdomain hostAliases "
-        "dnsConfig readinessGates enableServiceLinks setHostnameAsFQDN os hostUsers "
-        "hostnameOverride"
+        "dnsConfig readinessGates enableServiceLinks setHostnameAsFQDN os "
+        "hostnameOverride evictionResponders"
     )
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -130,12 +136,16 @@ class PodSpec(Part):
     tolerations: tuple[Toleration, ...] = ()
     topology_spread_constraints: tuple[Spread, ...] = ()
     host_network: bool = False
+    host_users: bool = True
     priority: Int32 | None = None
     priority_class_name: str = ""
     preemption_policy: str = ""
     runtime_class_name: str = ""
     scheduler_name: str = ""
     scheduling_gates: tuple[Gate, ...] = ()
+    scheduling_group: dict[str, str] = {}
+    workload_ref: dict[str, str] = {}
+    """What `schedulingGroup` was in 1.35."""
     resource_claims: tuple[ClaimReference, ...] = ()
     volumes: tuple[dict[str, Any], ...] = ()
 
@@ -156,6 +166,22 @@ class ContainerStatus(Part):
     allocated_resources: dict[str, str] = {}
 
 
+class ClaimedResource(Part):
+    """A node's cpu or memory that comes with a claim's devices."""
+
+    name: str = ""
+    quantity: str = "0"
+    per_pod: str = "0"
+    per_container: str = "0"
+
+
+class ClaimedResources(Part):
+    irrelevant = None
+    containers: tuple[str, ...] = ()
+    mapping: tuple[ClaimedResource, ...] = ()
+    overhead: tuple[ClaimedResource, ...] = ()
+
+
 class PodStatus(Part):
     irrelevant = None
     phase: str = ""
@@ -165,6 +191,9 @@ class PodStatus(Part):
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[ClaimReference, ...] = ()
+    node_allocatable_resource_claim_statuses: tuple[ClaimedResources, ...] = ()
+    resources: Resources | None = None
+    allocated_resources: dict[str, str] = {}
 
 
 class Pod(Object):

@@ -1,4 +1,4 @@
-"""Dynamic resource allocation: resource.k8s.io/v1."""
+"""Dynamic resource allocation, in the form of resource.k8s.io/v1."""
 
 from typing import Any
 
@@ -6,6 +6,9 @@ from msgspec import field
 
 from schedsvc_kube.objects.base import Int32, Int64, NodeSelector, Object, Part
 from schedsvc_kube.objects.cluster import Taint
+from schedsvc_kube.objects.older import V1BETA1
+
+RESOURCE_VERSIONS = ("resource.k8s.io/v1", "resource.k8s.io/v1beta2", V1BETA1)
 
 
 class Cel(Part):
@@ -31,6 +34,14 @@ class Attribute(Part):
     integer: Int64 | None = field(default=None, name="int")
     boolean: bool | None = field(default=None, name="bool")
     version: str | None = None
+    strings: tuple[str, ...] = ()
+    ints: tuple[Int64, ...] = ()
+    bools: tuple[bool, ...] = ()
+    versions: tuple[str, ...] = ()
+
+    @property
+    def is_list(self) -> bool:
+        return bool(self.strings or self.ints or self.bools or self.versions)
 
 
 class Capacity(Part):
@@ -48,6 +59,7 @@ class Device(Part):
     consumes_counters: tuple[dict[str, Any], ...] = ()
     binding_conditions: tuple[str, ...] = ()
     allow_multiple_allocations: bool = False
+    node_allocatable_resources: dict[str, Any] = {}
 
 
 class Pool(Part):
@@ -57,11 +69,14 @@ class Pool(Part):
 
 
 class SliceSpec(Part):
-    irrelevant = "nodeSelector allNodes perDeviceNodeSelection sharedCounters"
+    irrelevant = (
+        "nodeSelector allNodes perDeviceNodeSelection sharedCounters partitionTypeAttribute"
+    )
     driver: str
     pool: Pool
     node_name: str = ""
     devices: tuple[Device, ...] = ()
+    skip_node_operations: tuple[str, ...] = ()
 
 
 class ResourceSlice(Object, kw_only=True):
@@ -79,6 +94,7 @@ class ExactRequest(Part):
     admin_access: bool = False
     tolerations: tuple[dict[str, Any], ...] = ()
     capacity: dict[str, Any] = {}
+    derived_attributes: tuple[dict[str, Any], ...] = ()
 
 
 class Request(Part):

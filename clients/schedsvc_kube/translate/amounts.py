@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from schedsvc_client.quantity import INT64_MAX, parse_quantity
 from schedsvc_kube.errors import ManifestError, shown
 from schedsvc_kube.objects import Node, Pod
-from schedsvc_kube.objects.pod import Container, ContainerStatus, Resources
+from schedsvc_kube.objects.pod import Container, ContainerStatus, PodStatus, Resources
 
 PODS = "pods"
 _STANDARD = ("cpu", "memory", "ephemeral-storage")
@@ -37,7 +37,10 @@ def pod_resources(pod: Pod) -> dict[str, int]:
     """The pod's peak, with its overhead and its one place in the node's count of pods."""
     total = _containers_peak(pod)
     if pod.spec.resources:
-        total |= _pod_level_requests(pod.spec.resources, total)
+        requests = _pod_level_requests(pod.spec.resources, total)
+        held = _while_resizing(pod, requests, pod.status)
+        total |= {name: held.get(name, amount) for name, amount in requests.items()}
+    _add_claimed(total, pod)
     _add(total, _read(pod.spec.overhead, "spec.overhead"))
     amounts = _in_contract_units(total, "the sum of its requests")
     return {name: amount for name, amount in amounts.items() if amount} | {PODS: 1}
@@ -70,16 +73,32 @@ def _requests(container: Container, path: str) -> _Milli:
 def _resized(
     pod: Pod, container: Container, requests: _Milli, statuses: tuple[ContainerStatus, ...]
 ) -> _Milli:
-    """During a resize in place, a container holds the larger of its old and new sizes."""
     status = next((each for each in statuses if each.name == container.name), None)
+    return _while_resizing(pod, requests, status)
+
+
+def _while_resizing(
+    pod: Pod, requests: _Milli, status: ContainerStatus | PodStatus | None
+) -> _Milli:
+    """During a resize in place, a container or pod holds the larger of its old and new sizes."""
     if status is None or status.resources is None:
         return requests
-    held = _read(status.resources.requests, "status.containerStatuses.resources.requests")
-    _raise_to(held, _read(status.allocated_resources, "status.containerStatuses"))
+    held = _read(status.resources.requests, "status: resources.requests")
+    _raise_to(held, _read(status.allocated_resources, "status: allocatedResources"))
     pending = pod.condition("PodResizePending")
     if pending is None or pending.reason != "Infeasible":
         _raise_to(held, requests)
     return held
+
+
+def _add_claimed(total: _Milli, pod: Pod) -> None:
+    """Its scheduler has recorded what of the node's own resources its claims' devices take."""
+    path = "status.nodeAllocatableResourceClaimStatuses"
+    for claim in pod.status.node_allocatable_resource_claim_statuses:
+        for each in (*claim.mapping, *claim.overhead):
+            amount = _milli(each.quantity, path) + _milli(each.per_pod, path)
+            amount += _milli(each.per_container, path) * len(claim.containers)
+            _add(total, {each.name: amount})
 
 
 def _pod_level_requests(resources: Resources, of_containers: _Milli) -> _Milli:

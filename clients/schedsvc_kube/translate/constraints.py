@@ -23,6 +23,7 @@ from schedsvc_kube.errors import ManifestError, shown
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.objects import pod as parts
 from schedsvc_kube.objects.base import Expression, LabelSelector, NodeSelectorTerm
+from schedsvc_kube.translate import features
 
 T = TypeVar("T")
 
@@ -57,13 +58,21 @@ def one_of(choices: Mapping[str, T], name: str, field: str) -> T:
 def add_node_constraints(spec: TaskSpec, pod: Pod) -> None:
     """Adds what limits only where the pod itself may go."""
     spec.node_selector.update(pod.spec.node_selector)
+    spec.node_selector.update(features.needed_labels(pod))
     for index, toleration in enumerate(pod.spec.tolerations):
-        spec.tolerations.append(_toleration(toleration, f"spec.tolerations[{index}]"))
+        if toleration.operator not in _COMPARISONS:
+            spec.tolerations.append(_toleration(toleration, f"spec.tolerations[{index}]"))
     spec.tolerates_cordon = any(map(_tolerates_cordon, spec.tolerations))
     for index, spread in enumerate(pod.spec.topology_spread_constraints):
         spec.spread.append(_spread(spread, pod, f"spec.topologySpreadConstraints[{index}]"))
     if pod.spec.affinity:
         _add_node_affinity(spec, pod.spec.affinity.node_affinity)
+
+
+def unjudged_tolerations(pod: Pod) -> Iterator[str]:
+    for each in pod.spec.tolerations:
+        if each.operator in _COMPARISONS:
+            yield f"toleration of {each.key} (the operator {each.operator})"
 
 
 def add_neighbour_constraints(spec: TaskSpec, pod: Pod) -> None:

@@ -48,9 +48,11 @@ def pool_devices(slices: Iterable[ResourceSlice], notes: list[str]) -> dict[str,
     for each in current:
         for device in each.spec.devices:
             node = each.spec.node_name or device.node_name
-            cause = _unjudged_feature(device) if node else "are not local to one node"
+            cause = _unjudged_feature(device, each) if node else "are not local to one node"
             if cause:
                 notes.append(f"{title}: devices that {cause} are not judged, and go to no new pod")
+            if any(value.is_list for value in device.attributes.values()):
+                notes.append(f"{title}: attributes that are lists match no selector or constraint")
             if node:
                 by_node[node].append(_device(device, each, closed=bool(cause)))
     return by_node
@@ -67,7 +69,11 @@ def devices_by_node(slices: Iterable[ResourceSlice], notes: list[str]) -> Device
     return found
 
 
-def _unjudged_feature(device: Device) -> str:
+def _unjudged_feature(device: Device, parent: ResourceSlice) -> str:
+    if parent.spec.skip_node_operations:
+        return "skip node operations"
+    if device.node_allocatable_resources:
+        return "take the node's own resources"
     if device.consumes_counters:
         return "are partitions of another"
     if device.allow_multiple_allocations:
@@ -84,6 +90,7 @@ def _device(device: Device, parent: ResourceSlice, closed: bool) -> pb.Device:
         attributes={
             name: _attribute(value, f"{path}: attributes.{name}")
             for name, value in device.attributes.items()
+            if not value.is_list
         },
         capacities={
             name: min(whole_amount(amount.value, f"{path}: capacity.{name}"), INT64_MAX)
@@ -143,6 +150,8 @@ def unjudged_features(given: ResourceClaim) -> Iterator[str]:
         yield "device tolerations"
     if any(choice.capacity for choice in choices):
         yield "consumable capacity"
+    if any(choice.derived_attributes for choice in choices):
+        yield "derived attributes"
     if any(each.distinct_attribute for each in given.spec.devices.constraints):
         yield "distinctAttribute"
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from schedsvc.v1 import cluster_service_pb2, device_pb2, node_pb2
 from schedsvc_kube.objects import Node
-from schedsvc_kube.translate import gpu_nodes, gpu_pods
+from schedsvc_kube.translate import features, gpu_nodes, gpu_pods
 from schedsvc_kube.translate.amounts import node_resources
 from schedsvc_kube.translate.constraints import TAINT_EFFECTS, one_of
 
@@ -21,7 +21,7 @@ def node(
     return node_pb2.Node(
         name=given.key,
         uid=given.metadata.uid,
-        labels=given.metadata.labels,
+        labels=given.metadata.labels | features.declared_labels(given),
         resources={
             name: amount
             for name, amount in resources.items()

@@ -123,6 +123,9 @@ def unjudged(pod: Pod, around: Surroundings) -> Iterator[str]:
     for key in claim_keys(pod):
         if claim := around.claims.get(key):
             yield from (f"claim {key} ({feature})" for feature in dra.unjudged_features(claim))
+    yield from constraints.unjudged_tolerations(pod)
+    if pod.spec.scheduling_group or pod.spec.workload_ref:
+        yield "its scheduling group"
     if "mig" in pod.metadata.annotations.get("nvidia.com/vgpu-mode", ""):
         yield "annotation nvidia.com/vgpu-mode (MIG)"
 

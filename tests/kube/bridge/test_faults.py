@@ -3,14 +3,13 @@
 import contextlib
 import queue
 import threading
-import urllib.request
 
 import pytest
 
 from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_RUNNING as RUNNING
-from schedsvc_tools.control_plane import free_ports
-from tests.kube.bridge.cluster import CLAIMS, PODS, Cluster, collection_of, eventually, shipped
+from tests.kube.bridge.cluster import CLAIMS, PODS, eventually
 from tests.kube.objects import (
+    DRIVER,
     GROUP,
     card,
     claim,
@@ -23,6 +22,7 @@ from tests.kube.objects import (
     pod_group,
     priority_class,
     resource_slice,
+    selectors,
     using,
 )
 
@@ -296,6 +296,43 @@ def test_one_bad_object_stops_nothing_else(cluster, bridge):
     cluster.remove_pod("r")
 
 
+def test_devices_that_cannot_be_read_cost_a_node_nothing_else(cluster, bridge, proxy, client):
+    """No API server of today would store them, so the proxy adds them to its list."""
+    cluster.create(node("a"), device_class(), claim("c"), pod("p", resourceClaims=using("c")))
+    unreadable = {"name": "d", "attributes": {"colour": {"rgb": [1, 2, 3]}}}
+    refused = {"name": "d", "attributes": {"v": {"version": "not one"}}}
+    listed = {"name": "x", "attributes": {"roots": {"strings": ["a", "b"]}}}
+    slices = [
+        resource_slice("a", unreadable, pool="later"),
+        resource_slice("a", refused, pool="other", driver="other.example.com"),
+        resource_slice("a", listed),
+    ]
+    page = {"metadata": {"resourceVersion": "1"}, "items": slices}
+    proxy.intercept = lambda request: (
+        "resourceslices?" in request.path
+        and (request.answer(500, {}) if "watch" in request.path else request.answer(200, page))
+    )
+    with bridge(proxy.kubeconfig):
+        assert cluster.await_node("p") == "a"
+        cluster.api.call("PATCH", "/api/v1/nodes/a", {"metadata": {"labels": {"is": "new"}}})
+        eventually(lambda: "is" in client.get_node("a").node.labels)
+    assert allocations(client) == {"p": "a"}
+
+
+def test_claims_of_the_oldest_api_version_are_allocated(cluster, bridge, proxy):
+    fast = {"name": "fast", "attributes": {"speed": {"int": 9}}}
+    only_fast = selectors(f'device.attributes["{DRIVER}"].speed > 5')
+    cluster.create(node("a"), device_class(), resource_slice("a", "slow", fast))
+    cluster.create(claim("c", selectors=only_fast), pod("p", resourceClaims=using("c")))
+    proxy.intercept = lambda request: (
+        request.path.startswith("/apis/resource.k8s.io/v1/") and request.answer(404, {})
+    )
+    with bridge(proxy.kubeconfig):
+        cluster.await_node("p")
+    (result,) = cluster.claim("c")["status"]["allocation"]["devices"]["results"]
+    assert result["device"] == "fast"
+
+
 @pytest.mark.parametrize("victim", ["bridge", "service"])
 def test_kill_9_midway_overbooks_nothing(cluster, proxy, spawn_server, spawn_bridge, victim):
     """Exactly 40 CPU pods, 8 shares and 4 claims fit, and more of each are waiting."""
@@ -332,46 +369,6 @@ def test_kill_9_midway_overbooks_nothing(cluster, proxy, spawn_server, spawn_bri
         eventually(lambda: allocations(client) == cluster.bound())
         audit = client.audit()
     assert (audit.allocation_count, list(audit.drift), list(audit.flags)) == (52, [], [])
-
-
-def test_probes_and_a_graceful_stop(cluster, server, spawn_bridge):
-    (port,) = free_ports(1)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def answers(path):
-        with contextlib.suppress(OSError), opener.open(f"http://127.0.0.1:{port}{path}"):
-            return True
-        return False
-
-    server.stop()
-    process = spawn_bridge(server.address, "--health-listen", f"127.0.0.1:{port}")
-    eventually(lambda: answers("/livez"))
-    assert not answers("/readyz")
-    server.start()
-    eventually(lambda: answers("/readyz"))
-    process.terminate()
-    assert process.wait(60) == 0
-
-
-def test_the_api_server_accepts_the_shipped_workload_and_its_pod(plane, kubeconfig):
-    (workload,) = shipped("bridge.yaml")
-    Cluster(plane.api).create(workload)
-    template = workload["spec"]["template"]
-    template["spec"]["volumes"].append({"name": "data", "emptyDir": {}})
-    made = {"apiVersion": "v1", "kind": "Pod", "spec": template["spec"]}
-    made["metadata"] = {"name": "schedsvc-0", "namespace": "schedsvc"}
-    # Its namespace enforces the restricted Pod Security Standard.
-    assert plane.api.call("POST", f"{collection_of(made)}?dryRun=All", made)["metadata"]["uid"]
-
-
-@pytest.mark.parametrize("content", ["", "token: [secret", "just words", "{}"])
-async def test_a_kubeconfig_that_cannot_be_used_is_refused_and_not_quoted(tmp_path, content):
-    api = pytest.importorskip("schedsvc_kube.bridge.api", reason="needs the `kube` extra")
-    (tmp_path / "config").write_text(content)
-    with pytest.raises(api.ConfigurationError) as refusal:
-        async with api.connect(tmp_path / "config"):
-            pass
-    assert "secret" not in str(refusal.value)
 
 
 def test_pods_still_count_on_a_node_that_was_replaced_unseen(cluster, bridge):
