@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. It takes only Python 3.11 or later, and make.
+# Each target sets up what it needs in .venv. It takes only Python 3.11 to 3.14, and make.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -63,7 +63,7 @@ clean: ## Remove the environment and the caches, but no store
 	rm -rf .venv .tools .hypothesis .*_cache dist
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "Python 3.11 to 3.14 is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip

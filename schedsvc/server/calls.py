@@ -14,7 +14,7 @@ import grpc
 import structlog
 from google.protobuf.message import Message
 from opentelemetry import context as otel_context
-from opentelemetry import propagate, trace
+from opentelemetry import trace
 
 from schedsvc.model.errors import PermissionDeniedError, UnavailableError
 from schedsvc.server import logs, wire
@@ -23,6 +23,7 @@ from schedsvc.server.auth import Authenticator, bind_to_manager
 from schedsvc.server.errors import ExpiredError
 from schedsvc.server.methods import Method
 from schedsvc.server.status import Status, status_of
+from schedsvc.server.tracing import configured_propagator
 
 log = structlog.get_logger()
 
@@ -54,6 +55,7 @@ class Calls:
         self._admission = admission
         self._authenticator = authenticator
         self._tracer = tracer
+        self._propagator = configured_propagator()
         self.observer: CallObserver | None = None
         """Set it before any handler is made."""
         self._log_every_call = log_every_call
@@ -138,7 +140,10 @@ class Calls:
 
         async def handle(data: Any, context: Any) -> bytes | None:
             start, code = time.perf_counter(), "CANCELLED"
-            span = _start_span(tracer, name, attributes, context) if tracer else None
+            span = None
+            if tracer:
+                parent = self._propagator.extract(dict(context.invocation_metadata() or ()))
+                span = _start_span(tracer, name, attributes, parent)
             try:
                 reply = await inner(data, context)
                 code = _code_name(context.code())
@@ -227,9 +232,8 @@ def _code_name(code: object) -> str:
 
 
 def _start_span(
-    tracer: trace.Tracer, name: str, attributes: dict[str, str], context: Any
+    tracer: trace.Tracer, name: str, attributes: dict[str, str], parent: otel_context.Context
 ) -> trace.Span:
-    parent = propagate.extract(dict(context.invocation_metadata() or ()))
     span = tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
     # Each call has a task, and so a context, of its own: there is nothing to detach from.
     otel_context.attach(trace.set_span_in_context(span, parent))

@@ -36,6 +36,10 @@ class Health:
             raise NotFoundError(f'service: expected "", "{LIVENESS}" or the name of a service')
         return reply
 
+    async def list(self, _: health_pb2.HealthListRequest) -> health_pb2.HealthListResponse:
+        names = (LIVENESS, *self.ready_names)
+        return health_pb2.HealthListResponse(statuses={name: self._reply(name) for name in names})
+
     async def watch(self, request: health_pb2.HealthCheckRequest) -> AsyncIterator[_Reply]:
         sent = None
         while True:

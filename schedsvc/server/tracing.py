@@ -1,4 +1,7 @@
-"""Exports spans as the standard `OTEL_*` variables say. With none set, no span is made."""
+"""Exports spans as the standard `OTEL_*` variables say. With none set, no span is made.
+
+These variables are often set for a whole cluster, so none of them can stop the server.
+"""
 
 import logging
 import os
@@ -7,15 +10,19 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import grpc
+import structlog
 from opentelemetry import trace
+from opentelemetry.propagators.composite import CompositePropagator
+from opentelemetry.propagators.textmap import TextMapPropagator
 
 from schedsvc.model.text import without_passwords
-from schedsvc.server.errors import StartupError
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
+
+log = structlog.get_logger()
 
 _OTLP_HTTP_PORT = ":4318"
 
@@ -25,11 +32,10 @@ def configure_tracing() -> "TracerProvider | None":
     logging.getLogger("opentelemetry.util.re").addFilter(_without_the_header)
     try:
         provider = _provider()
-    except StartupError:
-        raise
     except Exception as error:  # The SDK's complaints share no other class.
-        problem = without_passwords(str(error))
-        raise StartupError(f"an OTEL_* variable is not usable: {problem}") from None
+        why = without_passwords(str(error))
+        log.warning("an OTEL_* variable is not usable, so no spans are exported", why=why)
+        return None
     if provider:
         trace.set_tracer_provider(provider)
     return provider
@@ -62,6 +68,15 @@ def installed_tracer() -> trace.Tracer | None:
     return provider.get_tracer("schedsvc")
 
 
+def configured_propagator() -> TextMapPropagator:
+    """Reads callers' trace headers. The API's own fails on import if a name is not installed."""
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group="opentelemetry_propagator")
+    names = _known("OTEL_PROPAGATORS", {*installed.names, "none"}) or ["tracecontext", "baggage"]
+    return CompositePropagator([installed[name].load()() for name in names if name != "none"])
+
+
 def service_resource() -> "Resource":
     """Describes this process. The environment overrides the defaults."""
     from importlib.metadata import version
@@ -75,8 +90,8 @@ def service_resource() -> "Resource":
 def _exporter_names() -> list[str]:
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return []
-    names = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp("ENDPOINT") else "none")
-    return [name for name in names.lower().replace(",", " ").split() if name != "none"]
+    names = _known("OTEL_TRACES_EXPORTER", {"otlp", "console", "none"})
+    return [name for name in names or ["otlp" if _endpoint() else "none"] if name != "none"]
 
 
 def _exporter(name: str) -> "SpanExporter":
@@ -84,22 +99,17 @@ def _exporter(name: str) -> "SpanExporter":
         from opentelemetry.sdk.trace.export import ConsoleSpanExporter
 
         return ConsoleSpanExporter(out=sys.stdout)
-    if name != "otlp":
-        raise StartupError(f"OTEL_TRACES_EXPORTER: expected otlp, console or none, not {name!r}")
-    protocol = _otlp("PROTOCOL") or _usual_protocol(_otlp("ENDPOINT"))
-    if protocol == "grpc":
+    protocols = _known(_otlp_variable("PROTOCOL"), {"grpc", "http/protobuf"})
+    if (protocols[0] if protocols else _usual_protocol(_endpoint())) == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        # "none" is a standard value, but this exporter refuses to read it.
-        plain = grpc.Compression.NoCompression if _otlp("COMPRESSION").lower() == "none" else None
-        return over_grpc.OTLPSpanExporter(compression=plain)
-    if protocol == "http/protobuf":
-        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+        # This exporter refuses every value but "gzip", even the standard "none".
+        gzip = "gzip" in _known(_otlp_variable("COMPRESSION"), {"gzip", "none"})
+        compression = grpc.Compression.Gzip if gzip else grpc.Compression.NoCompression
+        return over_grpc.OTLPSpanExporter(compression=compression)
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-        return over_http.OTLPSpanExporter()
-    raise StartupError(
-        f"OTEL_EXPORTER_OTLP_PROTOCOL: expected grpc or http/protobuf, not {protocol!r}"
-    )
+    return over_http.OTLPSpanExporter()
 
 
 def _usual_protocol(endpoint: str) -> str:
@@ -109,6 +119,21 @@ def _usual_protocol(endpoint: str) -> str:
     return "http/protobuf" if is_http else "grpc"
 
 
-def _otlp(option: str) -> str:
-    specific = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{option}")
-    return (specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{option}", "")).strip()
+def _endpoint() -> str:
+    return os.environ.get(_otlp_variable("ENDPOINT"), "").strip()
+
+
+def _otlp_variable(option: str) -> str:
+    """The one for traces if it is set, or else the one for all signals."""
+    specific = f"OTEL_EXPORTER_OTLP_TRACES_{option}"
+    return specific if os.environ.get(specific) else f"OTEL_EXPORTER_OTLP_{option}"
+
+
+def _known(variable: str, choices: set[str]) -> list[str]:
+    """The variable's values that are among the choices. The others are warned of."""
+    values = dict.fromkeys(os.environ.get(variable, "").lower().replace(",", " ").split())
+    for value in values:
+        if value not in choices:
+            expected = ", ".join(sorted(choices))
+            log.warning("unknown value ignored", variable=variable, value=value, expected=expected)
+    return [value for value in values if value in choices]

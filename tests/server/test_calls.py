@@ -9,7 +9,7 @@ import pytest
 import structlog
 from google.rpc import error_details_pb2 as details
 from grpc import StatusCode
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse, HealthListRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_status import rpc_status
 
@@ -197,6 +197,9 @@ def test_liveness_and_readiness_differ(scripted):
             alive = health.Check(HealthCheckRequest(service="liveness"))
             assert alive.status == HealthCheckResponse.SERVING
             assert health.Check(HealthCheckRequest()).status == HealthCheckResponse.NOT_SERVING
+            statuses = health.List(HealthListRequest()).statuses
+            assert {"", "readiness", "schedsvc.v1.NodeService"} < set(statuses)
+            assert [name for name in statuses if statuses[name] == alive] == ["liveness"]
         assert failure(health_only.unary_unary(REGISTER), b"").code() == StatusCode.UNIMPLEMENTED
     health = HealthStub(server.channel)
     assert failure(health.Check, HealthCheckRequest(service="x")).code() == StatusCode.NOT_FOUND

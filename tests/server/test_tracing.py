@@ -14,8 +14,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from schedsvc.server.errors import StartupError
-from schedsvc.server.tracing import configure_tracing
+from schedsvc.server.tracing import configure_tracing, configured_propagator
 
 TOKEN = "secret-0123456789abcdef"
 MANAGER = f"""
@@ -146,13 +145,6 @@ def test_no_provider_is_made_unless_something_would_export(monkeypatch, variable
     assert configure_tracing() is None
 
 
-def test_a_protocol_that_is_not_supported_is_refused(monkeypatch):
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1")
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
-    with pytest.raises(StartupError, match="OTEL_EXPORTER_OTLP_PROTOCOL"):
-        configure_tracing()
-
-
 @pytest.fixture
 def configure(monkeypatch):
     """Configures an exporter with these variables, and leaves the process's provider alone."""
@@ -161,7 +153,10 @@ def configure(monkeypatch):
     def run(**variables):
         for name, value in {"EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", **variables}.items():
             monkeypatch.setenv(f"OTEL_{name}", value)
-        configure_tracing().shutdown()
+        provider = configure_tracing()
+        if provider:
+            provider.shutdown()
+        return provider
 
     return run
 
@@ -178,13 +173,44 @@ def test_a_malformed_header_is_not_quoted(configure, log, protocol):
 
 
 @pytest.mark.parametrize(
-    "variables",
+    ("name", "value"),
     [
-        {"EXPORTER_OTLP_COMPRESSION": "zip"},
-        {"EXPORTER_OTLP_ENDPOINT": "http://[::1"},
-        {"BSP_MAX_QUEUE_SIZE": "1"},
+        ("TRACES_EXPORTER", "zipkin"),
+        ("TRACES_SAMPLER", "jaeger_remote"),
+        ("EXPORTER_OTLP_PROTOCOL", "http/json"),
+        ("EXPORTER_OTLP_TRACES_COMPRESSION", "zstd"),
     ],
 )
-def test_what_the_sdk_refuses_is_a_plain_error(configure, variables):
-    with pytest.raises(StartupError, match="OTEL_"):
-        configure(**variables)
+def test_an_unknown_value_is_warned_of_and_ignored(configure, log, name, value):
+    assert configure(**{name: value}) is not None
+    assert value in log.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("names", "headers", "is_warned_of"),
+    [
+        ("", {"traceparent", "tracestate", "baggage"}, False),
+        ("xray", {"traceparent", "tracestate", "baggage"}, True),
+        ("xray, TraceContext", {"traceparent", "tracestate"}, True),
+        ("none", set(), False),
+    ],
+)
+def test_the_propagators_that_are_installed_are_used(
+    monkeypatch, log, names, headers, is_warned_of
+):
+    monkeypatch.setenv("OTEL_PROPAGATORS", names)
+    assert configured_propagator().fields == headers
+    assert ("OTEL_PROPAGATORS" in log.getvalue()) == is_warned_of
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"EXPORTER_OTLP_ENDPOINT": "http://[::1"},
+        {"BSP_MAX_QUEUE_SIZE": "1"},
+        {"SPAN_EVENT_COUNT_LIMIT": "many"},
+    ],
+)
+def test_what_the_sdk_refuses_costs_only_the_spans(configure, log, variables):
+    assert configure(**variables) is None
+    assert "no spans are exported" in log.getvalue()
