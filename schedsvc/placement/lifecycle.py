@@ -1,24 +1,123 @@
-"""Every way in which an allocation stops or ends.
+"""An allocation's life: every change of its state is a row of `TRANSITIONS`.
 
-    WAITING --> ASSIGNED --> RUNNING --> STOPPING --> ENDED
-    RESERVED ---^
+    WAITING ---+
+               +--> ASSIGNED --> RUNNING --> STOPPING --> ENDED
+    RESERVED --+
 
-Room is freed only by `end`. Work that may have been launched ends only on its manager's word, or
-with its node.
+Two parties move an allocation. The service *decides*: it promotes a waiting group, tells work to
+stop, and lets a reservation lapse. The manager *reports*: the work runs, is stopping, or has gone.
+Four rules give the table its form.
+
+1. Work is launched only from ASSIGNED. Before that nothing can be running, so the service may end
+   it alone. From then on the service can only ask, and the room stays taken until the manager
+   reports the exit or the node is gone. That is why evicted is not free.
+2. A fact is never refused. Running, stopping, exited, failed and lost have a row for every state,
+   even those in which the manager should not have launched the work.
+3. A late report does not undo a decision. Work that is STOPPING stays so when it is seen running.
+   The one way back is the manager's refusal of an eviction.
+4. Only work that was never seen running can be said not to have started. `acknowledged` remembers
+   that, because STOPPING alone does not tell.
+
+A trigger with no row does not apply: a report is then ignored as `wrong_state`, and a decision is
+a fault in the service. `placement.verify.place` and the first report of unknown work create
+allocations; ENDED takes one out of the ledger, and only `end` frees its room.
 """
+
+import enum
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.task import Task
 from schedsvc.model.workload import PendingTask
 from schedsvc.state.draft import Draft
 
+
+class Trigger(enum.Enum):
+    """What moves an allocation that goes on living. An `EndReason` is the trigger that ends it."""
+
+    PROMOTED = enum.auto()
+    TOLD_TO_STOP = enum.auto()
+    CONFIRMED = enum.auto()
+    SEEN_RUNNING = enum.auto()
+    SEEN_STOPPING = enum.auto()
+    EVICTION_REFUSED = enum.auto()
+
+
+class Transition(NamedTuple):
+    """A row of the table. Of a trigger's rows, the first that applies is taken."""
+
+    sources: Collection[State]
+    target: State
+    only_if: Callable[[Allocation], bool] = lambda _: True
+
+
+def _never_ran(allocation: Allocation) -> bool:
+    return not allocation.acknowledged
+
+
 NOT_LAUNCHED = (State.WAITING, State.RESERVED)
+_LAUNCHED = (State.ASSIGNED, State.RUNNING, State.STOPPING)
+_LIVE = NOT_LAUNCHED + _LAUNCHED
+
+TRANSITIONS: Mapping[Trigger | EndReason, list[Transition]] = {
+    # The service decides.
+    Trigger.PROMOTED: [Transition([State.WAITING], State.ASSIGNED)],
+    Trigger.TOLD_TO_STOP: [Transition(_LAUNCHED, State.STOPPING)],
+    EndReason.WITHDRAWN: [Transition(NOT_LAUNCHED, State.ENDED)],
+    EndReason.LAPSED: [Transition([State.RESERVED], State.ENDED)],
+    # The manager asks. It may cancel launchable work outright only by saying that it never started.
+    EndReason.CANCELLED: [Transition(_LIVE, State.ENDED, _never_ran)],
+    EndReason.DECLINED: [Transition(_LIVE, State.ENDED, _never_ran)],
+    Trigger.CONFIRMED: [
+        Transition([State.RESERVED, State.ASSIGNED], State.ASSIGNED),
+        Transition([State.RUNNING], State.RUNNING),
+    ],
+    Trigger.EVICTION_REFUSED: [
+        Transition([State.STOPPING], State.ASSIGNED, lambda it: it.evicted and _never_ran(it)),
+        Transition([State.STOPPING], State.RUNNING, lambda it: it.evicted),
+    ],
+    # Facts.
+    Trigger.SEEN_RUNNING: [
+        Transition([State.STOPPING], State.STOPPING),
+        Transition(_LIVE, State.RUNNING),
+    ],
+    Trigger.SEEN_STOPPING: [Transition(_LIVE, State.STOPPING)],
+    EndReason.EXITED: [Transition(_LIVE, State.ENDED)],
+    EndReason.FAILED: [Transition(_LIVE, State.ENDED)],
+    EndReason.LOST: [Transition(_LIVE, State.ENDED)],
+}
+
 _REPORTED = (EndReason.EXITED, EndReason.FAILED)
 """A report of running can be older than these. It cannot be older than a decline."""
 _NEVER_STARTED = (EndReason.DECLINED, EndReason.WITHDRAWN, EndReason.LAPSED)
 FIRST_BACKOFF_MS = 1000
 MAX_BACKOFF_MS = 60_000
 _MAX_DECLINES_REMEMBERED = 16
+
+
+def _target(allocation: Allocation, trigger: Trigger | EndReason) -> State | None:
+    for sources, target, only_if in TRANSITIONS[trigger]:
+        if allocation.state in sources and only_if(allocation):
+            return target
+    return None
+
+
+def allows(allocation: Allocation, trigger: Trigger | EndReason) -> bool:
+    return _target(allocation, trigger) is not None
+
+
+def next_state(allocation: Allocation, trigger: Trigger | EndReason) -> State:
+    """Where a trigger takes an allocation. The table must allow it."""
+    target = _target(allocation, trigger)
+    if target is None:
+        raise ValueError(f"{trigger.name} cannot move {allocation.id} from {allocation.state.name}")
+    return target
+
+
+def advance(draft: Draft, allocation: Allocation, trigger: Trigger, **fields: Any) -> Allocation:
+    """Store an allocation in its next state, with these fields replaced."""
+    return draft.put(allocation, state=next_state(allocation, trigger), **fields)
 
 
 def take_pending(draft: Draft, task: Task, manager: str) -> PendingTask | None:
@@ -40,13 +139,12 @@ def stop(
     nomination: str = "",
 ) -> Allocation:
     """Tell an allocation to stop. One that cannot have been launched ends at once."""
-    if allocation.state in NOT_LAUNCHED:
+    if not allows(allocation, Trigger.TOLD_TO_STOP):
         reason = EndReason.WITHDRAWN if evict else EndReason.CANCELLED
         return end(draft, allocation, reason, message)
     if allocation.state is not State.STOPPING:
-        return draft.put(
-            allocation, state=State.STOPPING, evicted=evict, nomination=nomination, message=message
-        )
+        fields = {"evicted": evict, "nomination": nomination, "message": message}
+        return advance(draft, allocation, Trigger.TOLD_TO_STOP, **fields)
     if allocation.evicted and not evict:
         return draft.put(allocation, evicted=False, message=message)  # No longer refusable.
     return allocation
@@ -54,9 +152,8 @@ def stop(
 
 def end(draft: Draft, allocation: Allocation, reason: EndReason, message: str = "") -> Allocation:
     """Free an allocation's room, and that of the claims which it was the last to use."""
-    ended = draft.put(
-        allocation, state=State.ENDED, end_reason=reason, message=message or allocation.message
-    )
+    state, message = next_state(allocation, reason), message or allocation.message
+    ended = draft.put(allocation, state=state, end_reason=reason, message=message)
     draft.bury(Allocation, allocation.id, reported=reason in _REPORTED)
     for key in allocation.task.shape.claim_keys:
         release_claim(draft, key, allocation)

@@ -1,100 +1,120 @@
-"""WAITING groups: promoted whole in the commit that frees their room, or withdrawn whole."""
+"""Nominations: groups of WAITING allocations, promoted whole in the commit that frees their room,
+or withdrawn whole.
 
-from collections.abc import Iterable, Sequence
+A group may wait while thousands of tasks exit, so it is not verified at each exit. Whenever it is
+found unable to start, one obstacle is put on record, and only a change to that obstacle brings it
+back. A fact that takes room on a member's node has those members verified at once.
+"""
 
-from schedsvc.model.allocation import Allocation, EndReason, State
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from schedsvc.model.allocation import PRESENCE, Allocation, EndReason, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
-from schedsvc.model.device import Claim
+from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.node import Namespace, Node
+from schedsvc.model.nomination import ANYTHING, Age, Obstacle, age
 from schedsvc.model.rejection import Rejection
-from schedsvc.placement import lifecycle
-from schedsvc.placement.devices.asks import inventory
-from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
+from schedsvc.placement import lifecycle, obstacles
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.verify import NODE_NOT_FOUND, name_taken
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
-from schedsvc.state.load import Horizon
-from schedsvc.state.node_state import exceeds
+from schedsvc.state.maps import EMPTY
 
 _DEADLOCKED = "it waits only for work that waits too"
 
 
 def settle_nominations(draft: Draft, rules: Rules, changes: Sequence[Change]) -> Steps[None]:
-    """Deal with the promises that these changes bear on. Holds and quota were checked when each
-    was made, and are not asked again."""
-    if not draft.cluster.nominations:
-        return
-    broken, touched, stirred = _effects(changes)
-    if not stirred:
-        return
-    cluster, changes_before = draft.cluster, len(draft.changes)
-    due = [
-        nomination
-        for nomination, members in cluster.nominations.items()
-        if nomination in broken
-        or (touched and any(member.node in touched for member in members.values()))
-        or _room_is_free(cluster, members.values())
-    ]
-    for nomination in sorted(due, key=_age):
-        members = _members(draft.cluster, nomination)
-        if nomination in broken:
-            _withdraw(draft, members, broken[nomination])
-        else:
-            yield from _settle(draft, rules, members)
-    if len(draft.changes) == changes_before and not draft.cluster.stopping:
-        # Nothing is left to wait for, and none of them can go first.
-        for nomination in sorted(draft.cluster.nominations, key=_age):
-            _withdraw(draft, _members(draft.cluster, nomination), _DEADLOCKED)
-
-
-def _settle(draft: Draft, rules: Rules, members: Sequence[Allocation]) -> Steps[None]:
-    free = _room_is_free(draft.cluster, members)
-    if free and (yield from _verify_again(draft, rules, members, Horizon.NOW)) is None:
-        for member in members:
-            draft.put(member, state=State.ASSIGNED, nomination="", start_ms=draft.now_ms)
+    """Promote or withdraw the groups that these changes bear on. Holds and quota were checked when
+    each was nominated, and are not asked again."""
+    # One promotion can allow another, in a chain of any length.
+    while changes and (draft.cluster.nominations or draft.cluster.nomination_records):
+        effects, seen = _Effects(draft.cluster), len(draft.changes)
+        for change in changes:
+            effects.add(change)
             yield
-    elif rejection := (yield from _verify_again(draft, rules, members, Horizon.LATER)):
-        _withdraw(draft, members, rejection.message)
+        if effects.places:
+            yield from _Settlement(draft, rules).run(effects)
+        changes = draft.changes[seen:]
 
 
-def _age(identifier: str) -> list[tuple[int, str]]:
-    """Orders the ids of one epoch as they were given out."""
-    return [(len(part), part) for part in identifier.split("-")]
+@dataclass
+class _Effects:
+    """What some changes mean for nominations. `cluster` is the state after them."""
 
+    cluster: Cluster
+    broken: dict[str, str] = field(default_factory=dict)
+    """Nominations that cannot be kept, and why."""
+    due: set[str] = field(default_factory=set)
+    """Nominations to look at, whatever their obstacles."""
+    places: set[Obstacle] = field(default_factory=set)
+    """Where an obstacle may have gone."""
+    squeezed: set[str] = field(default_factory=set)
+    """Nodes on which a fact may have taken what was promised."""
 
-def _members(cluster: Cluster, nomination: str) -> list[Allocation]:
-    return sorted(cluster.nominations[nomination].values(), key=lambda member: _age(member.id))
-
-
-def _effects(changes: Sequence[Change]) -> tuple[dict[str, str], set[str], bool]:
-    """The promises that are broken, and why; the nodes whose room may have shrunk; and whether
-    anything happened that could decide a promise, which through affinity may be on any node."""
-    broken: dict[str, str] = {}
-    touched: set[str] = set()
-    stirred = False
-    for old, new in changes:
-        record = new or old
+    def add(self, change: Change) -> None:
+        old, new = change
         if isinstance(new, Allocation):
-            before = old if isinstance(old, Allocation) else None
-            if why := _breach(before, new):
-                broken.setdefault(before.nomination if before else "", why)
-            if _takes_more(before, new):
-                touched.add(new.node)
-            stirred |= new.state in (State.ENDED, State.WAITING)
-            stirred |= before is not None and before.state is State.WAITING
-        elif isinstance(record, Node):
-            touched.add(record.name)
+            self._add_allocation(old if isinstance(old, Allocation) else None, new)
+        elif isinstance(record := new or old, Node):
+            self._add_node(record.name)
         elif isinstance(record, Claim):
-            touched.add(record.node)
-        elif isinstance(record, Namespace):
-            stirred = True
-    return broken, touched, stirred or bool(touched)
+            for claim in change:
+                if isinstance(claim, Claim):
+                    self.squeezed.add(claim.node)
+                    self._stir(claim.node)
+        elif isinstance(record, Namespace | DeviceClass) and old != new:
+            self.places.update([ANYTHING, *self.cluster.obstacles])
+
+    def _add_allocation(self, before: Allocation | None, after: Allocation) -> None:
+        if before and _is_same_to_rules(before, after):
+            return
+        self.places.add(Obstacle(allocation=after.id))
+        for each in filter(None, (before, after)):
+            self._stir(each.node)
+            if each.state is State.WAITING and self._is_due(each):
+                self.due.add(each.nomination)
+        if before and (why := _breach(before, after)):
+            self.broken.setdefault(before.nomination, why)
+        if _takes_more(before, after):
+            self.squeezed.add(after.node)
+
+    def _is_due(self, changed_member: Allocation) -> bool:
+        record = self.cluster.nomination_records.get(changed_member.nomination)
+        return record is None or record.member == changed_member.id
+
+    def _add_node(self, name: str) -> None:
+        """Its labels may have changed, and with them what is near to what."""
+        self.squeezed.add(name)
+        self._stir(name)
+        if node := self.cluster.node_state(name):
+            self.places.update(Obstacle(allocation=each) for each in node.allocations)
+            if node.allocations:
+                self.places.update(self.cluster.watched_domains)
+        for member in self.cluster.waiting_on.get(name, EMPTY).values():
+            if self._is_due(member):
+                self.due.add(member.nomination)
+
+    def _stir(self, name: str) -> None:
+        place = Obstacle(node=name)
+        if place not in self.places:
+            self.places.update([place, ANYTHING])
+            if self.cluster.watched_domains and (node := self.cluster.nodes.get(name)):
+                self.places.update(Obstacle(domain=label) for label in node.node.labels)
 
 
-def _breach(before: Allocation | None, after: Allocation) -> str:
-    if before is None or not before.nomination:
+def _is_same_to_rules(before: Allocation, after: Allocation) -> bool:
+    return (
+        after.state is not State.ENDED
+        and PRESENCE[before.state] is PRESENCE[after.state]
+        and (before.node, before.task, before.devices) == (after.node, after.task, after.devices)
+    )
+
+
+def _breach(before: Allocation, after: Allocation) -> str:
+    if not before.nomination:
         return ""
     if before.state is State.WAITING and after.state in (State.STOPPING, State.ENDED):
         return f"{before.task.key}, of the same group, has ended"
@@ -114,76 +134,111 @@ def _takes_more(before: Allocation | None, after: Allocation) -> bool:
     return (before.node, before.task, before.devices) != (after.node, after.task, after.devices)
 
 
-def _room_is_free(cluster: Cluster, members: Iterable[Allocation]) -> bool:
-    """A quick test that spares a large gang its full verification at each victim's exit."""
-    for member in members:
-        node = cluster.nodes.get(member.node)
-        if node is None:
-            return False
-        used = node.now
-        for name, needed in member.task.shape.resources:
-            if used.resources.get(name, 0) + needed > node.capacity.get(name, 0):
-                return False
-        for grant in member.devices:
-            if not grant.claim and (use := used.devices.get(grant.key)):
-                device = inventory(node.node.device_lists).get(grant.key)
-                if exceeds(use.plus(grant.use), device):
-                    return False
-    return True
+class _Settlement:
+    """One round of promotions and withdrawals. What it changes is shown to the next round."""
 
+    def __init__(self, draft: Draft, rules: Rules) -> None:
+        self._draft, self._rules = draft, rules
+        self._settled_any = False
 
-def _verify_again(
-    draft: Draft, rules: Rules, members: Sequence[Allocation], horizon: Horizon
-) -> Steps[Rejection | None]:
-    """It leaves the draft as it was."""
-    rejection = yield from _verify_in_turn(draft.trial(), rules, members, horizon)
-    if rejection and rejection.code == SPREAD_EXCEEDED and len(members) > 1:
-        # Work placed since has counted on all of them, so the spread may be even only with all.
-        scratch = draft.trial()
+    def run(self, effects: _Effects) -> Steps[None]:
+        draft = self._draft
+        for nomination in sorted(effects.broken, key=age):
+            yield from self._withdraw(nomination, effects.broken[nomination])
+        yield from self._verify_squeezed(effects.squeezed)
+        yield from self._examine(_oldest_first(draft, effects))
+        cluster = draft.cluster
+        if len(cluster.nomination_records) < len(cluster.nominations):  # From store format 1.
+            unrecorded = set(cluster.nominations).difference(cluster.nomination_records)
+            yield from self._examine(sorted(unrecorded, key=age))
+        if not (self._settled_any or draft.cluster.stopping):
+            # Nothing is left to wait for, and none of them can go first.
+            for nomination in sorted(draft.cluster.nominations, key=age):
+                yield from self._withdraw(nomination, _DEADLOCKED)
+
+    def _verify_squeezed(self, nodes: Iterable[str]) -> Steps[None]:
+        """Withdraw, oldest first, the groups whose members on these nodes have lost their room."""
+        waiting_on = self._draft.cluster.waiting_on
+        members = [each for node in nodes for each in waiting_on.get(node, EMPTY).values()]
+        fitting = set()
+        for member in sorted(members, key=lambda each: (age(each.nomination), age(each.id))):
+            yield
+            cluster, like = self._draft.cluster, (member.node, member.task.shape, member.devices)
+            if member.id not in cluster.allocations:
+                continue
+            # It holds its own name, so only a second holder can have taken that.
+            if like in fitting and len(cluster.names[member.task.key]) == 1:
+                continue
+            if (yield from obstacles.lost_room(self._draft, self._rules, [member])) is None:
+                fitting.add(like)
+            elif rejection := (yield from self._lost_room(member.nomination)):
+                yield from self._withdraw(member.nomination, rejection.message)
+
+    def _examine(self, nominations: Iterable[str]) -> Steps[None]:
+        """Promote each group, or withdraw it, or record what it still waits for."""
+        draft = self._draft
+        for nomination in nominations:
+            members = _members(draft.cluster, nomination)
+            record = obstacles.short_of_room(draft.cluster, members)
+            if record is None:
+                record = yield from obstacles.ruled_out(draft, self._rules, members)
+                if record and (rejection := (yield from self._lost_room(nomination))):
+                    yield from self._withdraw(nomination, rejection.message)
+                    continue
+            if record:
+                draft.put_if_changed(record)
+            else:
+                yield from self._promote(nomination, members)
+            yield
+
+    def _lost_room(self, nomination: str) -> Steps[Rejection | None]:
+        members = _members(self._draft.cluster, nomination)
+        return obstacles.lost_room(self._draft, self._rules, members)
+
+    def _promote(self, nomination: str, members: Sequence[Allocation]) -> Steps[None]:
+        draft, promoted = self._draft, lifecycle.Trigger.PROMOTED
         for member in members:
-            if rejection := (yield from _verify_in_turn(scratch, rules, [member], horizon)):
-                break
-    return rejection
+            lifecycle.advance(draft, member, promoted, nomination="", start_ms=draft.now_ms)
+            self._settled_any = True
+            yield
+        self._forget(nomination)
+
+    def _withdraw(self, nomination: str, why: str) -> Steps[None]:
+        for member in _members(self._draft.cluster, nomination):
+            lifecycle.end(self._draft, member, EndReason.WITHDRAWN, why)
+            self._settled_any = True
+            yield
+        self._forget(nomination)
+
+    def _forget(self, nomination: str) -> None:
+        if record := self._draft.cluster.nomination_records.get(nomination):
+            self._draft.remove(record)
 
 
-def _verify_in_turn(
-    scratch: Draft, rules: Rules, members: Sequence[Allocation], horizon: Horizon
-) -> Steps[Rejection | None]:
-    """Take the members out, and put each back if it fits beside those before it."""
-    for member in members:
-        scratch.remove(member)
-        yield
-    unallocated = _unallocate_claims(scratch, members)
-    state = State.ASSIGNED if horizon is Horizon.NOW else State.WAITING
-    for member in members:
-        cluster, shape = scratch.cluster, member.task.shape
-        node = cluster.nodes.get(member.node)
-        if node is None:
-            return NODE_NOT_FOUND.because(member.node)
-        verdict = name_taken(cluster, member.task) or rules.compiled(shape, horizon).fit(
-            cluster, node, member.devices
-        )
-        if isinstance(verdict, Rejection):
-            return verdict
-        for key in shape.claim_keys:
-            if key in unallocated:
-                scratch.put(unallocated.pop(key))
-        scratch.put(member, state=state)
-        yield
-    return None
+def _members(cluster: Cluster, nomination: str) -> list[Allocation]:
+    members = cluster.nominations.get(nomination, EMPTY).values()
+    return sorted(members, key=lambda member: age(member.id))
 
 
-def _unallocate_claims(scratch: Draft, members: Sequence[Allocation]) -> dict[str, Claim]:
-    """Claims that only these members hold have to find their devices free again."""
-    claims = {}
-    for key in sorted({key for member in members for key in member.task.shape.claim_keys}):
-        claim = scratch.cluster.claims.get(key)
-        if claim and not claim.reported and key not in scratch.cluster.claim_users:
-            claims[key] = claim
-            scratch.put(claim.unallocated())
-    return claims
+def _oldest_first(draft: Draft, effects: _Effects) -> Iterator[str]:
+    """The nominations to look at. The caller may promote each before it takes the next."""
 
+    def while_clear(
+        obstacle: Obstacle, line: Iterable[tuple[Age, str]]
+    ) -> Iterator[tuple[Age, str]]:
+        for entry in line:
+            if obstacles.still_stands(draft.cluster, obstacle):
+                return
+            yield entry
 
-def _withdraw(draft: Draft, members: Sequence[Allocation], why: str) -> None:
-    for member in members:
-        lifecycle.end(draft, member, EndReason.WITHDRAWN, why)
+    lines = [
+        while_clear(obstacle, line)
+        for place in effects.places
+        for obstacle, line in draft.cluster.obstacles.get(place, EMPTY).items()
+        if not obstacles.still_stands(draft.cluster, obstacle)
+    ]
+    last = None
+    for _, nomination in heapq.merge(sorted((age(each), each) for each in effects.due), *lines):
+        if nomination != last:
+            yield nomination
+        last = nomination

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from schedsvc.model.allocation import Allocation
+from schedsvc.model.nomination import ANYTHING, Obstacle, scrambled
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
 from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
@@ -70,6 +71,17 @@ class Check(ABC):
         It may name too many, at the cost of a longer search, but never too few.
         """
         return (node.allocations if self.local else cluster.allocations).values()
+
+    def obstacle(self, cluster: Cluster, node: NodeState) -> Obstacle:
+        """What must change before a node that is rejected can pass. A WAITING task is not verified
+        again until then. The default follows from `planning_traits`."""
+        anywhere = self.planning_traits(cluster).reads_other_nodes
+        return ANYTHING if anywhere else Obstacle(node=node.name)
+
+
+def one_of(conflicts: Iterable[Allocation]) -> Obstacle:
+    """The obstacle where each of these allocations alone rules a node out."""
+    return Obstacle(allocation=min((each.id for each in conflicts), key=scrambled))
 
 
 class NodeFactCheck(Check):

@@ -29,8 +29,6 @@ from schedsvc.model.task import Shape, Terms
 from schedsvc.model.workload import Queue
 from schedsvc.placement.supply import device_supply, unit_of
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.load import claim_footprint
-from schedsvc.state.maps import EMPTY
 from schedsvc.state.queue_use import NO_USE
 
 
@@ -214,7 +212,7 @@ def quota_charge(cluster: Cluster, shape: Shape, grants: Sequence[DeviceGrant]) 
     """What a task's queue would pay, by base name. A claim that is already paid for is free."""
     paid = set()
     for name, key in zip(shape.claims, shape.claim_keys, strict=True):
-        footprint = claim_footprint(cluster.claims.get(key), cluster.claim_users.get(key, EMPTY))
+        footprint = cluster.claim_footprints.get(key)
         if footprint and footprint.queue is not None:
             paid.add(name)
     charge = Counter(dict(shape.resources))

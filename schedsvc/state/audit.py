@@ -13,12 +13,14 @@ from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceUse
 from schedsvc.model.job import ReplicaName
 from schedsvc.model.node import Node
+from schedsvc.model.nomination import age
 from schedsvc.model.task import AffinityTerm
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.queue_use import QueueUse
+from schedsvc.state.sorted_set import SortedSet
 
 MAX_FINDINGS = 1000
 
@@ -67,7 +69,11 @@ def _plain(entry: object) -> object:
         totals = {"used": entry.used, "non_preemptible": entry.non_preemptible}
         totals |= {f"user {user}": amounts for user, amounts in entry.by_user.items()}
         return {name: amounts for name, amounts in totals.items() if amounts}
-    return dict(entry.items()) if hasattr(entry, "items") else entry
+    if isinstance(entry, SortedSet):
+        return list(entry)
+    if hasattr(entry, "items"):
+        return {k: list(v) if isinstance(v, SortedSet) else v for k, v in entry.items()}
+    return entry
 
 
 class _Recount:
@@ -77,7 +83,8 @@ class _Recount:
         self.footprints: defaultdict[str, list[Footprint]] = defaultdict(list)
         fields = (
             "names members claim_users nominations reserved stopping queue_use pending_by_workload "
-            "pending_shapes held_nodes residents shapes_by_tag repelling_terms replica_names"
+            "pending_shapes held_nodes residents shapes_by_tag repelling_terms replica_names "
+            "claim_payers claim_users_now claim_footprints waiting_on obstacles watched_domains"
         )
         self.indexes: dict[str, dict[Any, Any]] = {f: defaultdict(dict) for f in fields.split()}
 
@@ -93,6 +100,7 @@ class _Recount:
             indexes["claim_users"][key][allocation.id] = allocation
         if allocation.state is State.WAITING:
             indexes["nominations"][allocation.nomination][allocation.id] = allocation
+            indexes["waiting_on"][allocation.node][allocation.id] = allocation
         elif allocation.state in (State.RESERVED, State.STOPPING):
             indexes[allocation.state.name.lower()][allocation.id] = allocation
         counts, place = indexes["residents"][shape], (allocation.node, PRESENCE[allocation.state])
@@ -100,9 +108,9 @@ class _Recount:
 
     def add_the_rest(self) -> None:
         cluster, indexes = self._cluster, self.indexes
-        for key, claim in cluster.claims.items():
-            if footprint := claim_footprint(claim, indexes["claim_users"].get(key, EMPTY)):
-                self._add_footprint(footprint)
+        for key in {*cluster.claims, *indexes["claim_users"]}:
+            self._add_claim(key)
+        self._add_obstacles()
         for key, pending in cluster.pending.items():
             indexes["pending_by_workload"][pending.workload][key] = pending
             shapes = indexes["pending_shapes"][pending.queue]
@@ -120,6 +128,28 @@ class _Recount:
             if isinstance(tag, AffinityTerm) and tag.selector:
                 for anchor in tag.selector.anchors() or (None,):
                     indexes["repelling_terms"][anchor][tag] = None
+
+    def _add_obstacles(self) -> None:
+        for nomination in sorted(self._cluster.nomination_records, key=age):
+            obstacle = self._cluster.nomination_records[nomination].obstacle
+            line = self.indexes["obstacles"][obstacle.place].setdefault(obstacle, [])
+            line.append((age(nomination), nomination))
+            if obstacle.domain:
+                self.indexes["watched_domains"][obstacle] = None
+
+    def _add_claim(self, key: str) -> None:
+        indexes, claim = self.indexes, self._cluster.claims.get(key)
+        users = indexes["claim_users"].get(key, EMPTY)
+        payers = sorted((u.start_ms, u.id) for u in users.values() if u.state is not State.STOPPING)
+        now = sum(user.state is not State.WAITING for user in users.values())
+        if payers:
+            indexes["claim_payers"][key] = payers
+        if now:
+            indexes["claim_users_now"][key] = now
+        if claim and claim.node:
+            footprint = claim_footprint(claim, now > 0, users[payers[0][1]] if payers else None)
+            indexes["claim_footprints"][key] = footprint
+            self._add_footprint(footprint)
 
     def _add_replica_name(self, task_key: str) -> None:
         if name := ReplicaName.parse(task_key):

@@ -15,14 +15,17 @@ from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.forecast import ArrivalCount, Forecast
 from schedsvc.model.job import Exit, Job, JobVersion, Progress
 from schedsvc.model.node import Namespace, Node
+from schedsvc.model.nomination import Age, Nomination, Obstacle
 from schedsvc.model.note import Note
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive
+from schedsvc.state.load import Footprint
 from schedsvc.state.maps import EMPTY, Index
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.queue_use import QueueUse
+from schedsvc.state.sorted_set import SortedSet
 from schedsvc.state.table import NodeTable, Trail
 
 R = TypeVar("R", bound=Record)
@@ -40,6 +43,7 @@ class Cluster(msgspec.Struct, eq=False):
     # The ledger.
     node_records: "Map[str, Node]" = EMPTY
     allocations: "Map[str, Allocation]" = EMPTY
+    nomination_records: "Map[str, Nomination]" = EMPTY
     claims: "Map[str, Claim]" = EMPTY
     device_classes: "Map[str, DeviceClass]" = EMPTY
     namespaces: "Map[str, Namespace]" = EMPTY
@@ -71,8 +75,20 @@ class Cluster(msgspec.Struct, eq=False):
     members: "Index[str, str, Allocation]" = EMPTY
     """By workload."""
     claim_users: "Index[str, str, Allocation]" = EMPTY
+    claim_payers: "Map[str, SortedSet[tuple[int, str]]]" = EMPTY
+    """By claim: the start time and id of each user that is not STOPPING. The first one pays."""
+    claim_users_now: "Map[str, int]" = EMPTY
+    """How many users of a claim are not WAITING."""
+    claim_footprints: "Map[str, Footprint]" = EMPTY
+    """What each allocated claim is charged."""
     nominations: "Index[str, str, Allocation]" = EMPTY
     """WAITING allocations, by the group that they are promoted with."""
+    waiting_on: "Index[str, str, Allocation]" = EMPTY
+    """WAITING allocations, by node."""
+    obstacles: "Index[Obstacle, Obstacle, SortedSet[tuple[Age, str]]]" = EMPTY
+    """By an obstacle's place, then the obstacle: the nominations behind it, oldest first."""
+    watched_domains: "Map[Obstacle, None]" = EMPTY
+    """The places that are topology domains."""
     reserved: "Map[str, Allocation]" = EMPTY
     stopping: "Map[str, Allocation]" = EMPTY
     queue_use: "Map[str, QueueUse]" = EMPTY
@@ -173,6 +189,7 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | Non
     Queue: ("queues", derive.from_queue),
     Claim: ("claims", derive.from_claim),
     Allocation: ("allocations", derive.from_allocation),
+    Nomination: ("nomination_records", derive.from_nomination),
     DeviceClass: ("device_classes", derive.from_definition),
     Namespace: ("namespaces", derive.from_definition),
     Workload: ("workloads", None),

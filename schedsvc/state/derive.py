@@ -7,12 +7,14 @@ from schedsvc.model.base import Record
 from schedsvc.model.device import Claim
 from schedsvc.model.job import Exit, ReplicaName
 from schedsvc.model.node import Node
+from schedsvc.model.nomination import Nomination, age
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue
 from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint
-from schedsvc.state.maps import EMPTY, Index, link, unlink
+from schedsvc.state.maps import EMPTY, Index, link, set_or_drop, unlink
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.queue_use import NO_USE, QueueUse
+from schedsvc.state.sorted_set import NO_ITEMS
 from schedsvc.state.table import extend_trail
 
 if TYPE_CHECKING:
@@ -49,16 +51,36 @@ def from_allocation(cluster: "Cluster", old: Allocation | None, new: Allocation 
     if new is not None:
         _count_allocation(cluster, new, 1)
     if old is None or new is None or old.task is not new.task:
-        if old is not None and old.task.name[-1:] == "]":
+        if old is not None:
             _count_replica_name(cluster, old.task.key, -1)
-        if new is not None and new.task.name[-1:] == "]":
+        if new is not None:
             _count_replica_name(cluster, new.task.key, 1)
+    for allocation in (old, new):
+        if allocation is not None and allocation.task.shape.claims:
+            for key in allocation.task.shape.claim_keys:
+                _recharge_claim(cluster, key)
 
 
 def from_claim(cluster: "Cluster", old: Claim | None, new: Claim | None) -> None:
-    for claim, sign in ((old, -1), (new, 1)):
-        if claim is not None:
-            _charge_claim(cluster, claim, sign)
+    claim = new or old
+    assert claim is not None
+    _recharge_claim(cluster, claim.key)
+
+
+def from_nomination(cluster: "Cluster", old: Nomination | None, new: Nomination | None) -> None:
+    for record, sign in ((old, -1), (new, 1)):
+        if record is not None:
+            index, obstacle, place = cluster.obstacles, record.obstacle, record.obstacle.place
+            line = index.get(place, EMPTY).get(obstacle, NO_ITEMS)
+            line = line.changed((age(record.id), record.id), sign)
+            cluster.obstacles = (
+                link(index, place, obstacle, line) if line else unlink(index, place, obstacle)
+            )
+            if place.domain:
+                domains = cluster.watched_domains
+                cluster.watched_domains = (
+                    domains.set(place, None) if line else domains.delete(place)
+                )
 
 
 def from_queue(cluster: "Cluster", old: Queue | None, new: Queue | None) -> None:
@@ -114,10 +136,17 @@ def _count_allocation(cluster: "Cluster", allocation: Allocation, sign: int) -> 
         _index_state(cluster, allocation, sign)
     if shape.claims:
         for key in shape.claim_keys:
-            claim = cluster.claims.get(key)
-            _charge_claim(cluster, claim, -1)
-            cluster.claim_users = _index(cluster.claim_users, key, allocation, sign)
-            _charge_claim(cluster, claim, 1)
+            _count_claim_user(cluster, key, allocation, sign)
+
+
+def _count_claim_user(cluster: "Cluster", key: str, user: Allocation, sign: int) -> None:
+    cluster.claim_users = _index(cluster.claim_users, key, user, sign)
+    if user.state is not State.WAITING:
+        count = cluster.claim_users_now.get(key, 0) + sign
+        cluster.claim_users_now = set_or_drop(cluster.claim_users_now, key, count)
+    if user.state is not State.STOPPING:
+        payers = cluster.claim_payers.get(key, NO_ITEMS).changed((user.start_ms, user.id), sign)
+        cluster.claim_payers = set_or_drop(cluster.claim_payers, key, payers)
 
 
 def _index(
@@ -131,6 +160,7 @@ def _index(
 def _index_state(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
     if allocation.state is State.WAITING:
         cluster.nominations = _index(cluster.nominations, allocation.nomination, allocation, sign)
+        cluster.waiting_on = _index(cluster.waiting_on, allocation.node, allocation, sign)
         return
     field = "reserved" if allocation.state is State.RESERVED else "stopping"
     index = getattr(cluster, field)
@@ -160,10 +190,18 @@ def _count_replica_name(cluster: "Cluster", task_key: str, sign: int) -> None:
         )
 
 
-def _charge_claim(cluster: "Cluster", claim: Claim | None, sign: int) -> None:
-    users = cluster.claim_users.get(claim.key, EMPTY) if claim else EMPTY
-    if footprint := claim_footprint(claim, users):
-        _charge(cluster, footprint, sign, None)
+def _recharge_claim(cluster: "Cluster", key: str) -> None:
+    claim, old, new = cluster.claims.get(key), cluster.claim_footprints.get(key), None
+    if claim and claim.node:
+        first = next(iter(cluster.claim_payers.get(key, ())), None)
+        payer = cluster.allocations[first[1]] if first else None
+        new = claim_footprint(claim, key in cluster.claim_users_now, payer)
+    if new != old:
+        footprints = cluster.claim_footprints
+        cluster.claim_footprints = footprints.set(key, new) if new else footprints.delete(key)
+        for footprint, sign in ((old, -1), (new, 1)):
+            if footprint:
+                _charge(cluster, footprint, sign, None)
 
 
 def _charge(cluster: "Cluster", footprint: Footprint, sign: int, owner: Allocation | None) -> None:

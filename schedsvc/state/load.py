@@ -64,17 +64,18 @@ def allocation_footprint(allocation: Allocation) -> Footprint:
     )
 
 
-def claim_footprint(claim: Claim | None, users: Mapping[str, Allocation]) -> Footprint | None:
-    """A claim is present whenever a user is. Its oldest user that is not stopping pays for it."""
-    if claim is None or not claim.node:
-        return None
-    staying = [user for user in users.values() if PRESENCE[user.state] & Presence.LATER]
-    now = claim.reported or any(PRESENCE[user.state] & Presence.NOW for user in users.values())
-    presence = Presence(now * Presence.NOW + bool(staying) * Presence.LATER) if users else None
-    payer = min(staying, key=lambda user: (user.start_ms, user.id), default=None)
+def claim_footprint(claim: Claim, used_now: bool, payer: Allocation | None) -> Footprint:
+    """What an allocated claim is charged. It is present whenever a user is; without users, always.
+
+    `used_now` says that some user is not WAITING. The `payer` is its oldest that is not STOPPING.
+    """
+    if payer is None:
+        presence = Presence.NOW if used_now else Presence.ALWAYS
+    else:
+        presence = Presence.ALWAYS if used_now or claim.reported else Presence.LATER
     return Footprint(
         claim.node,
-        presence or Presence.ALWAYS,
+        presence,
         (),
         peak_use(claim.devices),
         (),

@@ -25,6 +25,11 @@ def unlink(index: "Index[K, J, V]", outer: K, inner: J) -> "Index[K, J, V]":
     return index.set(outer, rest) if rest else index.delete(outer)
 
 
+def set_or_drop(entries: "Map[K, V]", key: K, value: V) -> "Map[K, V]":
+    """A value that has become zero or empty loses its entry."""
+    return entries.set(key, value) if value else entries.delete(key)
+
+
 def added(totals: Mapping[K, int], amounts: Iterable[tuple[K, int]], sign: int) -> dict[K, int]:
     """A copy of the totals with the amounts added or taken away, and without zeros."""
     result = dict(totals)

@@ -1,6 +1,6 @@
 """What managers report of allocations. Facts are never refused."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -14,6 +14,7 @@ from schedsvc.model.rejection import APPLIER, Rejection
 from schedsvc.model.task import DEFAULT_TERMS
 from schedsvc.placement import lifecycle
 from schedsvc.placement.devices import reported_grants
+from schedsvc.placement.lifecycle import Trigger
 from schedsvc.placement.verify import NO_SUCH_ALLOCATION
 from schedsvc.state.draft import Draft
 
@@ -21,7 +22,16 @@ ENDED = Rejection(APPLIER, "allocation_ended", "the allocation has ended")
 WRONG_STATE = Rejection(APPLIER, "wrong_state", "the report does not suit the allocation's state")
 
 REFUSAL_PROTECTS_MS = 30_000
-_EXITS = {Event.EXITED: EndReason.EXITED, Event.FAILED: EndReason.FAILED}
+_TRIGGERS: Mapping[Event, Trigger | EndReason] = {
+    Event.RUNNING: Trigger.SEEN_RUNNING,
+    Event.STOPPING: Trigger.SEEN_STOPPING,
+    Event.EXITED: EndReason.EXITED,
+    Event.FAILED: EndReason.FAILED,
+    Event.DECLINED: EndReason.DECLINED,
+    Event.EVICTION_REFUSED: Trigger.EVICTION_REFUSED,
+    Event.CONFIRMED: Trigger.CONFIRMED,
+}
+_EXITS = (Event.EXITED, Event.FAILED)
 
 
 def apply_reports(
@@ -56,30 +66,27 @@ def _report_unknown(draft: Draft, report: Report, manager: str) -> Rejection | N
 
 
 def _report_known(draft: Draft, report: Report, allocation: Allocation) -> Rejection | None:
-    state = allocation.state
-    match report.event:
-        case Event.RUNNING | Event.STOPPING:
+    trigger = _TRIGGERS[report.event]
+    if not lifecycle.allows(allocation, trigger):
+        return WRONG_STATE.because(allocation.state.name)
+    match trigger:
+        case Trigger.SEEN_RUNNING | Trigger.SEEN_STOPPING:
             record_fact(draft, report, allocation.manager)
-        case Event.EXITED | Event.FAILED:
-            lifecycle.end(draft, allocation, _EXITS[report.event], report.message)
-        case Event.DECLINED if not allocation.acknowledged:
-            lifecycle.end(draft, allocation, EndReason.DECLINED, report.message)
-        case Event.EVICTION_REFUSED if state is State.STOPPING and allocation.evicted:
-            draft.put(
+        case EndReason():
+            lifecycle.end(draft, allocation, trigger, report.message)
+        case Trigger.EVICTION_REFUSED:
+            lifecycle.advance(
+                draft,
                 allocation,
-                state=State.RUNNING if allocation.acknowledged else State.ASSIGNED,
+                trigger,
                 evicted=False,
                 nomination="",
                 protected_until_ms=draft.now_ms + REFUSAL_PROTECTS_MS,
                 message=report.message,
             )
             _reclaim_name(draft, allocation)
-        case Event.CONFIRMED if state is State.RESERVED:
-            draft.put(allocation, state=State.ASSIGNED, lapse_ms=None)
-        case Event.CONFIRMED if state in (State.ASSIGNED, State.RUNNING):
-            pass
-        case _:
-            return WRONG_STATE.because(state.name)
+        case Trigger.CONFIRMED if allocation.state is State.RESERVED:
+            lifecycle.advance(draft, allocation, trigger, lapse_ms=None)
     return None
 
 
@@ -100,7 +107,7 @@ def record_fact(draft: Draft, report: Report, manager: str) -> bool:
     was_stopping = allocation.state is State.STOPPING
     allocation = replace(
         allocation,
-        state=State.STOPPING if was_stopping or report.event is Event.STOPPING else State.RUNNING,
+        state=lifecycle.next_state(allocation, _TRIGGERS[report.event]),
         acknowledged=allocation.acknowledged or draft.revision,
         nomination=allocation.nomination if was_stopping else "",
         winding_down=allocation.winding_down if was_stopping else report.event is Event.STOPPING,

@@ -7,6 +7,7 @@ import numpy as np
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.device import DeviceGrant, DeviceKey, DeviceUse
+from schedsvc.model.nomination import Obstacle
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices.asks import DeviceLists, inventory
@@ -38,6 +39,9 @@ class DeviceCheck(Check):
 
     def planning_traits(self, cluster: Cluster) -> Traits:
         return OF_ROOM._replace(reads_other_nodes=not self.local)
+
+    def obstacle(self, cluster: Cluster, node: NodeState) -> Obstacle:
+        return Obstacle(node=node.name)  # A waiting task's claims are allocated on its node.
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         residents = node.allocations.values()

@@ -14,8 +14,7 @@ from schedsvc.placement.devices.demand import OWN, Demand, demand_of
 from schedsvc.placement.devices.reasons import about_claim, reasons_about
 from schedsvc.placement.devices.search import Pick
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.load import Horizon, claim_footprint
-from schedsvc.state.maps import EMPTY
+from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState, exceeds
 
 
@@ -98,7 +97,9 @@ def uses_beside(
         loads[Presence.NOW] = node.now
     peak = dict(node.loads[horizon].devices)
     for when, load in loads.items():
-        absent = [claim for claim in held if not _presence(cluster, claim) & when]
+        absent = [
+            claim for claim in held if not cluster.claim_footprints[claim.key].presence & when
+        ]
         uses = with_claims(load.devices, absent)
         for claim in absent:
             for key in (grant.key for grant in claim.devices):
@@ -107,12 +108,6 @@ def uses_beside(
                     return reasons_about(key[0]).in_use.because(detail)
                 peak[key] = peak.get(key, UNUSED).peak(uses[key])
     return peak
-
-
-def _presence(cluster: Cluster, claim: Claim) -> Presence:
-    footprint = claim_footprint(claim, cluster.claim_users.get(claim.key, EMPTY))
-    assert footprint is not None
-    return footprint.presence
 
 
 def _unusable(node: NodeState, held: Sequence[Claim]) -> Rejection | None:

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from schedsvc.model.allocation import Allocation
+from schedsvc.model.nomination import Obstacle
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import HostPort, Shape
-from schedsvc.placement.plugin import Check, Failures, RoomCheck
+from schedsvc.placement.plugin import Check, Failures, RoomCheck, one_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -41,3 +42,6 @@ class _HostPorts(RoomCheck):
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         residents = node.allocations.values()
         return [each for each in residents if any(map(self._is_wanted, each.task.shape.host_ports))]
+
+    def obstacle(self, cluster: Cluster, node: NodeState) -> Obstacle:
+        return one_of(self.in_the_way(cluster, node))

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from schedsvc.model.allocation import Allocation, Presence
+from schedsvc.model.nomination import ANYTHING, Obstacle
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
-from schedsvc.placement.plugin import Check, Failures
+from schedsvc.placement.plugin import Check, Failures, one_of
 from schedsvc.placement.topology_counts import (
     CountKey,
     Matching,
@@ -84,6 +85,16 @@ class _Affinity(Check):
             (NOT_NEAR, count_key.of(cluster.table()).unlabelled) for count_key in self._count_keys
         ]
 
+    def obstacle(self, cluster: Cluster, node: NodeState) -> Obstacle:
+        if not self._matcher.includes(
+            cluster, self._shape
+        ):  # Else it may become its group's first.
+            table = cluster.table()
+            for each in self._count_keys:
+                if each.key in node.labels and not each.of(table).near(table.rows[node.name]):
+                    return Obstacle(domain=(each.key, node.labels[each.key]))
+        return ANYTHING
+
 
 class _AntiAffinity(Check):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
@@ -140,3 +151,6 @@ class _AntiAffinity(Check):
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         return [each for _, key in self.count_keys(cluster) for each in key.near(cluster, node)]
+
+    def obstacle(self, cluster: Cluster, node: NodeState) -> Obstacle:
+        return one_of(self.in_the_way(cluster, node))

@@ -12,8 +12,7 @@ from schedsvc.model.rejection import Rejection, Remedy, Unit
 from schedsvc.planning.shares import Account, Shares
 from schedsvc.planning.work import Work
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.load import allocation_footprint, claim_footprint
-from schedsvc.state.maps import EMPTY
+from schedsvc.state.load import allocation_footprint
 from schedsvc.state.node_state import NodeState
 
 Tier: TypeAlias = tuple[str, int]
@@ -162,10 +161,7 @@ def is_movable(cluster: Cluster, queue: str) -> bool:
 def charge_of(cluster: Cluster, allocation: Allocation) -> Counter[str]:
     """The most that its queue could stop paying if it went."""
     charge: Counter[str] = Counter()
-    claims = (
-        claim_footprint(cluster.claims.get(key), cluster.claim_users.get(key, EMPTY))
-        for key in allocation.task.shape.claim_keys
-    )
+    claims = map(cluster.claim_footprints.get, allocation.task.shape.claim_keys)
     for footprint in filter(None, (allocation_footprint(allocation), *claims)):
         for name, amount in footprint.quota_amounts:
             charge[name] += amount
