@@ -13,14 +13,15 @@ from schedsvc.core.facts.device_models import follow_models
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
-from schedsvc.model.device import Claim, DeviceGrant
+from schedsvc.model.device import Claim, DeviceGrant, DeviceKey
 from schedsvc.model.node import Node
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices import reported_grants
+from schedsvc.placement.devices.asks import inventory
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
-from schedsvc.state.node_state import exceeds
+from schedsvc.state.node_state import NodeState, exceeds
 
 
 class Guesses(Controller):
@@ -28,7 +29,7 @@ class Guesses(Controller):
         yield from follow_models(draft, changes)
         for name in sorted(_nodes_with_news(changes)):
             state = draft.cluster.nodes.get(name)
-            if state and state.now.devices:
+            if state and _is_overdrawn(state, state.now.devices):
                 _review(draft, name, list(state.allocations.values()))
                 yield
 
@@ -111,7 +112,9 @@ def _own(grants: Iterable[DeviceGrant]) -> list[DeviceGrant]:
 
 def _are_possible(cluster: Cluster, node: str, grants: Iterable[DeviceGrant]) -> bool:
     """Whether these devices exist, and have room for all that is charged to them."""
-    state = cluster.nodes[node]
-    devices, uses = state.devices(), state.now.devices
-    keys = (grant.key for grant in grants)
-    return not any(exceeds(uses[key], devices.get(key)) for key in keys if key in uses)
+    return not _is_overdrawn(cluster.nodes[node], (grant.key for grant in grants))
+
+
+def _is_overdrawn(node: NodeState, keys: Iterable[DeviceKey]) -> bool:
+    devices, uses = inventory(node.node.device_lists), node.now.devices
+    return any(exceeds(uses[key], devices.get(key)) for key in keys if key in uses)
