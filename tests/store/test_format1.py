@@ -4,7 +4,11 @@ import asyncio
 import json
 import shutil
 
-from schedsvc.store import Chunk, Position, Record
+import pytest
+
+from schedsvc.core.options import EngineOptions
+from schedsvc.engine.journal import Journal
+from schedsvc.store import Chunk, Position, Record, open_store
 from schedsvc.store.backup import restore
 from tests.store import format1
 from tests.store.support import contents
@@ -34,6 +38,39 @@ def test_it_is_served_as_it_is(start_server, tmp_path):
 
 def test_it_is_restored(url, start_server):
     asyncio.run(restore(format1.STORE, url, "default"))
+    assert_whole(start_server(store=url, **format1.OPTIONS))
+
+
+@pytest.mark.parametrize("stage", ["marked", "one chunk", "every chunk"])
+def test_an_upgrade_that_is_cut_short_loses_nothing(url, start_server, monkeypatch, stage):
+    class Killed(BaseException):
+        """No handler tidies up after it."""
+
+    async def until_killed(chunks):
+        async for chunk in chunks:
+            if stage == "marked":
+                break
+            yield chunk
+            if stage == "one chunk":
+                break
+        raise Killed
+
+    async def upgrade():
+        await restore(format1.STORE, url, "default")
+        async with await open_store(url) as store:
+            journal, write = Journal(store, EngineOptions()), store.write_snapshot
+            store.write_snapshot = lambda revision, chunks: write(revision, until_killed(chunks))
+            await store.acquire("")
+            await journal.recover()
+            with pytest.RaisesGroup(Killed):
+                await journal.run()
+            start, *items = await contents(store)
+            assert (start.format, {item.data[0] for item in items}) == (2, {1})
+
+    with monkeypatch.context() as patch:
+        patch.setattr("schedsvc.engine.journal._CHUNK_BYTES", 1)
+        patch.setattr("schedsvc.codec.stored._EDITS_PER_RUN", 20)
+        asyncio.run(upgrade())
     assert_whole(start_server(store=url, **format1.OPTIONS))
 
 
