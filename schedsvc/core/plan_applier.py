@@ -13,14 +13,15 @@ from schedsvc.model.budget import Budget
 from schedsvc.model.plan import Group, Refusal, Stop
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.workload import PendingTask
+from schedsvc.placement.gangs import note_stated_successes
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import apply_group, place
 from schedsvc.planning.attempt import Attempt
+from schedsvc.planning.membership import is_in_gang
 from schedsvc.planning.preemption.eviction import assignments_of
 from schedsvc.planning.proposal import Decision
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
-from schedsvc.state.maps import EMPTY
 
 
 class ProposalApplier:
@@ -38,6 +39,8 @@ class ProposalApplier:
     def apply(self, decision: Decision) -> Steps[Decision | None]:
         """Returns the decision as committed. If it is stale, so are its workload's later ones."""
         if not decision.placed:
+            if (work := decision.work) and work.gang:
+                yield from note_stated_successes(self._draft, work.gang, work.manager)
             return decision
         start, placed = len(self._draft.changes), None
         if self._is_still_wanted(decision) and not (yield from self._evicts_in_vain(decision)):
@@ -67,8 +70,10 @@ class ProposalApplier:
             keys = (PendingTask.key_of(each.task) for each in decision.placed)
             if any(base.pending.get(key) is not head.pending.get(key) for key in keys):
                 return False
-        if name not in self._verdicts and (decision.placed[0].terms.min_tasks or 1) > 1:
-            return self.asks_the_same(name) and _staying(base, name) == _staying(head, name)
+        first = decision.placed[0]
+        if name not in self._verdicts and is_in_gang(base, first):
+            gang = name, first.manager
+            return self.asks_the_same(name) and base.cohorts.get(gang) == head.cohorts.get(gang)
         return self.asks_the_same(name)
 
     def _evicts_in_vain(self, decision: Decision) -> Steps[bool]:
@@ -83,7 +88,9 @@ class ProposalApplier:
         if first.nomination in self._nominations:
             return (yield from self._join(decision.placed, self._nominations[first.nomination]))
         stops = [Stop(victim.id, True, victim.message) for victim in decision.evicted]
-        group = Group((*stops, *assignments_of(decision.placed)), first.state is State.WAITING)
+        gangs = (decision.work.gang,) if decision.work and decision.work.gang else ()
+        waits = first.state is State.WAITING
+        group = Group((*stops, *assignments_of(decision.placed)), waits, gangs=gangs)
         placed = yield from apply_group(self._draft, self._rules, group, first.manager)
         return None if isinstance(placed, Refusal) else placed
 
@@ -111,8 +118,3 @@ def as_committed(placed: list[Allocation], cluster: Cluster) -> list[Allocation]
         else each
         for each in placed
     ]
-
-
-def _staying(cluster: Cluster, workload: str) -> set[str]:
-    members = cluster.members.get(workload, EMPTY).values()
-    return {member.id for member in members if member.state is not State.STOPPING}

@@ -1,6 +1,7 @@
 """Records that make retries, fencing and late reports safe."""
 
 from schedsvc.model.base import DEFAULT, Record, Value
+from schedsvc.model.gang import SucceededTask
 
 
 class Caller(Value, frozen=True):
@@ -43,6 +44,8 @@ class Tombstone(Record, frozen=True):
     name: str
     reported: bool = False
     """Its manager said that it had ended; the service did not merely infer it."""
+    if_exited: SucceededTask | None = None
+    """For a gang's member that was lost: what to record if its manager then says that it exited."""
 
     @property
     def key(self) -> str:

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import TypeAlias
 
 from schedsvc.model.base import DEFAULT, Record, Value
 from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
 
 ROOT = ""
 """In place of a subgroup's name: the gang as a whole."""
+
+RankKey: TypeAlias = tuple[int, str, str, bool]
 
 _DIGITS = re.compile(r"0*([0-9]+)")
 _UNRANKED = 2**31
@@ -126,7 +129,7 @@ class GangTree:
 tree_of = lru_cache(maxsize=256)(GangTree)
 
 
-def rank_order(task: Task) -> tuple[int, str, str, bool]:
+def rank_order(task: Task) -> RankKey:
     """Sorts tasks by rank, then by name with its numbers compared as numbers."""
     key = task.key
     natural = _DIGITS.sub(lambda digits: f"{len(digits[1]):03}{digits[1]}", key)

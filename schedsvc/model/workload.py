@@ -22,6 +22,12 @@ class WorkloadSpec(Value, frozen=True):
     resets_terms: bool = False
     """Its terms were given, and are all defaults."""
 
+    @property
+    def is_lone_task(self) -> bool:
+        """It asks for nothing that only a gang needs."""
+        structured = self.topology or self.subgroups or self.succeeded
+        return len(self.tasks) == 1 and not structured and (self.terms.min_tasks or 1) == 1
+
 
 class Workload(Record, frozen=True):
     """An enqueued workload. Its tasks are records of their own: pending tasks and allocations."""
@@ -34,8 +40,8 @@ class Workload(Record, frozen=True):
     ticket: int = 0
     """Rises in the order of arrival."""
     finished: int = 0
-    """Members that count towards the minimum and have no `SucceededTask`: store format 1 kept only
-    their number."""
+    """Members that count towards the minimum and have no `SucceededTask`: those that were called
+    off, and those that succeeded under store format 1."""
     reason: Summary | None = None
     preemption: Rejection | None = None
     subgroups: Subgroups | None = None

@@ -161,7 +161,7 @@ def end(draft: Draft, allocation: Allocation, reason: EndReason, message: str = 
         reason is EndReason.LOST and not allocation.acknowledged
     )
     if never_started and allocation.state is not State.STOPPING:
-        _wait_again(draft, allocation, declined=reason is EndReason.DECLINED)
+        wait_again(draft, allocation, declined=reason is EndReason.DECLINED)
     return ended
 
 
@@ -177,8 +177,8 @@ def release_claim(draft: Draft, key: str, last_user: Allocation) -> None:
         draft.put(claim.unallocated())
 
 
-def _wait_again(draft: Draft, allocation: Allocation, declined: bool) -> None:
-    """An enqueued task that never started goes back to its queue."""
+def wait_again(draft: Draft, allocation: Allocation, declined: bool = False) -> None:
+    """An enqueued task goes back to its queue, unless it waits or is placed again already."""
     cluster, task = draft.cluster, allocation.task
     workload = cluster.workloads.get(allocation.workload)
     if workload is None or workload.manager != allocation.manager:

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceGrant
+from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Group, Plan, Refusal, Stop
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.task import Shape, Task
-from schedsvc.placement import lifecycle
+from schedsvc.placement import gangs, lifecycle
 from schedsvc.placement.affordability import grants_within
+from schedsvc.placement.gang_domains import domain_checks
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import bounds_of, first_passed, missing_queue, quota_charge
 from schedsvc.placement.rules import Rules
@@ -49,7 +53,7 @@ def place(
     WAITING work needs a `nomination`, the same for its whole group.
     """
     cluster, task, terms = draft.cluster, assignment.task, assignment.terms
-    grants = _admit(draft, rules, assignment, state)
+    grants = _admit(draft, rules, assignment, manager, state)
     if isinstance(grants, Rejection):
         return grants
     pending = lifecycle.take_pending(draft, task, manager) if cluster.pending else None
@@ -83,7 +87,7 @@ def _unused_id(draft: Draft) -> str:
 
 
 def _admit(
-    draft: Draft, rules: Rules, assignment: Assignment, state: State
+    draft: Draft, rules: Rules, assignment: Assignment, manager: str, state: State
 ) -> tuple[DeviceGrant, ...] | Rejection:
     cluster, shape, terms = draft.cluster, assignment.task.shape, assignment.terms
     node = cluster.nodes.get(assignment.node)
@@ -95,7 +99,9 @@ def _admit(
         return UNWANTED_DEVICES
     compiled = rules.compiled(shape, Horizon.LATER if state is State.WAITING else Horizon.NOW)
     holds = hold_checks(cluster, assignment.workload, terms, draft.now_ms)
-    grants = compiled.fit(cluster, node, assignment.devices, holds)
+    workload = assignment.workload or gangs.waits_in(cluster, assignment.task)
+    domains = domain_checks(cluster, workload, manager, assignment.task.subgroup)
+    grants = compiled.fit(cluster, node, assignment.devices, domains + holds)
     if isinstance(grants, Rejection) or not (bounds := bounds_of(cluster, terms)):
         return grants
     if assignment.devices:
@@ -141,6 +147,7 @@ def _place_all(
     trial: Draft, rules: Rules, group: Group, manager: str, state: State, nomination: str
 ) -> Steps[list[Allocation] | Refusal]:
     lapse_ms = None if group.reserve_ms is None else trial.now_ms + group.reserve_ms
+    yield from _begin_gangs(trial, group, manager)
     placed = []
     for index, operation in enumerate(group.operations):
         if isinstance(operation, Assignment):
@@ -150,6 +157,18 @@ def _place_all(
             placed.append(result)
             yield
     return placed
+
+
+def _begin_gangs(trial: Draft, group: Group, manager: str) -> Steps[None]:
+    tasks: dict[str, list[Task]] = {gang.name: [] for gang in group.gangs}
+    for operation in group.operations if tasks else ():
+        if isinstance(operation, Assignment) and operation.workload in tasks:
+            tasks[operation.workload].append(operation.task)
+    for index, gang in enumerate(group.gangs):
+        try:
+            yield from gangs.begin(trial, replace(gang, tasks=tuple(tasks[gang.name])), manager)
+        except InvalidArgumentError as error:
+            raise error.within(f"gangs[{index}]") from None
 
 
 def _stop(draft: Draft, stop: Stop, manager: str, nomination: str) -> Rejection | None:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
+from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Unplaced
 from schedsvc.model.workload import WorkloadSpec
+from schedsvc.placement import gangs
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.scorers.waste.arrivals import noting_arrivals
@@ -30,7 +32,7 @@ def schedule(
     """The proposal gets one decision for each workload."""
     outcome, rights = Outcome(), PreemptionOptions() if preempt else None
     proposal = proposal or Proposal()
-    for spec in noting_arrivals(draft, workloads):
+    for index, spec in enumerate(noting_arrivals(draft, workloads)):
         if placed := _place_lone_task(draft, rules, spec, manager):
             outcome.placed.append(placed)
             proposal.decisions.append(Decision(spec.name, (placed,)))
@@ -38,9 +40,15 @@ def schedule(
             proposal.budget.spend(2)
             yield
             continue
-        work, step = work_of(draft.cluster, spec, manager), Outcome()
+        trial, step = draft.trial(), Outcome()
+        completed = yield from begin_gang(trial, spec, manager, index)
+        work = work_of(trial.cluster, completed, manager)
         budget = proposal.budget_for(len(spec.tasks))
-        yield from place_work(draft, rules, work, step, rights, budget)
+        yield from place_work(trial, rules, work, step, rights, budget)
+        if step.placed:
+            draft.adopt(trial)
+        else:
+            yield from gangs.note_stated_successes(draft, spec, manager)
         proposal.decisions.append(
             Decision(spec.name, step.placed, step.evicted, step.unplaced, work)
         )
@@ -48,14 +56,22 @@ def schedule(
     return outcome
 
 
+def begin_gang(draft: Draft, spec: WorkloadSpec, manager: str, index: int) -> Steps[WorkloadSpec]:
+    """Completes a request's workload at this index, and puts it on record if it is a gang."""
+    if gangs.is_plain(draft.cluster, spec):
+        return spec
+    try:
+        return (yield from gangs.begin(draft, spec, manager))
+    except InvalidArgumentError as error:
+        raise error.within(f"workloads[{index}]") from None
+
+
 def _place_lone_task(
     draft: Draft, rules: Rules, spec: WorkloadSpec, manager: str
 ) -> Allocation | None:
     """A short cut for the commonest case. It gives what an attempt would."""
     cluster, name, terms = draft.cluster, spec.name, spec.terms
-    if len(spec.tasks) > 1 or spec.topology or (terms.min_tasks or 1) > 1:
-        return None
-    if name and name in cluster.members:
+    if not gangs.is_plain(cluster, spec):
         return None
     task = spec.tasks[0]
     holds = hold_checks(cluster, name, terms, draft.now_ms)

@@ -11,7 +11,8 @@ from schedsvc.model.gang import Topology
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Task, Terms
 from schedsvc.model.workload import Workload, WorkloadSpec
-from schedsvc.planning.workloads import members_of
+from schedsvc.placement.gangs import is_plain, members_of
+from schedsvc.planning.minimum import Standing
 from schedsvc.state.cluster import Cluster
 
 
@@ -31,6 +32,8 @@ class Work:
     """By task key: nodes to use only if no other fits."""
     spared: frozenset[str] = frozenset()
     """The ids of allocations that are not to be evicted for it."""
+    gang: WorkloadSpec | None = None
+    """What a plan must say of its gang, if that is not enqueued. It has no tasks."""
 
 
 class Failure(Value, frozen=True):
@@ -47,14 +50,18 @@ class Failure(Value, frozen=True):
 
 
 def work_of(cluster: Cluster, spec: WorkloadSpec, manager: str) -> Work:
-    return _work(cluster, spec, spec.tasks, len(spec.tasks), 0, manager)
+    """The spec must be `completed`."""
+    work = _work(cluster, spec, spec.tasks, len(spec.tasks), manager)
+    if spec.name and not is_plain(cluster, spec):
+        work.gang = replace(spec, tasks=())
+    return work
 
 
 def pending_work(cluster: Cluster, workload: Workload, now_ms: int) -> tuple[Work, int | None]:
     """The tasks that are not backing off, and when the next of the others will be ready."""
     waiting = [each for _, each in sorted(cluster.pending_by_workload[workload.name].items())]
     tasks = [each.task for each in waiting if each.not_before_ms <= now_ms]
-    work = _work(cluster, workload, tasks, len(waiting), workload.finished, workload.manager)
+    work = _work(cluster, workload, tasks, len(waiting), workload.manager)
     work.avoided = {each.task.key: each.declined_on for each in waiting if each.declined_on}
     later = (each.not_before_ms for each in waiting if each.not_before_ms > now_ms)
     return work, min(later, default=None)
@@ -65,14 +72,12 @@ def _work(
     source: Workload | WorkloadSpec,
     tasks: Sequence[Task],
     unplaced: int,
-    finished: int,
     manager: str,
 ) -> Work:
     name, terms = source.name, source.terms
     live = members_of(cluster, name, manager) if name in cluster.members else []
-    present = len(live) + finished
-    minimum = terms.min_tasks or present + unplaced
-    if terms.min_tasks is None and minimum > 1:
-        terms = replace(terms, min_tasks=minimum)
+    tally = Standing(cluster, name, manager).tally_for(source, unplaced)
+    if terms.min_tasks is None and tally.minimum > 1:
+        terms = replace(terms, min_tasks=tally.minimum)
     members = [Assignment(task, "", (), name, terms) for task in tasks]
-    return Work(members, max(minimum - present, 0), terms, manager, name, source.topology, live)
+    return Work(members, tally.needed(), terms, manager, name, source.topology, live)

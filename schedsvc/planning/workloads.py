@@ -6,17 +6,17 @@ from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.base import Steps
-from schedsvc.model.change import Change
 from schedsvc.model.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+from schedsvc.model.gang import tree_of
 from schedsvc.model.task import Task
 from schedsvc.model.workload import CANARY_SUFFIX, PendingTask, Workload, WorkloadSpec
-from schedsvc.placement import lifecycle
+from schedsvc.placement import gangs, lifecycle
+from schedsvc.placement.gangs import members_of as members_of
 from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
 
-_TICKETS_PER_REVISION = 2**22
 _ARRIVALS_PER_STEP = 500
 _CANCELLED = "cancelled"
 
@@ -39,16 +39,19 @@ def enqueue(draft: Draft, specs: Sequence[WorkloadSpec], manager: str) -> Steps[
 
 def _enqueue(draft: Draft, spec: WorkloadSpec, manager: str) -> Steps[list[Task]]:
     """Returns the tasks that are new."""
-    cluster, name, queue = draft.cluster, name_of(spec), spec.terms.queue
+    cluster, name = draft.cluster, name_of(spec)
+    known = _owned(cluster, name, manager)
+    spec = gangs.completed(cluster, spec if spec.name else replace(spec, name=name), manager)
+    queue = spec.terms.queue
     if not cluster.has_queue(queue):
         raise InvalidArgumentError("terms.queue", f"queue {queue} does not exist")
-    known = _owned(cluster, name, manager)
     arrived = []
     for index, task in enumerate(spec.tasks):
         pending = cluster.pending.get(PendingTask.key_of(task))
         if pending is None:
             if not _is_placed(cluster, task, name, manager):
                 draft.put(PendingTask(task, name, queue=queue, revision=cluster.revision))
+                gangs.forget_success(draft, task.key, name, manager)
                 arrived.append(task)
         elif pending.workload != name:
             problem = f"{task.key} already waits in workload {pending.workload}"
@@ -57,17 +60,40 @@ def _enqueue(draft: Draft, spec: WorkloadSpec, manager: str) -> Steps[list[Task]
             draft.put(PendingTask(task, name, queue=queue))
         yield
     if known is not None:
-        finished = 0 if arrived else known.finished
-        changed = replace(known, terms=spec.terms, topology=spec.topology, finished=finished)
-        draft.put_if_changed(changed)
-        if known.terms.queue != queue:
-            for _, pending in sorted(cluster.pending_by_workload.get(name, EMPTY).items()):
-                draft.put(pending, queue=queue)
-                yield
-    elif arrived or members_of(cluster, name, manager):
-        ticket = cluster.revision * _TICKETS_PER_REVISION + len(draft.changes)
-        draft.put(Workload(name, spec.terms, spec.topology, manager, draft.now_ms, ticket))
+        yield from _restate(draft, known, spec)
+    elif arrived or (name, manager) in cluster.cohorts:
+        _create(draft, spec, manager)
+    yield from gangs.note_stated_successes(draft, spec, manager)
     return arrived
+
+
+def _create(draft: Draft, spec: WorkloadSpec, manager: str) -> None:
+    """A gang that another call began keeps its age."""
+    enqueue_ms, ticket = draft.now_ms, gangs.next_ticket(draft)
+    if begun := gangs.record_of(draft.cluster, spec.name, manager):
+        enqueue_ms, ticket = begun.enqueue_ms, begun.ticket
+        draft.remove(begun)
+    name, terms, subgroups = spec.name, spec.terms, spec.subgroups
+    draft.put(
+        Workload(name, terms, spec.topology, manager, enqueue_ms, ticket, subgroups=subgroups)
+    )
+
+
+def _restate(draft: Draft, known: Workload, spec: WorkloadSpec) -> Steps[None]:
+    cluster, queue = draft.cluster, spec.terms.queue
+    if spec.subgroups != known.subgroups:
+        children = tree_of(None, spec.subgroups).children
+        for subgroup in sorted({key[0] for key in gangs.similar_pending(cluster, known.name)}):
+            if subgroup not in children or children[subgroup]:
+                where = f"in subgroup {subgroup}" if subgroup else "in no subgroup"
+                raise InvalidArgumentError("subgroups", f"leave out the tasks that wait {where}")
+    draft.put_if_changed(
+        replace(known, terms=spec.terms, topology=spec.topology, subgroups=spec.subgroups)
+    )
+    if known.terms.queue != queue:
+        for _, pending in sorted(cluster.pending_by_workload.get(known.name, EMPTY).items()):
+            draft.put(pending, queue=queue)
+            yield
 
 
 def _is_placed(cluster: Cluster, task: Task, workload: str, manager: str) -> bool:
@@ -85,15 +111,6 @@ def _owned(cluster: Cluster, name: str, manager: str) -> Workload | None:
             f"Workload {name} belongs to manager {workload.manager}, not {manager}"
         )
     return workload
-
-
-def members_of(cluster: Cluster, workload: str, manager: str) -> list[Allocation]:
-    """A workload's allocations that are not stopping, in no particular order."""
-    return [
-        member
-        for member in cluster.members.get(workload, EMPTY).values()
-        if member.state is not State.STOPPING and member.manager == manager
-    ]
 
 
 def cancel(
@@ -136,8 +153,10 @@ def cancel(
 def _excuse(draft: Draft, cancelled: Allocation) -> None:
     """A gang whose minimum is all its tasks is still whole when one of them is called off."""
     workload = draft.cluster.workloads.get(cancelled.workload)
-    if workload and workload.terms.min_tasks is None and cancelled.state is not State.STOPPING:
-        _count_finished(draft, workload, cancelled)
+    if workload is None or workload.manager != cancelled.manager or workload.terms.min_tasks:
+        return
+    if cancelled.state is not State.STOPPING and (cancelled.terms.min_tasks or 1) > 1:
+        draft.put(workload, finished=workload.finished + 1)
 
 
 def _stop(draft: Draft, allocation: Allocation, never_launched: bool) -> bool:
@@ -154,7 +173,7 @@ def reprioritize(draft: Draft, names: Sequence[str], priority: int, manager: str
         workload = _owned(cluster, name, manager)
         if workload is None:
             raise NotFoundError(f"there is no enqueued workload {name}")
-        members = sorted(members_of(cluster, name, manager), key=lambda member: member.id)
+        members = sorted(gangs.members_of(cluster, name, manager), key=lambda member: member.id)
         records: list[Workload | Allocation] = [workload, *members]
         for record in records:
             if record.terms.priority != priority:
@@ -162,45 +181,3 @@ def reprioritize(draft: Draft, names: Sequence[str], priority: int, manager: str
             yield
         if (hold := cluster.holds.get(name)) and hold.priority != priority:
             draft.put(hold, priority=priority)
-
-
-def tidy(draft: Draft, changes: Sequence[Change]) -> Steps[None]:
-    """Keeps workloads' records in step with their tasks."""
-    affected: dict[str, None] = {}
-    for old, new in changes:
-        if type(old) is PendingTask:
-            if new is None:
-                affected[old.workload] = None
-        elif type(old) is Allocation and (workload := draft.cluster.workloads.get(old.workload)):
-            assert isinstance(new, Allocation)
-            if new.state is State.ENDED or new.workload != old.workload:
-                affected[old.workload] = None
-            if new.end_reason is EndReason.EXITED and _ran_its_course(old):
-                _count_finished(draft, workload, old)
-            yield
-    for name in affected:
-        _tidy(draft, name)
-        yield
-
-
-def _ran_its_course(allocation: Allocation) -> bool:
-    launched = allocation.state in (State.ASSIGNED, State.RUNNING)
-    return launched or allocation.winding_down
-
-
-def _count_finished(draft: Draft, workload: Workload, member: Allocation) -> None:
-    if (member.terms.min_tasks or 1) > 1 and member.manager == workload.manager:
-        draft.put(workload, finished=workload.finished + 1)
-
-
-def _tidy(draft: Draft, name: str) -> None:
-    cluster = draft.cluster
-    workload = cluster.workloads.get(name)
-    if workload is None or name in cluster.pending_by_workload:
-        return
-    if hold := cluster.holds.get(name):
-        draft.remove(hold)
-    if not any(m.manager == workload.manager for m in cluster.members.get(name, EMPTY).values()):
-        draft.remove(workload)
-    elif workload.reason is not None:
-        draft.put(workload, reason=None, preemption=None)

@@ -15,6 +15,7 @@ from schedsvc.model.job import ReplicaName
 from schedsvc.model.node import Node
 from schedsvc.model.nomination import age
 from schedsvc.model.task import AffinityTerm
+from schedsvc.state.audit_gangs import gang_drift
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint
 from schedsvc.state.maps import EMPTY
@@ -57,6 +58,7 @@ def audit(cluster: Cluster) -> Steps[Findings]:
         if len(namesakes) > 1 and any(len(cluster.holders(key, c)) > 1 for c in (False, True)):
             flags.append(f"the name {key} has more than one holder")
         yield
+    drift += yield from gang_drift(cluster)
     drift += yield from _table_drift(cluster)
     return Findings(sorted(drift)[:MAX_FINDINGS], sorted(flags)[:MAX_FINDINGS])
 

@@ -13,6 +13,7 @@ from schedsvc.model.bookkeeping import Manager, Receipt, Tombstone, Watermark
 from schedsvc.model.change import Change, Edit, Removal
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.forecast import ArrivalCount, Forecast
+from schedsvc.model.gang import ScheduledGang, SucceededTask
 from schedsvc.model.job import Exit, Job, JobVersion, Progress
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.nomination import Age, Nomination, Obstacle
@@ -21,6 +22,7 @@ from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive
+from schedsvc.state.gangs import Cohort, GangKey, Similar
 from schedsvc.state.load import Footprint
 from schedsvc.state.maps import EMPTY, Index
 from schedsvc.state.node_state import NodeState
@@ -50,6 +52,8 @@ class Cluster(msgspec.Struct, eq=False):
     queues: "Map[str, Queue]" = EMPTY
     workloads: "Map[str, Workload]" = EMPTY
     pending: "Map[str, PendingTask]" = EMPTY
+    scheduled_gangs: "Map[str, ScheduledGang]" = EMPTY
+    succeeded: "Map[str, SucceededTask]" = EMPTY
     holds: "Map[str, Hold]" = EMPTY
     jobs: "Map[str, Job]" = EMPTY
     job_versions: "Map[str, JobVersion]" = EMPTY
@@ -74,6 +78,11 @@ class Cluster(msgspec.Struct, eq=False):
     """By job key, then group and index: the allocations, pending tasks and exits of that name."""
     members: "Index[str, str, Allocation]" = EMPTY
     """By workload."""
+    cohorts: "Index[GangKey, str, Cohort]" = EMPTY
+    """Counts of each workload's members, by subgroup."""
+    succeeded_by_gang: "Index[GangKey, str, SucceededTask]" = EMPTY
+    similar_pending: "Map[str, Similar]" = EMPTY
+    """By workload, for those with many pending tasks."""
     claim_users: "Index[str, str, Allocation]" = EMPTY
     claim_payers: "Map[str, SortedSet[tuple[int, str]]]" = EMPTY
     """By claim: the start time and id of each user that is not STOPPING. The first one pays."""
@@ -194,6 +203,8 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | Non
     Namespace: ("namespaces", derive.from_definition),
     Workload: ("workloads", None),
     PendingTask: ("pending", derive.from_pending_task),
+    ScheduledGang: ("scheduled_gangs", None),
+    SucceededTask: ("succeeded", derive.from_success),
     Hold: ("holds", derive.from_hold),
     Job: ("jobs", None),
     JobVersion: ("job_versions", None),

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 from schedsvc.model.allocation import Allocation, Presence, State
 from schedsvc.model.base import Record
 from schedsvc.model.device import Claim
+from schedsvc.model.gang import SucceededTask
 from schedsvc.model.job import Exit, ReplicaName
 from schedsvc.model.node import Node
 from schedsvc.model.nomination import Nomination, age
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue
+from schedsvc.state import gangs
 from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint
 from schedsvc.state.maps import EMPTY, Index, link, set_or_drop, unlink
 from schedsvc.state.node_state import NodeState
@@ -50,6 +52,7 @@ def from_allocation(cluster: "Cluster", old: Allocation | None, new: Allocation 
         _count_allocation(cluster, old, -1)
     if new is not None:
         _count_allocation(cluster, new, 1)
+    cluster.cohorts = gangs.recount_member(cluster.cohorts, old, new)
     if old is None or new is None or old.task is not new.task:
         if old is not None:
             _count_replica_name(cluster, old.task.key, -1)
@@ -107,6 +110,21 @@ def _count_pending(cluster: "Cluster", pending: PendingTask, sign: int) -> None:
         link(index, queue, shape, count) if count else unlink(index, queue, shape)
     )
     _count_replica_name(cluster, pending.task.key, sign)
+    siblings = cluster.pending_by_workload.get(pending.workload, EMPTY)
+    cluster.similar_pending = gangs.regroup_pending(
+        cluster.similar_pending, pending, sign, siblings
+    )
+
+
+def from_success(cluster: "Cluster", old: SucceededTask | None, new: SucceededTask | None) -> None:
+    index = cluster.succeeded_by_gang
+    if old is not None:
+        index = unlink(index, (old.workload, old.manager), old.key)
+        cluster.cohorts = gangs.count_success(cluster.cohorts, old, -1)
+    if new is not None:
+        index = link(index, (new.workload, new.manager), new.key, new)
+        cluster.cohorts = gangs.count_success(cluster.cohorts, new, 1)
+    cluster.succeeded_by_gang = index
 
 
 def from_exit(cluster: "Cluster", old: Exit | None, new: Exit | None) -> None:

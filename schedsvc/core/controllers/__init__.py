@@ -1,6 +1,7 @@
 """The work that the service does by itself, a file each."""
 
 from schedsvc.core.controller import Controller
+from schedsvc.core.controllers.gangs import Gangs
 from schedsvc.core.controllers.heartbeats import Heartbeats
 from schedsvc.core.controllers.jobs import Jobs
 from schedsvc.core.controllers.overdue import Overdue
@@ -23,7 +24,8 @@ def standard_controllers(rules: Rules, options: EngineOptions) -> list[Controlle
         Jobs(rules, searches),
         searches,
         PendingQueue(rules, options),
-        Overdue(options),
+        Gangs(options),
+        Overdue(),
         Heartbeats(),
         Retention(options),
     ]

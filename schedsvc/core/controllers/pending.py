@@ -14,7 +14,6 @@ from schedsvc.planning.backlog.scheduling_pass import SchedulingPass
 from schedsvc.planning.backlog.wakeups import Backlog
 from schedsvc.planning.holds import HoldTimes
 from schedsvc.planning.proposal import Proposal
-from schedsvc.planning.workloads import tidy
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
@@ -32,10 +31,6 @@ class PendingQueue(Controller, Planner[None]):
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._backlog = Backlog(cluster, self.alarms)
         self._stale_passes = 0
-
-    def react(self, draft: Draft, changes: Sequence[Change]) -> Steps[None]:
-        if draft.cluster.workloads:
-            yield from tidy(draft, changes)
 
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
         self._backlog.observe(cluster, changes)

@@ -14,6 +14,7 @@ from schedsvc.model.rejection import APPLIER, Rejection
 from schedsvc.model.task import DEFAULT_TERMS
 from schedsvc.placement import lifecycle
 from schedsvc.placement.devices import reported_grants
+from schedsvc.placement.gangs import note_success
 from schedsvc.placement.lifecycle import Trigger
 from schedsvc.placement.verify import NO_SUCH_ALLOCATION
 from schedsvc.state.draft import Draft
@@ -62,6 +63,9 @@ def _report_unknown(draft: Draft, report: Report, manager: str) -> Rejection | N
         return None
     if report.event in _EXITS:  # It has overtaken the report that the work runs.
         draft.bury(Allocation, report.id, reported=True)
+    success = tombstone.if_exited if tombstone and report.event is Event.EXITED else None
+    if success and success.manager == manager:
+        note_success(draft, success)
     return ENDED if tombstone else NO_SUCH_ALLOCATION
 
 

@@ -11,13 +11,13 @@ from schedsvc.model.plan import Group, Outcome, Refusal, Stop, Unplaced
 from schedsvc.model.rejection import Summary
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import lifecycle
+from schedsvc.placement.gangs import members_of, record_of
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
 from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions, assignments_of
 from schedsvc.planning.proposal import Proposal
-from schedsvc.planning.schedule import place_work
-from schedsvc.planning.work import Work
-from schedsvc.planning.workloads import members_of
+from schedsvc.planning.schedule import begin_gang, place_work
+from schedsvc.planning.work import Work, work_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
@@ -33,6 +33,8 @@ class Simulation:
         self._rights = _RIGHTS if preempt else None
         self.outcome = Outcome()
         self.groups: list[Group] = []
+        self._gangs: dict[str, WorkloadSpec] = {}
+        """Those that no group has begun yet."""
 
     def drain(self, names: Sequence[str]) -> Steps[None]:
         draft = self._draft
@@ -57,7 +59,7 @@ class Simulation:
             evicted=[lifecycle.stop(draft, resident, message, not terms.non_preemptible)]
         )
         work = Work([Assignment(task, "", (), name, terms)], 1, terms, resident.manager, name)
-        if (record := draft.cluster.workloads.get(name)) and record.topology:
+        if (record := record_of(draft.cluster, name, work.manager)) and record.topology:
             work.topology, work.live = (
                 record.topology,
                 members_of(draft.cluster, name, work.manager),
@@ -68,8 +70,13 @@ class Simulation:
         self._record(step)
 
     def place(self, workloads: Sequence[WorkloadSpec]) -> Steps[None]:
+        specs = []
+        for index, spec in enumerate(workloads):
+            specs.append((yield from begin_gang(self._draft, spec, self._manager, index)))
+            if gang := work_of(self._draft.cluster, specs[-1], self._manager).gang:
+                self._gangs[gang.name] = gang
         together = BatchPlanner(self._rules, self._manager, self._rights)
-        arrangement = yield from together.arrange(self._draft, workloads)
+        arrangement = yield from together.arrange(self._draft, specs)
         steps = [turn.step for turn in arrangement.turns]
         for step in (yield from self._trimmed(steps, arrangement.trial.cluster)):
             self._record(step)
@@ -103,7 +110,9 @@ class Simulation:
         placements = assignments_of([e for e in step.placed if e.manager == self._manager])
         if stops or placements:
             waits = any(each.state is State.WAITING for each in step.placed)
-            self.groups.append(Group((*stops, *placements), may_wait=waits))
+            begun = (self._gangs.pop(each.workload, None) for each in placements)
+            gangs = tuple(filter(None, begun))
+            self.groups.append(Group((*stops, *placements), may_wait=waits, gangs=gangs))
 
 
 def _stop_of(victim: Allocation) -> Stop:

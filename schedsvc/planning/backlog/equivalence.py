@@ -84,6 +84,8 @@ def line_key(cluster: Cluster, workload: Workload) -> Hashable:
     name, waiting = workload.name, cluster.pending_by_workload[workload.name].values()
     if name in cluster.members or name in cluster.holds or workload.finished:
         return name
+    if workload.subgroups or (name, workload.manager) in cluster.cohorts:
+        return name
     if any(each.declined_on or each.task.key in cluster.names for each in waiting):
         return name
     shapes = [each.task.shape for each in waiting]

@@ -12,6 +12,7 @@ from schedsvc.model.base import Amounts, Record, Steps
 from schedsvc.model.change import Change
 from schedsvc.model.deadlines import Alarms
 from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.gang import SucceededTask
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.placement.traits import ClusterEvent
@@ -71,6 +72,8 @@ class Backlog:
                     self._hear(ClusterEvent.ARRIVAL)  # Less demand may leave others a larger share.
             elif isinstance(new, Allocation):
                 self._allocation_changed(cluster, old, new)
+            elif isinstance(record, SucceededTask):
+                self._workload_changed(cluster, record.workload)
             elif isinstance(new, Workload):
                 if not isinstance(old, Workload) or _request(old) != _request(new):
                     asks_anew = not isinstance(old, Workload) or old.terms != new.terms
@@ -237,7 +240,7 @@ class Backlog:
 
 
 def _request(workload: Workload) -> object:
-    return workload.terms, workload.topology, workload.finished
+    return workload.terms, workload.topology, workload.subgroups, workload.finished
 
 
 def _effect(allocation: Allocation) -> object:

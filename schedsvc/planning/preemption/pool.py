@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.placement.lifecycle import NOT_LAUNCHED
+from schedsvc.planning.minimum import Standing
 from schedsvc.planning.preemption.policies import Batch, Policy, can_be_evicted
 from schedsvc.planning.work import Work
-from schedsvc.planning.workloads import members_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
@@ -114,19 +114,11 @@ class Pool:
         key, entry = (member.workload, member.manager), cluster.members[member.workload]
         gang = self._gangs.get(key)
         if gang is None or gang.index_entry is not entry:
-            live = sorted(members_of(cluster, *key), key=lambda each: each.id)
-            minimum = gang_minimum(cluster, live)
-            spare = len(live) - minimum if minimum > 1 else len(live)
+            standing = Standing(cluster, *key)
+            live = sorted(standing.members, key=lambda each: each.id)
+            spare = standing.spare if standing.tally.minimum != 1 else len(live)
             gang = self._gangs[key] = _Gang(entry, live, spare)
         return gang
-
-
-def gang_minimum(cluster: Cluster, live: Sequence[Allocation]) -> int:
-    """How many of a workload's members are of use only together."""
-    workload = cluster.workloads.get(live[0].workload)
-    if workload and workload.manager == live[0].manager and workload.terms.min_tasks:
-        return workload.terms.min_tasks
-    return max(member.terms.min_tasks or len(live) for member in live)
 
 
 def _same_gang(one: Allocation, other: Allocation) -> bool:

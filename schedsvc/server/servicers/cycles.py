@@ -19,6 +19,7 @@ class OpenCycle:
     workload: str
     terms: Terms
     supposed: Sequence[Definition] = ()
+    subgroup: str = ""
     last_used: float = 0.0
 
 

@@ -23,6 +23,7 @@ from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Refusal, Unplaced
 from schedsvc.model.rejection import Remedy
 from schedsvc.placement import filtering
+from schedsvc.placement.gang_domains import domain_checks, manager_of
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.verify import apply_plan
 from schedsvc.server.servicers.base import (
@@ -78,7 +79,8 @@ class SchedulerServicer(BaseServicer):
         else:
             reply.node_set.SetInParent()
             reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
-        reply.cycle_id = self.cycles.open(OpenCycle(compiled, workload, terms, supposed))
+        subgroup = fields.optional_name(request.task.subgroup, "task.subgroup")
+        reply.cycle_id = self.cycles.open(OpenCycle(compiled, workload, terms, supposed, subgroup))
         reply.ttl_ms = self.cycles.ttl_ms
         return reply
 
@@ -114,8 +116,10 @@ class SchedulerServicer(BaseServicer):
             cluster = yield from supposing(cluster, opened.supposed)
         compiled, now_ms = opened.compiled, self.engine.now_ms()
         reserving = compiled.horizon is Horizon.EMPTY
-        holds = () if reserving else hold_checks(cluster, opened.workload, opened.terms, now_ms)
-        verdicts = filtering.judge(cluster, compiled, holds, names, max_fits, max_misses)
+        workload = opened.workload
+        extra = domain_checks(cluster, workload, manager_of(cluster, workload), opened.subgroup)
+        extra += () if reserving else hold_checks(cluster, workload, opened.terms, now_ms)
+        verdicts = filtering.judge(cluster, compiled, extra, names, max_fits, max_misses)
         write_revision(reply.revision, cluster)
         reply.feasible.extend(verdicts.feasible)
         if verdicts.summary:
@@ -126,7 +130,7 @@ class SchedulerServicer(BaseServicer):
             yield
         if max_misses:
             misses = filtering.nearest_misses(
-                cluster, compiled, holds, verdicts.rejected, max_misses
+                cluster, compiled, extra, verdicts.rejected, max_misses
             )
             for name, rejection in (yield from misses):
                 write_rejection(reply.rejections.add(node=name).rejection, rejection)
