@@ -38,6 +38,7 @@ def read_queue(message: pb.Queue) -> Queue:
         message.priority,
         message.max_priority if message.HasField("max_priority") else None,
         fields.amounts(message.user_limit, "user_limit", limits.MAX_QUEUE_AMOUNT),
+        message.skip_user_turns,
     )
 
 
@@ -50,6 +51,7 @@ def write_queue(out: pb.Queue, queue: Queue) -> None:
     if queue.max_priority is not None:
         out.max_priority = queue.max_priority
     out.user_limit.update(queue.user_limit)
+    out.skip_user_turns = queue.skip_user_turns
 
 
 def write_queue_status(out: pb.QueueStatus, account: Account, cluster: Cluster) -> None:

@@ -86,6 +86,7 @@ class Queue(Record, frozen=True):
     """Caps the priority of its work, and of that below it. See `effective_priority`."""
     user_limit: Amounts = ()
     """What each user may have in it and the queues below it."""
+    skip_user_turns: bool = False
 
     @property
     def key(self) -> str:

@@ -1,41 +1,54 @@
-"""The devices that the fleet has, in the terms of quotas."""
+"""What the fleet has, in the terms of quotas."""
 
 from collections import Counter
-from functools import lru_cache
+from collections.abc import Callable
 
 import numpy as np
 
 from schedsvc.model.base import Amounts
-from schedsvc.model.device import WHOLE, DeviceList
+from schedsvc.model.device import WHOLE, Device
 from schedsvc.model.quota_key import device_names, parts_of
 from schedsvc.model.rejection import Unit
 from schedsvc.placement.plugins.availability import closure
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Classes
 
 
 def device_supply(cluster: Cluster) -> Counter[str]:
     """Thousandths of devices that can take work, by base name. Every driver and model that a node
     reports has an entry, which is 0 if all such devices are unhealthy or on closed nodes."""
-    nodes = cluster.table().classes("device supply", _supply_of, static=True)
-    supply: Counter[str] = Counter()
+    return _sum(cluster.table().classes("device supply", _usable_devices, static=True))
+
+
+def fleet_totals(cluster: Cluster) -> Counter[str]:
+    """All resources and devices that nodes report, in whatever condition, by base name."""
+    return _sum(cluster.table().classes("fleet totals", _everything, static=True))
+
+
+def _sum(nodes: Classes[Amounts]) -> Counter[str]:
+    totals: Counter[str] = Counter()
     for amounts, count in zip(nodes.distinct, np.bincount(nodes.values).tolist(), strict=False):
         for name, amount in amounts if count else ():
-            supply[name] += amount * count
-    return supply
+            totals[name] += amount * count
+    return totals
 
 
-def _supply_of(node: NodeState) -> Amounts:
-    return _totals(node.node.device_lists, closure(node) is None)
+def _usable_devices(node: NodeState) -> Amounts:
+    is_open = closure(node) is None
+    return _devices(node, lambda device: is_open and not device.unhealthy)
 
 
-@lru_cache(maxsize=1024)
-def _totals(lists: tuple[DeviceList, ...], is_open: bool) -> Amounts:
+def _everything(node: NodeState) -> Amounts:
+    return (*node.node.resources, *_devices(node, lambda _: True))
+
+
+def _devices(node: NodeState, counts: Callable[[Device], bool]) -> Amounts:
     totals: Counter[str] = Counter()
-    for each in lists:
+    for each in node.node.device_lists:
         for device in each.devices:
             for name in device_names(each.driver, device.model):
-                totals[name] += WHOLE * (is_open and not device.unhealthy)
+                totals[name] += WHOLE * counts(device)
     return tuple(sorted(totals.items()))
 
 

@@ -99,6 +99,7 @@ class Queue(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     MAX_PRIORITY_FIELD_NUMBER: _builtins.int
     USER_LIMIT_FIELD_NUMBER: _builtins.int
+    SKIP_USER_TURNS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the service."""
     parent: _builtins.str
@@ -117,6 +118,10 @@ class Queue(_message.Message):
     """
     max_priority: _builtins.int
     """Work in it, or in a queue below it, that states a higher priority counts as having this one."""
+    skip_user_turns: _builtins.bool
+    """Its work of one priority goes in the queue's order, whoever's it is. Otherwise its users take
+    turns, and the one who has least goes first.
+    """
     @_builtins.property
     def quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it is guaranteed. Non-preemptible work stays within the amounts named here."""
@@ -142,10 +147,11 @@ class Queue(_message.Message):
         priority: _builtins.int = ...,
         max_priority: _builtins.int | None = ...,
         user_limit: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        skip_user_turns: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_weight", b"_weight", "max_priority", b"max_priority", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_weight", b"_weight", "limit", b"limit", "max_priority", b"max_priority", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "parent", b"parent", "priority", b"priority", "quota", b"quota", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_weight", b"_weight", "limit", b"limit", "max_priority", b"max_priority", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "parent", b"parent", "priority", b"priority", "quota", b"quota", "skip_user_turns", b"skip_user_turns", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
     _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015

@@ -27,7 +27,7 @@ from schedsvc.v1 import queue_pb2 as schedsvc_dot_v1_dot_queue__pb2
 from schedsvc.v1 import task_pb2 as schedsvc_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fschedsvc/v1/queue_service.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x17schedsvc/v1/queue.proto\x1a\x16schedsvc/v1/task.proto\"o\n\x10PutQueuesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\"\n\x06queues\x18\x03 \x03(\x0b\x32\x12.schedsvc.v1.Queue\"<\n\x11PutQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"]\n\x13RemoveQueuesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\"?\n\x14RemoveQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\":\n\x11ListQueuesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"\x80\x01\n\x12ListQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12(\n\x06queues\x18\x03 \x03(\x0b\x32\x18.schedsvc.v1.QueueStatus\"s\n\x0e\x45nqueueRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12(\n\tworkloads\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Workload\":\n\x0f\x45nqueueResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\x9f\x01\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x11\n\tworkloads\x18\x03 \x03(\t\x12*\n\x05tasks\x18\x04 \x03(\x0b\x32\x1b.schedsvc.v1.NamespacedName\x12\x16\n\x0enever_launched\x18\x05 \x01(\x08\"Z\n\x0e\x43\x61ncelResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x1f\n\x17stopping_allocation_ids\x18\x02 \x03(\t\"s\n\x13ReprioritizeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x11\n\tworkloads\x18\x03 \x03(\t\x12\x10\n\x08priority\x18\x04 \x01(\x05\"?\n\x14ReprioritizeResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\"\n\x12GetWorkloadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"m\n\x13GetWorkloadResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12-\n\x08workload\x18\x02 \x01(\x0b\x32\x1b.schedsvc.v1.WorkloadStatus\"s\n\x14ListWorkloadsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07manager\x18\x03 \x01(\t\x12\r\n\x05queue\x18\x04 \x01(\t\x12\x14\n\x0cpending_only\x18\x05 \x01(\x08\"\x89\x01\n\x15ListWorkloadsResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12.\n\tworkloads\x18\x03 \x03(\x0b\x32\x1b.schedsvc.v1.WorkloadStatus2\x86\x05\n\x0cQueueService\x12J\n\tPutQueues\x12\x1d.schedsvc.v1.PutQueuesRequest\x1a\x1e.schedsvc.v1.PutQueuesResponse\x12S\n\x0cRemoveQueues\x12 .schedsvc.v1.RemoveQueuesRequest\x1a!.schedsvc.v1.RemoveQueuesResponse\x12M\n\nListQueues\x12\x1e.schedsvc.v1.ListQueuesRequest\x1a\x1f.schedsvc.v1.ListQueuesResponse\x12\x44\n\x07\x45nqueue\x12\x1b.schedsvc.v1.EnqueueRequest\x1a\x1c.schedsvc.v1.EnqueueResponse\x12\x41\n\x06\x43\x61ncel\x12\x1a.schedsvc.v1.CancelRequest\x1a\x1b.schedsvc.v1.CancelResponse\x12S\n\x0cReprioritize\x12 .schedsvc.v1.ReprioritizeRequest\x1a!.schedsvc.v1.ReprioritizeResponse\x12P\n\x0bGetWorkload\x12\x1f.schedsvc.v1.GetWorkloadRequest\x1a .schedsvc.v1.GetWorkloadResponse\x12V\n\rListWorkloads\x12!.schedsvc.v1.ListWorkloadsRequest\x1a\".schedsvc.v1.ListWorkloadsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fschedsvc/v1/queue_service.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x17schedsvc/v1/queue.proto\x1a\x16schedsvc/v1/task.proto\"o\n\x10PutQueuesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\"\n\x06queues\x18\x03 \x03(\x0b\x32\x12.schedsvc.v1.Queue\"N\n\x11PutQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x10\n\x08warnings\x18\x02 \x03(\t\"]\n\x13RemoveQueuesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\"?\n\x14RemoveQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\":\n\x11ListQueuesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"\x80\x01\n\x12ListQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12(\n\x06queues\x18\x03 \x03(\x0b\x32\x18.schedsvc.v1.QueueStatus\"s\n\x0e\x45nqueueRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12(\n\tworkloads\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Workload\":\n\x0f\x45nqueueResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\x9f\x01\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x11\n\tworkloads\x18\x03 \x03(\t\x12*\n\x05tasks\x18\x04 \x03(\x0b\x32\x1b.schedsvc.v1.NamespacedName\x12\x16\n\x0enever_launched\x18\x05 \x01(\x08\"Z\n\x0e\x43\x61ncelResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x1f\n\x17stopping_allocation_ids\x18\x02 \x03(\t\"s\n\x13ReprioritizeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x11\n\tworkloads\x18\x03 \x03(\t\x12\x10\n\x08priority\x18\x04 \x01(\x05\"?\n\x14ReprioritizeResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\"\n\x12GetWorkloadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"m\n\x13GetWorkloadResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12-\n\x08workload\x18\x02 \x01(\x0b\x32\x1b.schedsvc.v1.WorkloadStatus\"s\n\x14ListWorkloadsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07manager\x18\x03 \x01(\t\x12\r\n\x05queue\x18\x04 \x01(\t\x12\x14\n\x0cpending_only\x18\x05 \x01(\x08\"\x89\x01\n\x15ListWorkloadsResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12.\n\tworkloads\x18\x03 \x03(\x0b\x32\x1b.schedsvc.v1.WorkloadStatus2\x86\x05\n\x0cQueueService\x12J\n\tPutQueues\x12\x1d.schedsvc.v1.PutQueuesRequest\x1a\x1e.schedsvc.v1.PutQueuesResponse\x12S\n\x0cRemoveQueues\x12 .schedsvc.v1.RemoveQueuesRequest\x1a!.schedsvc.v1.RemoveQueuesResponse\x12M\n\nListQueues\x12\x1e.schedsvc.v1.ListQueuesRequest\x1a\x1f.schedsvc.v1.ListQueuesResponse\x12\x44\n\x07\x45nqueue\x12\x1b.schedsvc.v1.EnqueueRequest\x1a\x1c.schedsvc.v1.EnqueueResponse\x12\x41\n\x06\x43\x61ncel\x12\x1a.schedsvc.v1.CancelRequest\x1a\x1b.schedsvc.v1.CancelResponse\x12S\n\x0cReprioritize\x12 .schedsvc.v1.ReprioritizeRequest\x1a!.schedsvc.v1.ReprioritizeResponse\x12P\n\x0bGetWorkload\x12\x1f.schedsvc.v1.GetWorkloadRequest\x1a .schedsvc.v1.GetWorkloadResponse\x12V\n\rListWorkloads\x12!.schedsvc.v1.ListWorkloadsRequest\x1a\".schedsvc.v1.ListWorkloadsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,35 +37,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUTQUEUESREQUEST']._serialized_start=123
   _globals['_PUTQUEUESREQUEST']._serialized_end=234
   _globals['_PUTQUEUESRESPONSE']._serialized_start=236
-  _globals['_PUTQUEUESRESPONSE']._serialized_end=296
-  _globals['_REMOVEQUEUESREQUEST']._serialized_start=298
-  _globals['_REMOVEQUEUESREQUEST']._serialized_end=391
-  _globals['_REMOVEQUEUESRESPONSE']._serialized_start=393
-  _globals['_REMOVEQUEUESRESPONSE']._serialized_end=456
-  _globals['_LISTQUEUESREQUEST']._serialized_start=458
-  _globals['_LISTQUEUESREQUEST']._serialized_end=516
-  _globals['_LISTQUEUESRESPONSE']._serialized_start=519
-  _globals['_LISTQUEUESRESPONSE']._serialized_end=647
-  _globals['_ENQUEUEREQUEST']._serialized_start=649
-  _globals['_ENQUEUEREQUEST']._serialized_end=764
-  _globals['_ENQUEUERESPONSE']._serialized_start=766
-  _globals['_ENQUEUERESPONSE']._serialized_end=824
-  _globals['_CANCELREQUEST']._serialized_start=827
-  _globals['_CANCELREQUEST']._serialized_end=986
-  _globals['_CANCELRESPONSE']._serialized_start=988
-  _globals['_CANCELRESPONSE']._serialized_end=1078
-  _globals['_REPRIORITIZEREQUEST']._serialized_start=1080
-  _globals['_REPRIORITIZEREQUEST']._serialized_end=1195
-  _globals['_REPRIORITIZERESPONSE']._serialized_start=1197
-  _globals['_REPRIORITIZERESPONSE']._serialized_end=1260
-  _globals['_GETWORKLOADREQUEST']._serialized_start=1262
-  _globals['_GETWORKLOADREQUEST']._serialized_end=1296
-  _globals['_GETWORKLOADRESPONSE']._serialized_start=1298
-  _globals['_GETWORKLOADRESPONSE']._serialized_end=1407
-  _globals['_LISTWORKLOADSREQUEST']._serialized_start=1409
-  _globals['_LISTWORKLOADSREQUEST']._serialized_end=1524
-  _globals['_LISTWORKLOADSRESPONSE']._serialized_start=1527
-  _globals['_LISTWORKLOADSRESPONSE']._serialized_end=1664
-  _globals['_QUEUESERVICE']._serialized_start=1667
-  _globals['_QUEUESERVICE']._serialized_end=2313
+  _globals['_PUTQUEUESRESPONSE']._serialized_end=314
+  _globals['_REMOVEQUEUESREQUEST']._serialized_start=316
+  _globals['_REMOVEQUEUESREQUEST']._serialized_end=409
+  _globals['_REMOVEQUEUESRESPONSE']._serialized_start=411
+  _globals['_REMOVEQUEUESRESPONSE']._serialized_end=474
+  _globals['_LISTQUEUESREQUEST']._serialized_start=476
+  _globals['_LISTQUEUESREQUEST']._serialized_end=534
+  _globals['_LISTQUEUESRESPONSE']._serialized_start=537
+  _globals['_LISTQUEUESRESPONSE']._serialized_end=665
+  _globals['_ENQUEUEREQUEST']._serialized_start=667
+  _globals['_ENQUEUEREQUEST']._serialized_end=782
+  _globals['_ENQUEUERESPONSE']._serialized_start=784
+  _globals['_ENQUEUERESPONSE']._serialized_end=842
+  _globals['_CANCELREQUEST']._serialized_start=845
+  _globals['_CANCELREQUEST']._serialized_end=1004
+  _globals['_CANCELRESPONSE']._serialized_start=1006
+  _globals['_CANCELRESPONSE']._serialized_end=1096
+  _globals['_REPRIORITIZEREQUEST']._serialized_start=1098
+  _globals['_REPRIORITIZEREQUEST']._serialized_end=1213
+  _globals['_REPRIORITIZERESPONSE']._serialized_start=1215
+  _globals['_REPRIORITIZERESPONSE']._serialized_end=1278
+  _globals['_GETWORKLOADREQUEST']._serialized_start=1280
+  _globals['_GETWORKLOADREQUEST']._serialized_end=1314
+  _globals['_GETWORKLOADRESPONSE']._serialized_start=1316
+  _globals['_GETWORKLOADRESPONSE']._serialized_end=1425
+  _globals['_LISTWORKLOADSREQUEST']._serialized_start=1427
+  _globals['_LISTWORKLOADSREQUEST']._serialized_end=1542
+  _globals['_LISTWORKLOADSRESPONSE']._serialized_start=1545
+  _globals['_LISTWORKLOADSRESPONSE']._serialized_end=1682
+  _globals['_QUEUESERVICE']._serialized_start=1685
+  _globals['_QUEUESERVICE']._serialized_end=2331
 # @@protoc_insertion_point(module_scope)

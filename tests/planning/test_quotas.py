@@ -3,10 +3,12 @@
 import pytest
 
 from schedsvc.model.allocation import State
+from schedsvc.model.base import finish
 from schedsvc.model.workload import Queue
+from schedsvc.planning.queue_warnings import warnings_about
 from schedsvc.planning.queues import put_queues
-from schedsvc.v1.device_pb2 import Claim, Device, DeviceRequest
-from schedsvc_client import GPU, node, queue, task, workload
+from schedsvc.v1.device_pb2 import Claim, Device, DeviceGrant, DeviceRequest
+from schedsvc_client import GPU, assignment, node, queue, report, task, workload
 from tests.planning.support import World, lone, names, several
 
 DRA = "gpu.nvidia.com"
@@ -160,3 +162,58 @@ def test_a_guarantee_is_counted_once_when_its_own_queue_uses_it():
     outcome = world.schedule(several("t", 3, queue="q", gpus=1, terms=PINNED))
     assert codes(outcome) == ["guaranteed_to_others"]
     assert len(world.allocations(State.ASSIGNED)) == 6
+
+
+@pytest.mark.parametrize(
+    ("queues", "warnings"),
+    [
+        ([queue("a", quota={H100: 4}), queue("b", quota={A10: 4}, limit={GPU: 99})], []),
+        (
+            [queue("q", quota={H100: 2, A10: 2}, limit={GPU: 3.5})],
+            [f"queue q: its quota of {GPU} is 4, more than its limit, 3.5"],
+        ),
+        (
+            [queue("lab", quota={"cpu": 4}), queue("q", parent="lab", quota={"cpu": 5})],
+            ["queue q: its quota of cpu is 5, more than the quota of queue lab, 4"],
+        ),
+        (
+            [queue("a", quota={GPU: 5}), queue("b", quota={H100: 4})],
+            [
+                f"the quotas of {GPU} of the queues at the top add up to 9, "
+                "more than what the fleet has, 8"
+            ],
+        ),
+        (
+            [queue("q", user_limit={f"{GPU}:h100": 1})],
+            [f"queue q: no node has {GPU}:h100; did you mean {H100}?"],
+        ),
+    ],
+)
+def test_queues_that_are_surely_mistaken_are_put_with_a_warning(queues, warnings):
+    world = World(two_models(), queues)
+    put = list(world.cluster.queues.values())
+    assert finish(warnings_about(world.cluster, put)) == warnings
+
+
+def test_warnings_and_use_by_key_reach_the_caller(client):
+    assert not client.put_queues(queue("q", quota={H100: 9})).warnings  # No node has come yet.
+    client.register_nodes(two_models())
+    assert len(client.put_queues(queue("q", quota={H100: 9})).warnings) == 1
+    client.schedule(several("t", 2, queue="q", gpus=4))
+    assert client.list_queues()[0].used == {GPU: 8000, H100: 4000}
+
+
+@pytest.mark.parametrize("through_claim", [False, True])
+def test_work_that_is_reported_before_its_node_counts_by_model(client, through_claim):
+    client.put_queues(queue("q", limit={H100: 1}))
+    request = DeviceRequest(name="gpu", driver=GPU, count=1)
+    grants = [DeviceGrant(driver=GPU, device_id="gpu-0")]
+    if through_claim:
+        client.put_claims(Claim(name="c", requests=[request], node="h100", devices=grants))
+    early = task("early", claims=["c"]) if through_claim else task("early", gpus=1)
+    client.report_allocations(
+        report("id", "running", assignment(early, "h100", devices=grants, queue="q"))
+    )
+    client.register_nodes(machine("h100", "H100"))
+    [unplaced] = client.schedule(lone("t", "q", gpus=1)).unplaced
+    assert unplaced.reason.cause.code == "queue_limit_exceeded"

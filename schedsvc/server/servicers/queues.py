@@ -11,6 +11,7 @@ from schedsvc.engine.pacing import drive
 from schedsvc.model.base import DEFAULT, Steps
 from schedsvc.model.errors import NotFoundError
 from schedsvc.planning import workloads
+from schedsvc.planning.queue_warnings import warnings_about
 from schedsvc.planning.queues import put_queues, remove_queues
 from schedsvc.planning.shares import fair_shares
 from schedsvc.server.servicers.base import BaseServicer, read_names, read_records, stamped
@@ -24,8 +25,17 @@ class QueueServicer(BaseServicer):
 
     async def put_queues(self, request: pb.PutQueuesRequest) -> bytes:
         queues = await read_records(request.queues, "queues", read_queue)
+
+        def act(draft: Draft, _manager: str) -> Steps[list[str]]:
+            yield from put_queues(draft, queues)
+            return (yield from warnings_about(draft.cluster, queues))
+
         return await self.write(
-            request, queues, lambda draft, _: put_queues(draft, queues), pb.PutQueuesResponse
+            request,
+            queues,
+            act,
+            pb.PutQueuesResponse,
+            lambda reply, warnings, _: reply.warnings.extend(warnings),
         )
 
     async def remove_queues(self, request: pb.RemoveQueuesRequest) -> bytes:
