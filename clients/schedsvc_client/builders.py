@@ -1,10 +1,12 @@
 """Short ways to write the contract's messages. Each returns the message, to change at will."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, Assignment, Placement
 from schedsvc.v1.device_pb2 import Device, DeviceGrant, DeviceList, DeviceRequest, DeviceShare
+from schedsvc.v1.disruption_pb2 import DisruptionBudget
 from schedsvc.v1.job_pb2 import JOB_TYPE_BATCH, JOB_TYPE_SERVICE, Job, JobGroup
 from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.queue_pb2 import Queue
@@ -149,6 +151,30 @@ def queue(
         user_limit=amounts(user_limit),
         **fields,
     )
+
+
+def disruption_budget(
+    name: str,
+    labels: Mapping[str, str] | None = None,
+    *,
+    min_available: int | str | None = None,
+    max_unavailable: int | str | None = None,
+    **fields: Any,
+) -> DisruptionBudget:
+    """A budget for the tasks with these labels. A bound is a count, or a percentage: `"25%"`."""
+    bounds = {"min_available": min_available, "max_unavailable": max_unavailable}
+    if None not in bounds.values():
+        raise ValueError("give min_available or max_unavailable, not both")
+    for field, bound in bounds.items():
+        if isinstance(bound, str):
+            if not re.fullmatch(r"[0-9]{1,3}%", bound):
+                raise ValueError(f'{field}: {bound!r} is not a percentage, such as "25%"')
+            fields[f"{field}_percent"] = int(bound[:-1])
+        elif bound is not None:
+            fields[field] = bound
+    built = DisruptionBudget(name=name, **fields)
+    built.selector.labels.update(labels or {})
+    return built
 
 
 def job(

@@ -85,6 +85,25 @@ def workloads(
 
 @app.command()
 @client_command
+def budgets(
+    connection: Connection,
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Only those in it.")] = "",
+    output: Output = Format.TEXT,
+) -> None:
+    """Disruption budgets, with how many of their tasks may go."""
+    from schedsvc.cli import rows
+
+    with connection.client() as client:
+        found = client.list_disruption_budgets(namespace=namespace)
+    found = [each for each in found if connection.manager in ("", each.budget.manager)]
+    if output is Format.JSON:
+        print_json([{"name": status.budget.name, **as_json(status)} for status in found])
+    else:
+        print_table(rows.BUDGET_HEADERS, map(rows.budget_row, found))
+
+
+@app.command()
+@client_command
 def jobs(
     connection: Connection,
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="Only those in it.")] = "",

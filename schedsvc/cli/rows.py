@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from schedsvc.cli.output import use_bar
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationState
 from schedsvc.v1.device_pb2 import DeviceGrant
+from schedsvc.v1.disruption_pb2 import DisruptionBudgetStatus
 from schedsvc.v1.node_pb2 import NodeStatus
 from schedsvc.v1.queue_pb2 import QueueStatus, WorkloadStatus
 from schedsvc_client import GPU
@@ -24,6 +25,7 @@ QUEUE_HEADERS = [
     "LIMIT",
 ]
 WORKLOAD_HEADERS = ["NAME", "QUEUE", "PRIORITY", "PLACED", "PENDING", "REASON", "PREEMPTION"]
+BUDGET_HEADERS = ["NAMESPACE", "NAME", "BOUND", "EXPECTED", "AVAILABLE", "REQUIRED", "MAY GO"]
 
 _WHOLE_DEVICE = 1000
 _FORMATS: dict[str, Callable[[int], str]] = {
@@ -107,6 +109,21 @@ def workload_row(status: WorkloadStatus) -> list[object]:
         len(status.pending_tasks),
         status.reason.message or "-",
         status.preemption.message or "-",
+    ]
+
+
+def budget_row(status: DisruptionBudgetStatus) -> list[object]:
+    budget = status.budget
+    field = budget.WhichOneof("bound") or "min_available"
+    bound = field.removesuffix("_percent").replace("_", " ")
+    return [
+        budget.namespace,
+        budget.name,
+        f"{bound} {getattr(budget, field)}{'%' * field.endswith('_percent')}",
+        status.expected_count,
+        status.available_count,
+        status.required_count,
+        status.allowed_count,
     ]
 
 

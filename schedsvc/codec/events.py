@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_allocation
 from schedsvc.codec.devices import write_claim, write_device_class
+from schedsvc.codec.disruption import write_budget
 from schedsvc.codec.jobs import write_job
 from schedsvc.codec.nodes import write_namespace, write_node
 from schedsvc.codec.queues import write_queue, write_workload
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Record
 from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.job import Job
 from schedsvc.model.node import Namespace, Node
@@ -33,6 +35,7 @@ WATCHED: dict[type[Record], Watched] = {
     DeviceClass: Watched(pb.KIND_DEVICE_CLASS, "device_class", write_device_class),
     Node: Watched(pb.KIND_NODE, "node", write_node),
     Claim: Watched(pb.KIND_CLAIM, "claim", write_claim),
+    DisruptionBudget: Watched(pb.KIND_DISRUPTION_BUDGET, "disruption_budget", write_budget),
     Queue: Watched(pb.KIND_QUEUE, "queue", write_queue),
     Job: Watched(pb.KIND_JOB, "job", write_job),
     Workload: Watched(pb.KIND_WORKLOAD, "workload", write_workload),

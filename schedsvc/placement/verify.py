@@ -12,6 +12,7 @@ from schedsvc.model.plan import Group, Plan, Refusal, Stop
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.task import Shape, Task
 from schedsvc.placement import gangs, lifecycle
+from schedsvc.placement import disruption, lifecycle
 from schedsvc.placement.affordability import grants_within
 from schedsvc.placement.gang_domains import domain_checks
 from schedsvc.placement.plugins.holds import hold_checks
@@ -181,6 +182,8 @@ def _stop(draft: Draft, stop: Stop, manager: str, nomination: str) -> Rejection 
         return NOT_PREEMPTIBLE.because(allocation.id)
     if not stop.evict and allocation.manager != manager:
         return NOT_OWNER.because(allocation.id)
+    if stop.evict and (rejection := disruption.refusal(draft.cluster, [allocation])):
+        return rejection
     lifecycle.stop(draft, allocation, stop.message, stop.evict, nomination)
     return None
 

@@ -17,6 +17,7 @@ from schedsvc.model.nomination import age
 from schedsvc.model.task import AffinityTerm
 from schedsvc.state.audit_gangs import gang_drift
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.coverage import Coverage
 from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.node_state import NodeState
@@ -59,6 +60,7 @@ def audit(cluster: Cluster) -> Steps[Findings]:
             flags.append(f"the name {key} has more than one holder")
         yield
     drift += yield from gang_drift(cluster)
+    drift += yield from _coverage_drift(cluster)
     drift += yield from _table_drift(cluster)
     return Findings(sorted(drift)[:MAX_FINDINGS], sorted(flags)[:MAX_FINDINGS])
 
@@ -214,6 +216,25 @@ def _node_flags(cluster: Cluster, name: str) -> Iterator[str]:
         yield f"node {name} has work and is not registered"
     elif name in cluster.nodes and (short := cluster.nodes[name].overcommitted()):
         yield f"node {name} is overcommitted in {', '.join(short)}"
+
+
+def _coverage_drift(cluster: Cluster) -> Steps[list[str]]:
+    """It tries every budget of a task's namespace, so it checks their index too."""
+    budgets = defaultdict(list)
+    for budget in cluster.disruption_budgets.values():
+        budgets[budget.namespace].append(budget)
+    totals = dict.fromkeys(cluster.disruption_budgets, Coverage())
+    for ledger in (cluster.allocations, cluster.pending) if budgets else ():
+        for record in ledger.values():
+            shape = record.task.shape
+            labels = dict(shape.labels)
+            for budget in budgets.get(shape.namespace, ()):
+                if budget.selector.matches(labels):
+                    totals[budget.key] = totals[budget.key].plus(Coverage.of(record))
+            yield
+    keys = {*totals, *cluster.coverage}
+    wrong = [key for key in keys if totals.get(key) != cluster.coverage.get(key)]
+    return [f"coverage: the entry for {key} differs from its recount" for key in wrong]
 
 
 def _table_drift(cluster: Cluster) -> Steps[list[str]]:

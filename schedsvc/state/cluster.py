@@ -12,6 +12,7 @@ from schedsvc.model.base import DEFAULT, Record
 from schedsvc.model.bookkeeping import Manager, Receipt, Tombstone, Watermark
 from schedsvc.model.change import Change, Edit, Removal
 from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.forecast import ArrivalCount, Forecast
 from schedsvc.model.gang import ScheduledGang, SucceededTask
 from schedsvc.model.job import Exit, Job, JobVersion, Progress
@@ -23,6 +24,7 @@ from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive
 from schedsvc.state.gangs import Cohort, GangKey, Similar
+from schedsvc.state.coverage import Coverage, from_budget
 from schedsvc.state.load import Footprint
 from schedsvc.state.maps import EMPTY, Index
 from schedsvc.state.node_state import NodeState
@@ -49,6 +51,7 @@ class Cluster(msgspec.Struct, eq=False):
     claims: "Map[str, Claim]" = EMPTY
     device_classes: "Map[str, DeviceClass]" = EMPTY
     namespaces: "Map[str, Namespace]" = EMPTY
+    disruption_budgets: "Map[str, DisruptionBudget]" = EMPTY
     queues: "Map[str, Queue]" = EMPTY
     workloads: "Map[str, Workload]" = EMPTY
     pending: "Map[str, PendingTask]" = EMPTY
@@ -105,6 +108,10 @@ class Cluster(msgspec.Struct, eq=False):
     pending_by_workload: "Index[str, str, PendingTask]" = EMPTY
     pending_shapes: "Index[str, Shape, int]" = EMPTY
     """How many pending tasks of a shape each queue has."""
+    coverage: "Map[str, Coverage]" = EMPTY
+    """By disruption budget: counts of the tasks that it covers."""
+    budgets_by_label: "Index[tuple[str, tuple[str, str] | None], str, None]" = EMPTY
+    """Disruption budgets by namespace and by the anchors of their selectors."""
     held_nodes: "Index[str, str, Hold]" = EMPTY
     residents: "Index[Shape, tuple[str, Presence], int]" = EMPTY
     """How many allocations of a shape each node has."""
@@ -196,6 +203,7 @@ class Cluster(msgspec.Struct, eq=False):
 LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | None]] = {
     Node: ("node_records", derive.from_node),
     Queue: ("queues", derive.from_queue),
+    DisruptionBudget: ("disruption_budgets", from_budget),
     Claim: ("claims", derive.from_claim),
     Allocation: ("allocations", derive.from_allocation),
     Nomination: ("nomination_records", derive.from_nomination),

@@ -12,6 +12,7 @@ from schedsvc.model.nomination import Nomination, age
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue
 from schedsvc.state import gangs
+from schedsvc.state.coverage import count_covered
 from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint
 from schedsvc.state.maps import EMPTY, Index, link, set_or_drop, unlink
 from schedsvc.state.node_state import NodeState
@@ -110,6 +111,8 @@ def _count_pending(cluster: "Cluster", pending: PendingTask, sign: int) -> None:
         link(index, queue, shape, count) if count else unlink(index, queue, shape)
     )
     _count_replica_name(cluster, pending.task.key, sign)
+    if cluster.coverage:
+        count_covered(cluster, pending, sign)
     siblings = cluster.pending_by_workload.get(pending.workload, EMPTY)
     cluster.similar_pending = gangs.regroup_pending(
         cluster.similar_pending, pending, sign, siblings
@@ -148,6 +151,8 @@ def _count_allocation(cluster: "Cluster", allocation: Allocation, sign: int) -> 
     _charge(cluster, footprint, sign, allocation)
     _count_resident(cluster, shape, (allocation.node, footprint.presence), sign)
     _index_name(cluster, allocation, sign)
+    if cluster.coverage:
+        count_covered(cluster, allocation, sign)
     if allocation.workload:
         cluster.members = _index(cluster.members, allocation.workload, allocation, sign)
     if allocation.state in _INDEXED_STATES:

@@ -11,6 +11,7 @@ from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from schedsvc.v1 import allocation_pb2 as _allocation_pb2
 from schedsvc.v1 import common_pb2 as _common_pb2
 from schedsvc.v1 import device_pb2 as _device_pb2
+from schedsvc.v1 import disruption_pb2 as _disruption_pb2
 from schedsvc.v1 import job_pb2 as _job_pb2
 from schedsvc.v1 import node_pb2 as _node_pb2
 from schedsvc.v1 import queue_pb2 as _queue_pb2
@@ -49,6 +50,8 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     """Enqueued workloads."""
     KIND_JOB: _Kind.ValueType  # 8
     """Jobs."""
+    KIND_DISRUPTION_BUDGET: _Kind.ValueType  # 9
+    """Disruption budgets."""
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
     """The kinds of record."""
@@ -71,6 +74,8 @@ KIND_WORKLOAD: Kind.ValueType  # 7
 """Enqueued workloads."""
 KIND_JOB: Kind.ValueType  # 8
 """Jobs."""
+KIND_DISRUPTION_BUDGET: Kind.ValueType  # 9
+"""Disruption budgets."""
 Global___Kind: _TypeAlias = Kind  # noqa: Y015
 
 @_typing.final
@@ -175,6 +180,7 @@ class SyncRequest(_message.Message):
     DEVICE_CLASSES_FIELD_NUMBER: _builtins.int
     NAMESPACES_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
+    DISRUPTION_BUDGETS_FIELD_NUMBER: _builtins.int
     complete: _builtins.bool
     """Marks the last message. A stream that ends without it changes nothing."""
     @_builtins.property
@@ -201,6 +207,10 @@ class SyncRequest(_message.Message):
     def namespaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Namespace]:
         """Namespaces."""
 
+    @_builtins.property
+    def disruption_budgets(self) -> _containers.RepeatedCompositeFieldContainer[_disruption_pb2.DisruptionBudget]:
+        """Disruption budgets."""
+
     def __init__(
         self,
         *,
@@ -211,10 +221,11 @@ class SyncRequest(_message.Message):
         device_classes: _abc.Iterable[_device_pb2.DeviceClass] | None = ...,
         namespaces: _abc.Iterable[Global___Namespace] | None = ...,
         complete: _builtins.bool = ...,
+        disruption_budgets: _abc.Iterable[_disruption_pb2.DisruptionBudget] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "claims", b"claims", "complete", b"complete", "device_classes", b"device_classes", "header", b"header", "namespaces", b"namespaces", "nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "claims", b"claims", "complete", b"complete", "device_classes", b"device_classes", "disruption_budgets", b"disruption_budgets", "header", b"header", "namespaces", b"namespaces", "nodes", b"nodes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -365,6 +376,7 @@ class Event(_message.Message):
     QUEUE_FIELD_NUMBER: _builtins.int
     WORKLOAD_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
+    DISRUPTION_BUDGET_FIELD_NUMBER: _builtins.int
     removed: _builtins.bool
     """The record is gone, and this is its last value."""
     @_builtins.property
@@ -399,6 +411,10 @@ class Event(_message.Message):
     def job(self) -> _job_pb2.JobStatus:
         """A job."""
 
+    @_builtins.property
+    def disruption_budget(self) -> _disruption_pb2.DisruptionBudget:
+        """A disruption budget."""
+
     def __init__(
         self,
         *,
@@ -411,12 +427,13 @@ class Event(_message.Message):
         queue: _queue_pb2.Queue | None = ...,
         workload: _queue_pb2.WorkloadStatus | None = ...,
         job: _job_pb2.JobStatus | None = ...,
+        disruption_budget: _disruption_pb2.DisruptionBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "workload", b"workload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "workload", b"workload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "removed", b"removed", "workload", b"workload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "removed", b"removed", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["node", "allocation", "claim", "device_class", "namespace", "queue", "workload", "job"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["node", "allocation", "claim", "device_class", "namespace", "queue", "workload", "job", "disruption_budget"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 

@@ -12,6 +12,7 @@ from schedsvc.v1 import allocation_pb2 as _allocation_pb2
 from schedsvc.v1 import cluster_service_pb2 as _cluster_service_pb2
 from schedsvc.v1 import common_pb2 as _common_pb2
 from schedsvc.v1 import device_pb2 as _device_pb2
+from schedsvc.v1 import disruption_pb2 as _disruption_pb2
 from schedsvc.v1 import node_pb2 as _node_pb2
 from schedsvc.v1 import queue_pb2 as _queue_pb2
 from schedsvc.v1 import task_pb2 as _task_pb2
@@ -102,6 +103,7 @@ class Definitions(_message.Message):
     CLAIMS_FIELD_NUMBER: _builtins.int
     DEVICE_CLASSES_FIELD_NUMBER: _builtins.int
     NAMESPACES_FIELD_NUMBER: _builtins.int
+    DISRUPTION_BUDGETS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def claims(self) -> _containers.RepeatedCompositeFieldContainer[_device_pb2.Claim]:
         """Claims, each named once."""
@@ -114,16 +116,21 @@ class Definitions(_message.Message):
     def namespaces(self) -> _containers.RepeatedCompositeFieldContainer[_cluster_service_pb2.Namespace]:
         """Namespaces, each named once."""
 
+    @_builtins.property
+    def disruption_budgets(self) -> _containers.RepeatedCompositeFieldContainer[_disruption_pb2.DisruptionBudget]:
+        """Disruption budgets, each named once."""
+
     def __init__(
         self,
         *,
         claims: _abc.Iterable[_device_pb2.Claim] | None = ...,
         device_classes: _abc.Iterable[_device_pb2.DeviceClass] | None = ...,
         namespaces: _abc.Iterable[_cluster_service_pb2.Namespace] | None = ...,
+        disruption_budgets: _abc.Iterable[_disruption_pb2.DisruptionBudget] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "device_classes", b"device_classes", "namespaces", b"namespaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "device_classes", b"device_classes", "disruption_budgets", b"disruption_budgets", "namespaces", b"namespaces"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

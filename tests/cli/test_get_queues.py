@@ -2,7 +2,7 @@
 
 import pytest
 
-from schedsvc_client import GPU, NotFoundError, node, queue, task, workload
+from schedsvc_client import GPU, NotFoundError, disruption_budget, node, queue, task, workload
 from tests.support.loop import wait_until
 
 
@@ -45,3 +45,10 @@ def test_simulate_cancel_and_remove(client, backlog):
         client.get_workload("waits")
     client.remove_queues("idle")
     assert "idle" not in [status.queue.name for status in client.list_queues()]
+
+
+def test_budgets(on_server, client):
+    client.put_disruption_budgets(disruption_budget("web", min_available="50%", expected_count=3))
+    row = on_server("get", "budgets").row("default")
+    assert " ".join(row) == "default web min available 50% 3 0 2 0"
+    assert on_server("get", "budgets", "-n", "other", "-o", "json").json() == []

@@ -7,6 +7,7 @@ restarts. A get returns the record, and a list all the records. One item may sta
 from schedsvc_client.methods.allocations import AllocationMethods
 from schedsvc_client.methods.claims import ClaimMethods
 from schedsvc_client.methods.cluster import ClusterMethods
+from schedsvc_client.methods.disruption import DisruptionMethods
 from schedsvc_client.methods.jobs import JobMethods
 from schedsvc_client.methods.nodes import NodeMethods
 from schedsvc_client.methods.queues import QueueMethods
@@ -16,6 +17,7 @@ from schedsvc_client.methods.scheduler import SchedulerMethods
 class Methods(
     AllocationMethods,
     ClaimMethods,
+    DisruptionMethods,
     ClusterMethods,
     JobMethods,
     NodeMethods,

@@ -11,6 +11,7 @@ from schedsvc.v1 import cluster_service_pb2 as pb
 from schedsvc.v1.allocation_pb2 import AllocationReport
 from schedsvc.v1.common_pb2 import Revision
 from schedsvc.v1.device_pb2 import Claim, DeviceClass
+from schedsvc.v1.disruption_pb2 import DisruptionBudget
 from schedsvc.v1.node_pb2 import Node
 from schedsvc_client.base import BaseClient
 from schedsvc_client.calls import M, Steps, many, method, pages, send
@@ -29,6 +30,7 @@ class ClusterMethods(BaseClient):
         claims: Claim | Iterable[Claim] = (),
         device_classes: DeviceClass | Iterable[DeviceClass] = (),
         namespaces: pb.Namespace | Iterable[pb.Namespace] = (),
+        disruption_budgets: DisruptionBudget | Iterable[DisruptionBudget] = (),
         as_of: Revision | None = None,
         dry_run: bool = False,
         request_id: str = "",
@@ -46,6 +48,7 @@ class ClusterMethods(BaseClient):
             *(pb.SyncRequest(claims=chunk) for chunk in _chunks(claims)),
             *(pb.SyncRequest(device_classes=chunk) for chunk in _chunks(device_classes)),
             *(pb.SyncRequest(namespaces=chunk) for chunk in _chunks(namespaces)),
+            *(pb.SyncRequest(disruption_budgets=chunk) for chunk in _chunks(disruption_budgets)),
             pb.SyncRequest(complete=True),
         ]
         return send(messages, pb.SyncResponse)

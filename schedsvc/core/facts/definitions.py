@@ -1,4 +1,4 @@
-"""Claims, device classes and namespaces: what tasks refer to by name."""
+"""Claims, device classes, namespaces and disruption budgets: what managers define for tasks."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -10,17 +10,18 @@ from schedsvc.core.facts.ownership import check_owner
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.node import Namespace
 from schedsvc.placement.devices import reported_claim_grants
 from schedsvc.state.draft import Draft
 
-Definition: TypeAlias = Claim | DeviceClass | Namespace
+Definition: TypeAlias = Claim | DeviceClass | Namespace | DisruptionBudget
 
 
 def put(draft: Draft, record: Definition, manager: str) -> bool:
     """Says whether that changed anything."""
     old = draft.cluster.ledger(type(record)).get(record.key)
-    assert old is None or isinstance(old, Claim | DeviceClass | Namespace)
+    assert old is None or isinstance(old, Definition)
     check_owner(old, manager)
     if isinstance(record, Claim):
         record = _with_allocation(draft, record)
@@ -79,7 +80,7 @@ def remove_all(
 ) -> Steps[None]:
     for key in keys:
         record = draft.cluster.ledger(kind).get(key)
-        if isinstance(record, Claim | DeviceClass | Namespace):
+        if isinstance(record, Definition):
             check_owner(record, manager)
             remove(draft, record)
         else:

@@ -15,6 +15,7 @@ from schedsvc.model.allocation import Allocation, EndReason, Event, Report
 from schedsvc.model.base import Record, Steps
 from schedsvc.model.bookkeeping import FORGOTTEN_DELETIONS, Tombstone
 from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.errors import InvalidArgumentError, OutOfRangeError
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.plan import Revision
@@ -31,6 +32,7 @@ class Truth:
     claims: dict[str, Claim] = field(default_factory=dict)
     device_classes: dict[str, DeviceClass] = field(default_factory=dict)
     namespaces: dict[str, Namespace] = field(default_factory=dict)
+    disruption_budgets: dict[str, DisruptionBudget] = field(default_factory=dict)
 
 
 @dataclass
@@ -82,6 +84,7 @@ class _Sync:
             Namespace: truth.namespaces,
             DeviceClass: truth.device_classes,
             Claim: truth.claims,
+            DisruptionBudget: truth.disruption_budgets,
         }
         for kind, records in kinds.items():
             yield from self._put(kind, records, put)

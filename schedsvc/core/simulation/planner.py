@@ -12,6 +12,7 @@ from schedsvc.model.rejection import Summary
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import lifecycle
 from schedsvc.placement.gangs import members_of, record_of
+from schedsvc.placement import disruption, lifecycle
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
 from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions, assignments_of
@@ -53,6 +54,9 @@ class Simulation:
             return
         if terms.non_preemptible and resident.manager != self._manager:
             self.outcome.unplaced.append(Unplaced(task, Summary(cause=NOT_PREEMPTIBLE)))
+            return
+        if rejection := disruption.refusal(draft.cluster, [resident]):
+            self.outcome.unplaced.append(Unplaced(task, Summary(cause=rejection)))
             return
         message = f"node {resident.node} is drained"
         step = Outcome(

@@ -4,6 +4,7 @@ Freed room at once wakes the lines that could fit in it, so that no newcomer ove
 else that might help is a reason for a review, and reviews are spaced by what they cost.
 """
 
+from schedsvc.placement.disruption import may_allow_more
 import enum
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -66,6 +67,8 @@ class Backlog:
             return
         for old, new in changes:
             record = new or old
+            if may_allow_more(cluster, (old, new)):
+                self._hear(ClusterEvent.DEPARTURE)
             if isinstance(record, PendingTask):
                 self._workload_changed(cluster, record.workload, new is not None)
                 if new is None and cluster.queues:

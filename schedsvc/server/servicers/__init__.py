@@ -9,6 +9,7 @@ from schedsvc.server.servicers.base import BaseServicer, Shared
 from schedsvc.server.servicers.claims import ClaimServicer
 from schedsvc.server.servicers.cluster import ClusterServicer
 from schedsvc.server.servicers.cycles import Cycles
+from schedsvc.server.servicers.disruption import DisruptionServicer
 from schedsvc.server.servicers.jobs import JobServicer
 from schedsvc.server.servicers.nodes import NodeServicer
 from schedsvc.server.servicers.paging import Pager
@@ -30,6 +31,7 @@ def build_servicers(engine: Engine, options: ServicerOptions) -> list[BaseServic
         AllocationServicer(shared),
         ClaimServicer(shared),
         QueueServicer(shared),
+        DisruptionServicer(shared),
         JobServicer(shared),
         ClusterServicer(shared),
     ]

@@ -6,6 +6,7 @@ from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome, write_placements
 from schedsvc.codec.common import write_rejection, write_revision, write_summary
 from schedsvc.codec.devices import read_claim, read_device_class, write_grants
+from schedsvc.codec.disruption import read_budget
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.tasks import read_terms, workload_name
@@ -210,6 +211,7 @@ async def _read_supposed(
         *await read_records(given.namespaces, "supposed.namespaces", read_namespace),
         *await read_records(given.device_classes, "supposed.device_classes", read_device_class),
         *await read_records(given.claims, "supposed.claims", read_claim),
+        *await read_records(given.disruption_budgets, "supposed.disruption_budgets", read_budget),
     ]
 
 

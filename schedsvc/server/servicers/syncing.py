@@ -7,6 +7,7 @@ from schedsvc.codec import fields, stored
 from schedsvc.codec.allocations import write_live_allocation
 from schedsvc.codec.common import read_revision
 from schedsvc.codec.devices import read_claim, read_device_class
+from schedsvc.codec.disruption import read_budget
 from schedsvc.codec.events import WATCHED, Cursor, cursor_text
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.core.facts.sync import SyncResult, Truth, sync
@@ -35,6 +36,7 @@ class _Gathered:
             "claims": read_claim,
             "device_classes": read_device_class,
             "namespaces": read_namespace,
+            "disruption_budgets": read_budget,
         }
 
     def add(self, message: pb.SyncRequest) -> Steps[None]:
