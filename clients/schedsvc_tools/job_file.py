@@ -52,6 +52,8 @@ class _Update(_Part):
     progress_deadline: str | None = None
     auto_revert: bool = False
     healthy_when_running: bool = False
+    max_surge: _Count = 0
+    stop_unhealthy_first: bool = False
 
 
 class _Reschedule(_Part):
@@ -172,6 +174,8 @@ def _group(group: _Group, job_name: str) -> job_pb2.JobGroup:
             progress_deadline_ms=_duration(update.progress_deadline, "update.progress_deadline"),
             auto_revert=update.auto_revert,
             healthy_when_running=update.healthy_when_running,
+            max_surge=update.max_surge,
+            stop_unhealthy_first=update.stop_unhealthy_first,
         ),
         reschedule=job_pb2.ReschedulePolicy(
             delay_ms=_duration(retry.delay, "reschedule.delay"),

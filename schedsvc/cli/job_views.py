@@ -133,6 +133,8 @@ def _notes(status: pb.JobStatus, group: pb.JobGroupStatus) -> list[str]:
         ready = 0 < counts.canaries == counts.healthy_canaries
         hint = "; `schedsvc job promote` lets the rollout go on" if ready else ""
         notes.append(f"{counts.healthy_canaries} of {counts.canaries} canaries are healthy{hint}")
+    if counts.successors:
+        notes.append(f"successors that are not yet healthy: {counts.successors}")
     if group.reason:
         notes.append(group.reason)
     if counts.placed > counts.healthy and not _is_batch(status):

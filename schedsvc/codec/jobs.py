@@ -18,8 +18,8 @@ from schedsvc.model.job import (
 )
 from schedsvc.model.task import Shape
 from schedsvc.planning.jobs.difference import GroupDifference
-from schedsvc.planning.jobs.replica_diff import ReplicaStatus
 from schedsvc.planning.jobs.status import GroupStatus
+from schedsvc.planning.jobs.verdict import ReplicaStatus
 from schedsvc.v1 import job_pb2 as pb
 from schedsvc.v1 import task_pb2
 
@@ -35,6 +35,7 @@ _COUNTS = {
     ReplicaStatus.FINISHED: "finished",
     ReplicaStatus.CANARY: "canaries",
     ReplicaStatus.HEALTHY_CANARY: "healthy_canaries",
+    ReplicaStatus.SUCCESSOR: "successors",
 }
 
 
@@ -104,6 +105,8 @@ def _read_update(message: pb.UpdatePolicy) -> UpdatePolicy:
         deadline_ms,
         message.auto_revert,
         message.healthy_when_running,
+        fields.number(message.max_surge, "max_surge", 0, most),
+        message.stop_unhealthy_first,
     )
 
 
@@ -139,6 +142,8 @@ def write_spec(out: pb.Job, spec: JobSpec) -> None:
                 progress_deadline_ms=update.progress_deadline_ms,
                 auto_revert=update.auto_revert,
                 healthy_when_running=update.healthy_when_running,
+                max_surge=update.max_surge,
+                stop_unhealthy_first=update.stop_unhealthy_first,
             ),
             reschedule=pb.ReschedulePolicy(
                 delay_ms=retry.delay_ms,

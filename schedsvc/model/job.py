@@ -43,6 +43,9 @@ class UpdatePolicy(Value, frozen=True):
     progress_deadline_ms: int | None = None
     auto_revert: bool = False
     healthy_when_running: bool = False
+    max_surge: int = 0
+    """How many successors may start beside the replicas that they replace."""
+    stop_unhealthy_first: bool = False
 
 
 class ReschedulePolicy(Value, frozen=True):
@@ -87,6 +90,10 @@ class GroupRollout(Value, frozen=True):
     """What replacements are made from while the new template is held back."""
     gated: bool = False
     """Its canaries are yet to be promoted."""
+    gaps: tuple[int, ...] = ()
+    """The indexes below the count that no replica has, in ascending order."""
+    extras: tuple[int, ...] = ()
+    """The higher ones that replicas have in their place, as scaling down spared them."""
 
 
 class RolloutState(enum.IntEnum):
@@ -97,7 +104,7 @@ class RolloutState(enum.IntEnum):
 
 
 class Job(Record, frozen=True):
-    """Nothing in it grows with its replicas, or changes when one of them does."""
+    """Nothing in it changes when one of its replicas does."""
 
     spec: JobSpec
     version: int

@@ -11,8 +11,7 @@ from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Group, Plan, Refusal, Stop
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.task import Shape, Task
-from schedsvc.placement import gangs, lifecycle
-from schedsvc.placement import disruption, lifecycle
+from schedsvc.placement import disruption, gangs, lifecycle
 from schedsvc.placement.affordability import grants_within
 from schedsvc.placement.gang_domains import domain_checks
 from schedsvc.placement.plugins.holds import hold_checks

@@ -23,8 +23,8 @@ from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive
-from schedsvc.state.gangs import Cohort, GangKey, Similar
 from schedsvc.state.coverage import Coverage, from_budget
+from schedsvc.state.gangs import Cohort, GangKey, Similar
 from schedsvc.state.load import Footprint
 from schedsvc.state.maps import EMPTY, Index
 from schedsvc.state.node_state import NodeState

@@ -204,6 +204,8 @@ class UpdatePolicy(_message.Message):
     PROGRESS_DEADLINE_MS_FIELD_NUMBER: _builtins.int
     AUTO_REVERT_FIELD_NUMBER: _builtins.int
     HEALTHY_WHEN_RUNNING_FIELD_NUMBER: _builtins.int
+    MAX_SURGE_FIELD_NUMBER: _builtins.int
+    STOP_UNHEALTHY_FIRST_FIELD_NUMBER: _builtins.int
     max_parallel: _builtins.int
     """A replica is replaced only while fewer than this many are not yet healthy. Absent means 1."""
     canaries: _builtins.int
@@ -220,6 +222,14 @@ class UpdatePolicy(_message.Message):
     """A rollout that fails goes back to the latest stable version."""
     healthy_when_running: _builtins.bool
     """For managers without health checks: a running replica is healthy unless reported otherwise."""
+    max_surge: _builtins.int
+    """Above 0, an update or a drain starts a running replica's successor first, as the canary of its
+    name, and stops the replica once that is healthy. At most this many start at a time.
+    """
+    stop_unhealthy_first: _builtins.bool
+    """Scaling down stops replicas that are missing or not healthy first, and not those with the
+    highest indexes. The others keep their indexes, which may then have gaps.
+    """
     def __init__(
         self,
         *,
@@ -229,10 +239,12 @@ class UpdatePolicy(_message.Message):
         progress_deadline_ms: _builtins.int | None = ...,
         auto_revert: _builtins.bool = ...,
         healthy_when_running: _builtins.bool = ...,
+        max_surge: _builtins.int = ...,
+        stop_unhealthy_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_parallel", b"_max_parallel", "_progress_deadline_ms", b"_progress_deadline_ms", "max_parallel", b"max_parallel", "progress_deadline_ms", b"progress_deadline_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_parallel", b"_max_parallel", "_progress_deadline_ms", b"_progress_deadline_ms", "auto_promote", b"auto_promote", "auto_revert", b"auto_revert", "canaries", b"canaries", "healthy_when_running", b"healthy_when_running", "max_parallel", b"max_parallel", "progress_deadline_ms", b"progress_deadline_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_parallel", b"_max_parallel", "_progress_deadline_ms", b"_progress_deadline_ms", "auto_promote", b"auto_promote", "auto_revert", b"auto_revert", "canaries", b"canaries", "healthy_when_running", b"healthy_when_running", "max_parallel", b"max_parallel", "max_surge", b"max_surge", "progress_deadline_ms", b"progress_deadline_ms", "stop_unhealthy_first", b"stop_unhealthy_first"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_parallel: _TypeAlias = _typing.Literal["max_parallel"]  # noqa: Y015
     _WhichOneofArgType__max_parallel: _TypeAlias = _typing.Literal["_max_parallel", b"_max_parallel"]  # noqa: Y015
@@ -401,6 +413,7 @@ class ReplicaCounts(_message.Message):
     FINISHED_FIELD_NUMBER: _builtins.int
     CANARIES_FIELD_NUMBER: _builtins.int
     HEALTHY_CANARIES_FIELD_NUMBER: _builtins.int
+    SUCCESSORS_FIELD_NUMBER: _builtins.int
     desired: _builtins.int
     """The group's count, or 0 if the job is stopped."""
     placed: _builtins.int
@@ -423,6 +436,8 @@ class ReplicaCounts(_message.Message):
     """Canaries that are placed, pending or backing off."""
     healthy_canaries: _builtins.int
     """Canaries that are healthy."""
+    successors: _builtins.int
+    """Successors that are placed, pending or backing off beside the replicas that they will replace."""
     def __init__(
         self,
         *,
@@ -437,10 +452,11 @@ class ReplicaCounts(_message.Message):
         finished: _builtins.int = ...,
         canaries: _builtins.int = ...,
         healthy_canaries: _builtins.int = ...,
+        successors: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backing_off", b"backing_off", "canaries", b"canaries", "desired", b"desired", "failed", b"failed", "finished", b"finished", "healthy", b"healthy", "healthy_canaries", b"healthy_canaries", "pending", b"pending", "placed", b"placed", "rolled_out", b"rolled_out", "up_to_date", b"up_to_date"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backing_off", b"backing_off", "canaries", b"canaries", "desired", b"desired", "failed", b"failed", "finished", b"finished", "healthy", b"healthy", "healthy_canaries", b"healthy_canaries", "pending", b"pending", "placed", b"placed", "rolled_out", b"rolled_out", "successors", b"successors", "up_to_date", b"up_to_date"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,6 +50,8 @@ policies = st.builds(
     progress_deadline_ms=st.sampled_from([None, 60_000]),
     auto_revert=st.booleans(),
     healthy_when_running=st.just(False),
+    max_surge=st.sampled_from([0, 0, 1, 2]),
+    stop_unhealthy_first=st.booleans(),
 )
 templates = st.builds(
     lambda image, cpu, priority: Template(
@@ -132,7 +134,11 @@ class Jobs(RuleBasedStateMachine):
 
     @rule(count=st.integers(0, 6), at_once=st.booleans())
     def scale(self, count, at_once):
+        serving = self.serving()
         self.put(count=count)
+        group, rollout = self.job.spec.groups[0], self.job.rollouts[0]
+        if group.update.stop_unhealthy_first and serving:
+            assert len(serving & {*indexes(group, rollout)}) == min(count, len(serving))
         self.then(at_once)
 
     @rule(update=policies)
@@ -232,6 +238,12 @@ class Jobs(RuleBasedStateMachine):
     def one_pass(self, queue_first):
         self.run(PendingQueue if queue_first else JobsController)
 
+    def serving(self):
+        """The indexes that are wanted, and whose replicas are healthy."""
+        job, cluster = self.job, self.world.cluster
+        wanted = [] if job.stopped else indexes(job.spec.groups[0], job.rollouts[0])
+        return {index for index in wanted if serves(cluster, f"{KEY}.app[{index}]")}
+
     # What must hold. It is counted here from the allocations, and not with the reconciler's marks.
 
     def settle(self):
@@ -253,21 +265,14 @@ class Jobs(RuleBasedStateMachine):
 
     def check_budget(self, before, job, changes):
         after, group, rollout = self.world.cluster, job.spec.groups[0], job.rollouts[0]
-        keys = [f"{KEY}.app[{index}]" for index in range(0 if job.stopped else group.count)]
-
-        def serves(cluster, key):
-            return any(
-                each.state is State.RUNNING
-                and each.healthy
-                and not cluster.node_records[each.node].unreachable
-                for each in cluster.holders(key, False)
-            )
+        keys = [f"{KEY}.app[{index}]" for index in ([] if job.stopped else indexes(group, rollout))]
 
         taken_down = [key for key in keys if serves(before, key) and not serves(after, key)]
         if any(type(new) is Allocation and new.evicted for _, new in changes):
             return  # Preemption has no budget.
         for key in taken_down:
             assert after.holders(key, False), f"{key} was stopped without its replacement"
+            assert not group.update.max_surge, f"{key} was stopped before its successor served"
         new_and_unhealthy = [
             key
             for key in keys
@@ -280,8 +285,12 @@ class Jobs(RuleBasedStateMachine):
             for key in taken_down:
                 drained = (before.node_records[e.node].draining for e in before.holders(key, False))
                 assert any(drained), f"{key} was updated while the rollout was held back"
-        canaries = [e for e in after.allocations.values() if e.task.canary and not_stopping(e)]
-        assert len(canaries) <= (group.update.canaries if rollout.gated else 0)
+        allowed = (group.update.canaries if rollout.gated else 0) + group.update.max_surge
+        # A successor that has begun may finish, whatever the policy has become since.
+        begun = canary_names(before) if group.update.max_surge else set()
+        assert len(canary_names(after)) <= allowed + len(begun)
+        if not rollout.gated and canary_names(after) - begun:
+            assert len(canary_names(after)) <= allowed
 
     def check_roster(self):
         """What was kept up to date name by name equals what is built afresh."""
@@ -338,7 +347,7 @@ class Jobs(RuleBasedStateMachine):
         expected = [
             (f"web.{group.name}[{index}]", False, rollout.version, group.template)
             for group, rollout in zip(job.spec.groups, job.rollouts, strict=True)
-            for index in range(group.count)
+            for index in indexes(group, rollout)
         ]
         assert expected == [
             (t.name, t.canary, t.replica.version, Template(t.shape, each.terms, t.replica.payload))
@@ -351,6 +360,26 @@ class Jobs(RuleBasedStateMachine):
         assert world.run(JobsController) == []
         assert not world.controller(JobsController).alarms.due
         assert finish(audit(world.cluster)).drift == []
+
+
+def serves(cluster, key):
+    return any(
+        each.state is State.RUNNING
+        and each.healthy
+        and not cluster.node_records[each.node].unreachable
+        for each in cluster.holders(key, False)
+    )
+
+
+def indexes(group, rollout):
+    found = sorted({*range(group.count), *rollout.extras} - {*rollout.gaps})
+    assert len(found) == group.count
+    return found
+
+
+def canary_names(cluster):
+    records = (*filter(not_stopping, cluster.allocations.values()), *cluster.pending.values())
+    return {each.task.name for each in records if each.task.canary}
 
 
 def not_stopping(allocation):

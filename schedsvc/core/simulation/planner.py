@@ -10,9 +10,8 @@ from schedsvc.model.base import Steps
 from schedsvc.model.plan import Group, Outcome, Refusal, Stop, Unplaced
 from schedsvc.model.rejection import Summary
 from schedsvc.model.workload import WorkloadSpec
-from schedsvc.placement import lifecycle
-from schedsvc.placement.gangs import members_of, record_of
 from schedsvc.placement import disruption, lifecycle
+from schedsvc.placement.gangs import members_of, record_of
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
 from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions, assignments_of

@@ -4,7 +4,6 @@ Freed room at once wakes the lines that could fit in it, so that no newcomer ove
 else that might help is a reason for a review, and reviews are spaced by what they cost.
 """
 
-from schedsvc.placement.disruption import may_allow_more
 import enum
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -16,6 +15,7 @@ from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.gang import SucceededTask
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
+from schedsvc.placement.disruption import may_allow_more
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.backlog.equivalence import EquivalenceClass, line_key

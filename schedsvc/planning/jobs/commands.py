@@ -18,8 +18,10 @@ from schedsvc.model.job import (
     RolloutState,
 )
 from schedsvc.planning.jobs.desired import DesiredGroup, launch_alike
-from schedsvc.planning.jobs.replica_diff import ReplicaSlot, ReplicaStatus
+from schedsvc.planning.jobs.replica_diff import ReplicaSlot
 from schedsvc.planning.jobs.replica_index import ReplicaIndex
+from schedsvc.planning.jobs.scaling import with_indexes
+from schedsvc.planning.jobs.verdict import ReplicaStatus
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
@@ -52,6 +54,7 @@ def put(
         _forget_progress(draft, old)
     if running:
         yield from _forget_removed_groups(draft, running, spec)
+    job = yield from with_indexes(draft, job, running)
     if running and not (proven or spec.batch):
         job = yield from _with_gates(draft, job, running)
     stable = job.state is RolloutState.SUCCEEDED
@@ -100,7 +103,7 @@ def _with_gates(draft: Draft, job: Job, old: Job) -> Steps[Job]:
 
 
 def _replaces_any(draft: Draft, desired: DesiredGroup) -> Steps[bool]:
-    for index in range(desired.count):
+    for index in desired.indexes():
         holders = ReplicaSlot(draft.cluster, desired, index, draft.now_ms).holders(False)
         if any(desired.needs_restart(holder.task) for holder in holders):
             return True
@@ -242,7 +245,7 @@ def _templates(spec: JobSpec) -> dict[str, object]:
 
 
 def _settled(job: Job) -> tuple[GroupRollout, ...]:
-    return tuple(GroupRollout(rollout.version) for rollout in job.rollouts)
+    return tuple(replace(rollout, fallback=None, gated=False) for rollout in job.rollouts)
 
 
 def _enter(draft: Draft, job: Job, state: RolloutState, message: str) -> Job:

@@ -1,6 +1,8 @@
 """What one group of a job should look like."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import msgspec
 
@@ -18,6 +20,8 @@ from schedsvc.model.task import HELD_FIELDS, Replica, Shape, Task
 
 
 class DesiredGroup(msgspec.Struct, frozen=True):
+    """One group, with what its job's state makes of it."""
+
     job: Job
     spec: GroupSpec
     rollout: GroupRollout
@@ -47,6 +51,16 @@ class DesiredGroup(msgspec.Struct, frozen=True):
         if not self.rollout.gated or self.job.state is RolloutState.FAILED:
             return 0
         return min(self.spec.update.canaries, self.count)
+
+    def wants(self, index: int) -> bool:
+        """Whether a replica should have this index."""
+        if index < self.count:
+            return not _has(self.rollout.gaps, index)
+        return self.count > 0 and _has(self.rollout.extras, index)
+
+    def indexes(self) -> Iterator[int]:
+        """The `count` indexes that are wanted, lowest first."""
+        return filter(self.wants, chain(range(self.count), self.rollout.extras))
 
     def name(self, index: int) -> ReplicaName:
         return ReplicaName(self.job.key, self.spec.name, index)
@@ -84,6 +98,11 @@ class DesiredGroup(msgspec.Struct, frozen=True):
     def owns(self, task: Task, manager: str) -> bool:
         """Whether a task that bears one of the group's names is the job's to keep or stop."""
         return manager == self.job.manager and not (self.removed and task.replica is None)
+
+
+def _has(ascending: Sequence[int], index: int) -> bool:
+    position = bisect_left(ascending, index)
+    return position < len(ascending) and ascending[position] == index
 
 
 def desired_groups(job: Job) -> Iterator[DesiredGroup]:

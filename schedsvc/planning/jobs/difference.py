@@ -9,13 +9,16 @@ from schedsvc.model.base import Steps
 from schedsvc.model.job import GroupSpec, Job
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.jobs.desired import DesiredGroup
-from schedsvc.planning.jobs.replica_diff import Refit, ReplicaSlot, ReplicaStatus
+from schedsvc.planning.jobs.replica_diff import ReplicaSlot
 from schedsvc.planning.jobs.steps import preempt_now, stop_and_place, take
+from schedsvc.planning.jobs.verdict import Refit, ReplicaStatus
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
 
 
 class GroupDifference(msgspec.Struct):
+    """How many of one group's replicas meet each fate."""
+
     name: str
     changed_fields: list[str]
     create: int = 0
@@ -42,7 +45,7 @@ def difference(
     for desired, found in differences:  # First, as others may need the room.
         yield from _count_stops(trial, rules, desired, found)
     for desired, found in differences:
-        for index in range(desired.count):
+        for index in desired.indexes():
             yield from _count_replica(trial, rules, desired, index, found, try_placing)
             yield
     return [found for _, found in differences]
@@ -69,7 +72,7 @@ def _count_stops(
     trial: Draft, rules: Rules, desired: DesiredGroup, found: GroupDifference
 ) -> Steps[None]:
     for group, index in sorted(trial.cluster.replica_names.get(desired.job.key, EMPTY)):
-        if group == desired.spec.name and index >= desired.count:
+        if group == desired.spec.name and not desired.wants(index):
             name = ReplicaSlot(trial.cluster, desired, index, trial.now_ms)
             if name.holders(False) and (step := name.regular().step):
                 found.stop += 1
@@ -102,12 +105,14 @@ def _count_replica(
     else:
         found.in_place += 1
         return
-    if try_placing and (
-        why := (
-            yield from stop_and_place(
-                trial, rules, holder, task, terms, manager, partial(preempt_now, rules)
-            )
-        )
-    ):
+    if not try_placing:
+        return
+    preemptor, why = partial(preempt_now, rules), ""
+    if holder and name.surges(holder) and not trial.cluster.holders(task.key, True):
+        successor = desired.task(index, desired.release, canary=True)
+        beside = trial.trial()
+        why = yield from stop_and_place(beside, rules, None, successor, terms, manager, preemptor)
+    why = why or (yield from stop_and_place(trial, rules, holder, task, terms, manager, preemptor))
+    if why:
         found.unplaced += 1
         found.unplaced_reason = found.unplaced_reason or why

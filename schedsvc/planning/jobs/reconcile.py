@@ -9,16 +9,10 @@ from schedsvc.model.base import Steps
 from schedsvc.model.job import Job, Progress, RolloutState
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.jobs import commands
-from schedsvc.planning.jobs.replica_diff import (
-    Refit,
-    ReplicaSlot,
-    ReplicaStatus,
-    Retire,
-    Step,
-    StepPriority,
-)
+from schedsvc.planning.jobs.replica_diff import ReplicaSlot
 from schedsvc.planning.jobs.replica_index import GroupIndex, ReplicaIndex, ReplicaIndexes, Seat
 from schedsvc.planning.jobs.steps import SEARCHING, Preemptor, preempt_later, take
+from schedsvc.planning.jobs.verdict import Refit, ReplicaStatus, Retire, Step, StepPriority
 from schedsvc.state.draft import Draft
 
 _STEPS_PER_OBSTACLE = 10
@@ -162,6 +156,7 @@ def _next_seat(group: GroupIndex) -> Seat | None:
 
 def has_budget(group: GroupIndex, priority: StepPriority) -> bool:
     counts, most = group.counts, group.desired.spec.update.max_parallel
+    may_surge = counts[ReplicaStatus.SUCCESSOR] < group.desired.spec.update.max_surge
     match priority:
         case StepPriority.MEND:
             return True
@@ -172,6 +167,10 @@ def has_budget(group: GroupIndex, priority: StepPriority) -> bool:
             return counts[ReplicaStatus.DOWN] < most
         case StepPriority.UPDATE_UNHEALTHY | StepPriority.UPDATE:
             return counts[ReplicaStatus.UNSETTLED] < most
+        case StepPriority.SURGE_MOVE:
+            return may_surge
+        case StepPriority.SURGE_UPDATE:
+            return may_surge and counts[ReplicaStatus.UNSETTLED] < most
 
 
 def _is_under_way(group: GroupIndex) -> bool:

@@ -4,104 +4,29 @@ This is a pure function of the goal, the name's records and the time. It reads n
 a change to one replica costs the same in a group of any size.
 """
 
-import enum
-from typing import TypeAlias
+from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, State
-from schedsvc.model.base import Value
-from schedsvc.model.job import Exit, Release
+from schedsvc.model.job import Exit, Release, RolloutState
 from schedsvc.model.task import Task, Terms
 from schedsvc.model.workload import CANARY_SUFFIX, PendingTask
 from schedsvc.planning.jobs.desired import DesiredGroup, version_of
+from schedsvc.planning.jobs.verdict import (
+    NOTHING,
+    Discard,
+    Launch,
+    Promote,
+    Refit,
+    Replace,
+    ReplicaStatus,
+    Retire,
+    Step,
+    StepPriority,
+    Verdict,
+)
 from schedsvc.state.cluster import Cluster
 
-
-class Launch(Value, frozen=True):
-    task: Task
-    terms: Terms
-    avoid: str = ""
-    """The node on which it last failed."""
-
-
-class Retire(Value, frozen=True):
-    allocation: Allocation
-    why: str
-
-
-class Discard(Value, frozen=True):
-    record: PendingTask | Exit
-
-
-class Replace(Value, frozen=True):
-    """Stops an allocation and places its successor, both or neither."""
-
-    allocation: Allocation
-    task: Task
-    terms: Terms
-    why: str
-
-
-class Refit(Value, frozen=True):
-    """Changes an allocation as it runs."""
-
-    allocation: Allocation
-    task: Task
-    terms: Terms
-
-
-class Promote(Value, frozen=True):
-    canary: Allocation
-    namesake: Allocation | None
-
-
-Step: TypeAlias = Launch | Retire | Discard | Replace | Refit | Promote
-
-
-class StepPriority(enum.IntEnum):
-    """Where a step waits for its turn. The lines are served in this order."""
-
-    MEND = 0
-    """It takes no working replica away, or one that is not wanted, so it needs no budget."""
-    MOVE_UNPROVEN = 1
-    """Off a draining node: a replica that runs, and of whose health nothing was reported."""
-    MOVE = 2
-    UPDATE_UNHEALTHY = 3
-    UPDATE = 4
-
-
-class ReplicaStatus(enum.IntEnum):
-    """What is counted of seats."""
-
-    PLACED = enum.auto()
-    CURRENT = enum.auto()
-    HEALTHY = enum.auto()
-    ROLLED_OUT = enum.auto()
-    PENDING = enum.auto()
-    BACKING_OFF = enum.auto()
-    FAILED = enum.auto()
-    FINISHED = enum.auto()
-    UNSETTLED = enum.auto()
-    """New, or about to be, and not yet healthy: it takes up the budget of updates."""
-    DOWN = enum.auto()
-    """Not healthy, whatever its version: it takes up the budget of drains."""
-    IDLE = enum.auto()
-    """Not running: it takes up the budget of drains if no health is reported."""
-    CANARY = enum.auto()
-    HEALTHY_CANARY = enum.auto()
-
-
 _MISSING = (ReplicaStatus.UNSETTLED, ReplicaStatus.DOWN, ReplicaStatus.IDLE)
-
-
-class Verdict(Value, frozen=True):
-    statuses: tuple[ReplicaStatus, ...] = ()
-    step: Step | None = None
-    priority: StepPriority = StepPriority.MEND
-    wake_ms: int | None = None
-    """When the verdict changes, even if nothing else does."""
-
-
-NOTHING = Verdict()
 
 
 class ReplicaSlot:
@@ -156,6 +81,14 @@ class ReplicaSlot:
     def _is_healthy(self, allocation: Allocation) -> bool:
         return self._desired.is_healthy(allocation) and not self._is_lost(allocation)
 
+    def _may_be_serving(self, allocation: Allocation) -> bool:
+        runs = allocation.state is State.RUNNING and not self._is_lost(allocation)
+        return runs and allocation.healthy is not False
+
+    def surges(self, holder: Allocation) -> bool:
+        """Whether it is to run on until its successor is ready."""
+        return self._desired.spec.update.max_surge > 0 and self._may_be_serving(holder)
+
     def _is_winding_down(self, canary: bool) -> bool:
         """Only its exit will tell whether it has finished or failed."""
         return any(
@@ -191,13 +124,11 @@ class ReplicaSlot:
 
     def _move(self, holder: Allocation, release: Release) -> Replace | None:
         # Batch work is left to finish on a draining node.
-        if self._is_lost(holder):
-            why = f"node {holder.node} is unreachable"
-        elif self._is_draining(holder) and not self._desired.job.spec.batch:
-            why = f"node {holder.node} is draining"
-        else:
+        is_lost = self._is_lost(holder)
+        if not is_lost and (not self._is_draining(holder) or self._desired.job.spec.batch):
             return None
-        return Replace(holder, *self._task(release, holder.task.canary), why)
+        why = f"node {holder.node} is {'unreachable' if is_lost else 'draining'}"
+        return Replace(holder, *self._task(release, holder.task.canary), why, drains=not is_lost)
 
     def _back_off(
         self, last: Exit | None, release: Release
@@ -214,7 +145,7 @@ class ReplicaSlot:
     def regular(self, misfit: bool = False) -> Verdict:
         """`misfit` says that an update in place was tried, and is not possible."""
         desired = self._desired
-        if self._index >= desired.count:
+        if not desired.wants(self._index):
             why = "its job was stopped" if desired.job.stopped else "its group was scaled down"
             return Verdict(step=self.clear(False, why))
         last = self._exit(False)
@@ -224,8 +155,23 @@ class ReplicaSlot:
             statuses = self._statuses(holders[0])
             if surplus := self._surplus(holders, False):
                 return Verdict(statuses, surplus)
-            return Verdict(statuses, *self._next_for(holders[0], misfit))
-        return self._vacancy(last)
+            if self._successor():
+                return Verdict(statuses)
+            step, priority = self._next_for(holders[0], misfit)
+            if not (isinstance(step, Replace) and self.surges(holders[0])):
+                return Verdict(statuses, step, priority)
+            is_held_up = step.drains and ReplicaStatus.CANARY in self.canary().statuses
+            return Verdict((*statuses, ReplicaStatus.BEHIND_CANARY) if is_held_up else statuses)
+        return Verdict(_MISSING) if self._successor() else self._vacancy(last)
+
+    def scaling_rank(self) -> int:
+        """Scaling down keeps the names that rank lowest."""
+        holders = self.holders(False)
+        if not holders:
+            return 4
+        if self._is_healthy(holders[0]):
+            return int(self._is_draining(holders[0]))
+        return 2 if self._may_be_serving(holders[0]) else 3
 
     def _statuses(self, holder: Allocation) -> tuple[ReplicaStatus, ...]:
         current = self._desired.is_current(holder.task)
@@ -288,11 +234,15 @@ class ReplicaSlot:
             return Verdict((status, *_MISSING), wake_ms=wake_ms)
         return Verdict(_MISSING, Launch(*self._task(release), last.node if last else ""))
 
-    def canary(self) -> Verdict:
+    def canary(self, misfit: bool = False) -> Verdict:
         desired, holders = self._desired, self.holders(True)
+        if release := self._successor():
+            return self._succession(release)
         if not (holders or self._waiting(True) or self._exit(True)):
-            return Verdict((ReplicaStatus.CANARY,)) if self._canary_is_leaving() else NOTHING
-        if self._index >= desired.count or not desired.canaries:
+            if self._canary_is_leaving():
+                return Verdict((ReplicaStatus.CANARY,))
+            return self._new_successor(misfit)
+        if not (desired.wants(self._index) and desired.canaries):
             step = self._promotion(holders) or self.clear(True, "no canary is wanted")
             return Verdict(step=step)
         if not holders:
@@ -313,13 +263,11 @@ class ReplicaSlot:
 
     def _canary_is_leaving(self) -> bool:
         desired = self._desired
-        return (
-            bool(desired.canaries) and self._index < desired.count and self._is_winding_down(True)
-        )
+        return bool(desired.canaries) and desired.wants(self._index) and self._is_winding_down(True)
 
     def _promotion(self, canaries: list[Allocation]) -> Promote | None:
         desired = self._desired
-        if desired.rollout.gated or self._index >= desired.count or not canaries:
+        if desired.rollout.gated or not desired.wants(self._index) or not canaries:
             return None
         canary, regulars = canaries[0], self.holders(False)
         if len(regulars) > 1 or not (desired.is_current(canary.task) and self._is_healthy(canary)):
@@ -355,5 +303,90 @@ class ReplicaSlot:
             self._key, True
         ):
             return None
+        if self._successor() or self._new_successor(misfit=False).step:
+            return None
         regulars = self.holders(False)
         return 0 if regulars and self._desired.needs_restart(regulars[0].task) else 1
+
+    def _new_successor(self, misfit: bool) -> Verdict:
+        """For an empty canary's seat."""
+        holders = self.holders(False) if self._desired.spec.update.max_surge else ()
+        if len(holders) == 1 and self._desired.wants(self._index) and self.surges(holders[0]):
+            step, _ = self._next_for(holders[0], misfit)
+            if isinstance(step, Replace):
+                priority = StepPriority.SURGE_MOVE if step.drains else StepPriority.SURGE_UPDATE
+                return Verdict((), Launch(replace(step.task, canary=True), step.terms), priority)
+        return NOTHING
+
+    def _successor(self) -> Release | None:
+        """The release of the successor in the canary's seat, if there is one.
+
+        Nothing marks a successor: it is a canary of the version that the regular seat needs next.
+        One that is not placed is of use only while its predecessor serves.
+        """
+        desired = self._desired
+        if not (desired.spec.update.max_surge and desired.wants(self._index)):
+            return None
+        holders = self.holders(False)
+        if placed := self.holders(True):
+            version = version_of(placed[0].task)
+        elif holders and self.surges(holders[0]):
+            version = self._unplaced_canary_version()
+        else:
+            return None
+        release = self._next_release(holders)
+        return release if release and release.version == version else None
+
+    def _unplaced_canary_version(self) -> int:
+        if pending := self._waiting(True):
+            return version_of(pending.task)
+        for each in self._allocations:
+            if each.task.canary and each.winding_down and not self._is_lost(each):
+                return version_of(each.task)
+        last = self._exit(True)
+        return last.version if last else 0
+
+    def _next_release(self, holders: list[Allocation]) -> Release | None:
+        """None if the regular seat needs nothing. An update that has begun outlasts a pause."""
+        desired = self._desired
+        if not holders:
+            pending, last = self._waiting(False), self._exit(False)
+            before = version_of(pending.task) if pending else last.version if last else 0
+            return desired.release_after(before)
+        if len(holders) > 1:
+            return None
+        release = desired.release_after(version_of(holders[0].task))
+        if self._move(holders[0], release):
+            return release
+        is_held_back = desired.rollout.gated or desired.job.state is RolloutState.FAILED
+        return None if is_held_back or desired.is_current(holders[0].task) else desired.release
+
+    def _succession(self, release: Release) -> Verdict:
+        """A successor that has failed keeps its seat, so that a bad version goes no further."""
+        counted = (ReplicaStatus.SUCCESSOR,)
+        if placed := self.holders(True):
+            return Verdict(counted, self._surplus(placed, True) or self._handover(placed[0]))
+        if self._waiting(True) or self._is_winding_down(True):
+            return Verdict(counted)
+        last = self._exit(True)
+        status, wake_ms = self._back_off(last, release)
+        if status:
+            return Verdict((*counted, ReplicaStatus.FAILED_SUCCESSOR), wake_ms=wake_ms)
+        return Verdict(counted, Launch(*self._task(release, True), last.node if last else ""))
+
+    def _handover(self, successor: Allocation) -> Step | None:
+        """It takes the name once it is ready, or once its predecessor no longer serves."""
+        if move := self._move(successor, self._desired.release):
+            return Retire(successor, move.why)
+        holders = self.holders(False)
+        if not holders:
+            return Promote(successor, None)
+        holder, move = holders[0], self._move(holders[0], self._desired.release)
+        # Where no health is reported, running is all that a drain can wait for.
+        unproven = holder.healthy is None and self._may_be_serving(successor)
+        if self._may_be_serving(holder) and not (
+            self._is_healthy(successor) or (move and unproven)
+        ):
+            return None
+        why = move.why if move else f"version {self._desired.release.version} is out"
+        return Promote(successor, holder, why, drains=move is not None and move.drains)

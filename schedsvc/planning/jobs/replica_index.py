@@ -1,6 +1,6 @@
 """The name index of a job: the verdict on each seat, counted, and in line for its turn.
 
-A roster is a cache. It can be built from the cluster alone, and is then kept up to date one name at
+It is a cache. It can be built from the cluster alone, and is then kept up to date one name at
 a time.
 """
 
@@ -16,24 +16,23 @@ from schedsvc.model.job import Exit, Job, ReplicaName
 from schedsvc.model.node import Node
 from schedsvc.model.workload import PendingTask, Workload
 from schedsvc.planning.jobs.desired import DesiredGroup, desired_groups
-from schedsvc.planning.jobs.replica_diff import (
-    NOTHING,
-    ReplicaSlot,
-    ReplicaStatus,
-    StepPriority,
-    Verdict,
-)
+from schedsvc.planning.jobs.replica_diff import ReplicaSlot
+from schedsvc.planning.jobs.verdict import NOTHING, ReplicaStatus, StepPriority, Verdict
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.maps import EMPTY
 
 
 class Seat(NamedTuple):
+    """One of the two places under a replica's name."""
+
     number: int
     """The replica's index."""
     canary: bool
 
 
 class GroupIndex:
+    """The verdicts on one group's seats."""
+
     def __init__(self, desired: DesiredGroup) -> None:
         self.desired = desired
         self.verdicts: dict[Seat, Verdict] = {}
@@ -54,7 +53,7 @@ class GroupIndex:
     def survey(self, cluster: Cluster, index: int, now_ms: int) -> None:
         name = ReplicaSlot(cluster, self.desired, index, now_ms)
         self._record(Seat(index, False), name.regular(index in self.misfits))
-        canary = name.canary()
+        canary = name.canary(index in self.misfits)
         self._record(Seat(index, True), canary)
         (self.canaries.add if ReplicaStatus.CANARY in canary.statuses else self.canaries.discard)(
             index
@@ -79,10 +78,10 @@ class GroupIndex:
         self._list(seat, verdict)
 
     def _list(self, seat: Seat, verdict: Verdict) -> None:
-        """What is beyond the count goes first, from the highest index; the rest from the lowest."""
+        """What is not wanted goes first, from the highest index; the rest from the lowest."""
         if verdict.step and (verdict.priority, seat) not in self._listed:
             self._listed.add((verdict.priority, seat))
-            wanted = seat.number < self.desired.count
+            wanted = self.desired.wants(seat.number)
             order = seat.number if wanted else -seat.number
             heapq.heappush(self._steps_due[verdict.priority], (wanted, order, seat))
 
@@ -113,7 +112,7 @@ class GroupIndex:
     def free_canary_names(self, cluster: Cluster, now_ms: int, most: int) -> Steps[list[int]]:
         """The lowest indexes that no canary holds, first those of replicas to be replaced."""
         ranked: tuple[list[int], list[int]] = ([], [])
-        for index in range(self.desired.count):
+        for index in self.desired.indexes():
             if len(ranked[0]) == most:
                 break
             if index not in self.canaries:
@@ -133,7 +132,7 @@ class GroupIndex:
 
 
 class ReplicaIndex:
-    """Of one value of a job's record. When that changes, a new roster is built."""
+    """Of one value of a job's record. When that changes, a new index is built."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -146,7 +145,7 @@ class ReplicaIndex:
         replicas = ReplicaIndex(job)
         replicas.stale.update(cluster.replica_names.get(job.key, EMPTY))
         for name, group in replicas.groups.items():
-            replicas.stale.update((name, index) for index in range(group.desired.count))
+            replicas.stale.update((name, index) for index in group.desired.indexes())
         yield from replicas.refresh(cluster, now_ms)
         return replicas
 
@@ -167,7 +166,7 @@ class ReplicaIndex:
 
 
 class ReplicaIndexes:
-    """The rosters of a cluster's jobs, told of every change and refreshed when they are used."""
+    """The indexes of all jobs, told of every change and refreshed when they are used."""
 
     def __init__(self) -> None:
         self._indexes: dict[str, ReplicaIndex] = {}

@@ -10,20 +10,13 @@ from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.model.workload import PendingTask, WorkloadSpec
-from schedsvc.placement import lifecycle
+from schedsvc.placement import disruption, lifecycle
+from schedsvc.placement.affordability import bound_checks
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import missing_queue, over_quota, quota_charge
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import name_taken, place
-from schedsvc.planning.jobs.replica_diff import (
-    Discard,
-    Launch,
-    Promote,
-    Refit,
-    Replace,
-    Retire,
-    Step,
-)
+from schedsvc.planning.jobs.verdict import Discard, Launch, Promote, Refit, Replace, Retire, Step
 from schedsvc.planning.schedule import schedule
 from schedsvc.planning.workloads import enqueue
 from schedsvc.state.cluster import Cluster
@@ -77,7 +70,9 @@ def take(
             return (yield from _refit(draft, rules, step))
         case Promote():
             return (yield from _promote(draft, step))
-        case Replace(allocation, task, terms, why):
+        case Replace(allocation, task, terms, why, drains):
+            if drains and (rejection := disruption.refusal(draft.cluster, [allocation])):
+                return rejection.message
             return (
                 yield from stop_and_place(
                     draft, rules, allocation, task, terms, manager, preemptor, why
@@ -147,12 +142,13 @@ def _place_unopposed(draft: Draft, rules: Rules, task: Task, terms: Terms, manag
     holds = hold_checks(draft.cluster, workload, terms, draft.now_ms)
     for horizon, state in ((Horizon.NOW, State.ASSIGNED), (Horizon.LATER, State.WAITING)):
         compiled = rules.compiled(task.shape, horizon)
-        if node := compiled.best(draft.cluster, holds):
+        checks = holds + bound_checks(draft.cluster, compiled, terms)
+        if node := compiled.best(draft.cluster, checks):
             nomination = draft.next_id() if state is State.WAITING else ""
             assignment = Assignment(task, node.name, (), workload, terms)
             placed = place(draft, rules, assignment, manager, state, nomination)
             return placed.message if isinstance(placed, Rejection) else ""
-    return compiled.summarize(draft.cluster, holds).message
+    return compiled.summarize(draft.cluster, checks).message
 
 
 def _refit(draft: Draft, rules: Rules, step: Refit) -> Steps[str]:
@@ -196,7 +192,9 @@ def _promote(draft: Draft, step: Promote) -> Steps[str]:
     canary, trial = step.canary, draft.trial()
     task = replace(canary.task, canary=False)
     if step.namesake:
-        lifecycle.stop(trial, step.namesake, "its canary was promoted")
+        if step.drains and (rejection := disruption.refusal(trial.cluster, [step.namesake])):
+            return rejection.message
+        lifecycle.stop(trial, step.namesake, step.why)
     if rejection := name_taken(trial.cluster, task):
         return rejection.message
     if obstacle := _obstacle(trial.cluster, task, canary.terms, canary.manager):
