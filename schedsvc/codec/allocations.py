@@ -6,6 +6,7 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from schedsvc.codec.common import write_rejection, write_summary
 from schedsvc.codec.devices import write_grants
+from schedsvc.codec.replies import check_reply_bytes
 from schedsvc.codec.tasks import terms_bytes, write_task
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.plan import Outcome
@@ -60,13 +61,18 @@ def write_placements(
 def write_outcome(
     out: scheduler_service_pb2.ScheduleResponse | scheduler_service_pb2.SimulateResponse,
     outcome: Outcome,
-) -> None:
+    size: int = 0,
+) -> int:
+    """Adds the bytes of the reasons to `size`. Each may name a cause for every node, so the limit
+    is checked as they are written."""
     write_placements(out.placements, outcome.placed)
     for each in outcome.unplaced:
         unplaced = out.unplaced.add(namespace=each.task.shape.namespace, name=each.task.name)
         write_summary(unplaced.reason, each.reason)
         if each.preemption:
             write_rejection(unplaced.preemption, each.preemption)
+        size += unplaced.ByteSize()
+        check_reply_bytes(size)
     for victim in outcome.evicted:
         out.evictions.add(
             allocation_id=victim.id,
@@ -75,3 +81,4 @@ def write_outcome(
             node=victim.node,
             message=victim.message,
         )
+    return size

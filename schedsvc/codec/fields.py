@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Siz
 from typing import TypeVar
 
 from schedsvc.model import limits
-from schedsvc.model.base import DEFAULT, Amounts, Labels, Steps
+from schedsvc.model.base import DEFAULT, Amounts, Labels, Steps, stored_bytes
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.rejection import Unit
 
@@ -75,6 +75,15 @@ def member(kind: Callable[[int], T], value: int, field: str) -> T:
 def bounded(items: Sized, field: str, limit: int) -> None:
     if len(items) > limit:
         raise InvalidArgumentError(field, f"has {len(items)} entries; the limit is {limit}")
+
+
+def sized(value: T) -> T:
+    """For a value whose parts, each within its own limit, could add up to too much."""
+    if (size := stored_bytes(value)) > limits.MAX_RECORD_BYTES:
+        raise InvalidArgumentError(
+            "", f"takes {size} bytes; the limit is {limits.MAX_RECORD_BYTES}"
+        )
+    return value
 
 
 def inside(field: str, decode: Callable[[M], T], message: M) -> T:

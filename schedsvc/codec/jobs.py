@@ -58,7 +58,7 @@ def read_job(message: pb.Job, tasks: TaskReader) -> JobSpec:
     if (total := sum(group.count for group in groups)) > limits.MAX_JOB_REPLICAS:
         problem = f"have {total} replicas in all; the limit is {limits.MAX_JOB_REPLICAS}"
         raise InvalidArgumentError("groups", problem)
-    return JobSpec(namespace, name, groups, batch)
+    return fields.sized(JobSpec(namespace, name, groups, batch))
 
 
 def _read_shape(spec: task_pb2.TaskSpec, namespace: str, tasks: TaskReader) -> Shape:

@@ -8,6 +8,7 @@ from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome
 from schedsvc.codec.common import write_rejection, write_summary
 from schedsvc.codec.gangs import write_structure
+from schedsvc.codec.replies import bytes_in_list
 from schedsvc.codec.tasks import terms_bytes, write_plan
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
@@ -23,6 +24,7 @@ from schedsvc.v1 import queue_pb2 as pb
 from schedsvc.v1.scheduler_service_pb2 import SimulateResponse
 
 _ITEMS_PER_STEP = 100
+_BYTES_BESIDE_PENDING_TASKS = 2**16
 
 
 def read_queue(message: pb.Queue) -> Queue:
@@ -82,19 +84,27 @@ def write_workload_status(
     if hold and now_ms < hold.lapse_ms:
         out.held_nodes.extend(hold.nodes)
     yield
-    for _, pending in sorted(cluster.pending_by_workload.get(name, EMPTY).items()):
+    waiting = cluster.pending_by_workload.get(name, EMPTY)
+    room = limits.MAX_REPLY_BYTES - _BYTES_BESIDE_PENDING_TASKS - out.ByteSize()
+    for _, pending in sorted(waiting.items()):
         task = pending.task
-        out.pending_tasks.add(
+        entry = out.pending_tasks.add(
             namespace=task.shape.namespace, name=task.name, reference=task.reference
         )
+        if (room := room - bytes_in_list(entry)) < 0:
+            del out.pending_tasks[-1]
+            out.omitted_task_count = len(waiting) - len(out.pending_tasks)
+            return
         yield
 
 
 def write_simulation(out: SimulateResponse, outcome: Outcome, plan: Plan) -> Steps[None]:
     longest = max(len(outcome.placed) + len(outcome.evicted), len(outcome.unplaced), 1)
+    size = 0
     for start in range(0, longest, _ITEMS_PER_STEP):
         part = slice(start, start + _ITEMS_PER_STEP)
         placed = [replace(allocation, id="") for allocation in outcome.placed[part]]
-        write_outcome(out, Outcome(placed, outcome.unplaced[part], outcome.evicted[part]))
+        some = Outcome(placed, outcome.unplaced[part], outcome.evicted[part])
+        size = write_outcome(out, some, size)
         write_plan(out.plan, replace(plan, groups=plan.groups[part]))
         yield

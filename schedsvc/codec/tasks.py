@@ -28,7 +28,7 @@ class TaskReader:
         self._cached_shape = lru_cache(_MAX_CACHED_SPECS)(self._parse_shape)
 
     def _parse_shape(self, data: bytes) -> Shape:
-        shape = read_shape(pb.TaskSpec.FromString(data))
+        shape = fields.sized(read_shape(pb.TaskSpec.FromString(data)))
         if shape.node_policy and shape.node_policy not in self._policies:
             known = ", ".join(sorted(self._policies))
             raise InvalidArgumentError("node_policy", f"must be one of {known}")

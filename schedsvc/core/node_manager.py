@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from schedsvc.core.facts.ownership import check_owner
 from schedsvc.model import limits
 from schedsvc.model.allocation import EndReason
-from schedsvc.model.base import Steps
+from schedsvc.model.base import Steps, stored_bytes
 from schedsvc.model.device import DeviceList
 from schedsvc.model.errors import FailedPreconditionError, NotFoundError
 from schedsvc.model.node import Node
@@ -52,6 +52,9 @@ def _with_lists(
     lists = tuple(each for _, each in sorted(by_driver.items()) if each.devices)
     if len(lists) > limits.MAX_DRIVERS:
         raise FailedPreconditionError(f"node {node.name} would pass {limits.MAX_DRIVERS} drivers")
+    if stored_bytes(lists) > limits.MAX_RECORD_BYTES:
+        most = limits.MAX_RECORD_BYTES
+        raise FailedPreconditionError(f"the devices of node {node.name} would pass {most} bytes")
     return lists
 
 

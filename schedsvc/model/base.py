@@ -42,6 +42,11 @@ class Record(Value, frozen=True, kw_only=True, tag=True):
         raise NotImplementedError
 
 
+def stored_bytes(value: object) -> int:
+    """The size of a value in the store, with all that it holds."""
+    return len(msgspec.msgpack.encode(value))
+
+
 def finish(steps: Steps[T]) -> T:
     """Run long work to its end without pausing."""
     try:

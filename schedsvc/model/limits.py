@@ -14,6 +14,11 @@ MAX_TEXT_LENGTH = 4096
 MAX_BATCH = 100_000
 """Nodes, tasks, operations or reports in one message."""
 
+MAX_RECORD_BYTES = 16 * 2**20
+"""Of a task's spec, a job, a node or any other record, as stored. So each fits in a reply."""
+
+MAX_REPLY_BYTES = 64 * 2**20
+MAX_SYNC_BYTES = 2**30
 MAX_COMMIT_BYTES = 2**30
 """Of the records that one write changes, as they are stored, without the values that they share."""
 
@@ -58,3 +63,5 @@ MAX_NOTE_BYTES = 65_536
 
 DEFAULT_PAGE_SIZE = 500
 MAX_PAGE_SIZE = 5000
+MAX_PAGE_BYTES = 4 * 2**20
+"""What a gRPC client takes by default. A page passes it only if its one record does."""

@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 from opentelemetry import context as otel_context
 from opentelemetry import trace
 
+from schedsvc.codec.replies import serialized
 from schedsvc.model.errors import PermissionDeniedError, UnavailableError
 from schedsvc.server import logs, wire
 from schedsvc.server.admission import Admission
@@ -125,7 +126,7 @@ class Calls:
                         await self._write_stream(result, context)
                         return None
                     reply = await result
-                    return reply if isinstance(reply, bytes) else reply.SerializeToString()
+                    return reply if isinstance(reply, bytes) else serialized(reply)
                 finally:
                     slots.used -= 1
             except Exception as error:
@@ -185,9 +186,7 @@ class Calls:
         try:
             async with aclosing(replies):
                 async for reply in replies:
-                    await context.write(
-                        reply if isinstance(reply, bytes) else reply.SerializeToString()
-                    )
+                    await context.write(reply if isinstance(reply, bytes) else serialized(reply))
         except asyncio.CancelledError:
             if not self._streams[task] or task.uncancel():
                 raise

@@ -242,8 +242,13 @@ class Difference(_message.Message):
     UPDATED_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
     SUPERSEDED_FIELD_NUMBER: _builtins.int
+    OMITTED_COUNT_FIELD_NUMBER: _builtins.int
     kind: Global___Kind.ValueType
     """The kind."""
+    omitted_count: _builtins.int
+    """Records that are missing from these lists, because the reply would have passed 64 MiB. Added
+    ones are left out first, and superseded ones last.
+    """
     @_builtins.property
     def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Records that were new."""
@@ -268,10 +273,11 @@ class Difference(_message.Message):
         updated: _abc.Iterable[_builtins.str] | None = ...,
         removed: _abc.Iterable[_builtins.str] | None = ...,
         superseded: _abc.Iterable[_builtins.str] | None = ...,
+        omitted_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "kind", b"kind", "removed", b"removed", "superseded", b"superseded", "updated", b"updated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "kind", b"kind", "omitted_count", b"omitted_count", "removed", b"removed", "superseded", b"superseded", "updated", b"updated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -288,6 +294,8 @@ class SyncResponse(_message.Message):
     UNACKNOWLEDGED_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    OMITTED_UNACKNOWLEDGED_IDS_FIELD_NUMBER: _builtins.int
+    OMITTED_STOPPING_IDS_FIELD_NUMBER: _builtins.int
     cursor: _builtins.str
     """Watch from here to miss nothing."""
     @_builtins.property
@@ -308,6 +316,14 @@ class SyncResponse(_message.Message):
     def stopping(self) -> _containers.RepeatedCompositeFieldContainer[_allocation_pb2.Allocation]:
         """Allocations that were reported as running and have been told to stop."""
 
+    @_builtins.property
+    def omitted_unacknowledged_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rest of `unacknowledged`, if the reply would have passed 64 MiB. ListAllocations has them."""
+
+    @_builtins.property
+    def omitted_stopping_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rest of `stopping`, likewise."""
+
     def __init__(
         self,
         *,
@@ -316,10 +332,12 @@ class SyncResponse(_message.Message):
         unacknowledged: _abc.Iterable[_allocation_pb2.Allocation] | None = ...,
         stopping: _abc.Iterable[_allocation_pb2.Allocation] | None = ...,
         cursor: _builtins.str = ...,
+        omitted_unacknowledged_ids: _abc.Iterable[_builtins.str] | None = ...,
+        omitted_stopping_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["revision", b"revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "differences", b"differences", "revision", b"revision", "stopping", b"stopping", "unacknowledged", b"unacknowledged"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "differences", b"differences", "omitted_stopping_ids", b"omitted_stopping_ids", "omitted_unacknowledged_ids", b"omitted_unacknowledged_ids", "revision", b"revision", "stopping", b"stopping", "unacknowledged", b"unacknowledged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

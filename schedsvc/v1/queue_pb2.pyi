@@ -319,6 +319,7 @@ class WorkloadStatus(_message.Message):
     SUBGROUPS_FIELD_NUMBER: _builtins.int
     MIN_SUBGROUPS_FIELD_NUMBER: _builtins.int
     SUCCEEDED_COUNT_FIELD_NUMBER: _builtins.int
+    OMITTED_TASK_COUNT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The workload's name."""
     manager: _builtins.str
@@ -331,6 +332,8 @@ class WorkloadStatus(_message.Message):
     """How many of the subgroups without a parent it needs. Absent means all."""
     succeeded_count: _builtins.int
     """Members that have succeeded, and count towards its minimum. Not set in watch events."""
+    omitted_task_count: _builtins.int
+    """Tasks that wait and are missing from `pending_tasks`, because the reply would have passed 64 MiB."""
     @_builtins.property
     def terms(self) -> _task_pb2.Terms:
         """Its terms."""
@@ -375,10 +378,11 @@ class WorkloadStatus(_message.Message):
         subgroups: _abc.Iterable[_task_pb2.Subgroup] | None = ...,
         min_subgroups: _builtins.int | None = ...,
         succeeded_count: _builtins.int = ...,
+        omitted_task_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "min_subgroups", b"min_subgroups", "preemption", b"preemption", "reason", b"reason", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "enqueue_time_unix_ms", b"enqueue_time_unix_ms", "held_nodes", b"held_nodes", "manager", b"manager", "min_subgroups", b"min_subgroups", "name", b"name", "pending_tasks", b"pending_tasks", "placed_count", b"placed_count", "preemption", b"preemption", "reason", b"reason", "subgroups", b"subgroups", "succeeded_count", b"succeeded_count", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "enqueue_time_unix_ms", b"enqueue_time_unix_ms", "held_nodes", b"held_nodes", "manager", b"manager", "min_subgroups", b"min_subgroups", "name", b"name", "omitted_task_count", b"omitted_task_count", "pending_tasks", b"pending_tasks", "placed_count", b"placed_count", "preemption", b"preemption", "reason", b"reason", "subgroups", b"subgroups", "succeeded_count", b"succeeded_count", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_subgroups: _TypeAlias = _typing.Literal["min_subgroups"]  # noqa: Y015
     _WhichOneofArgType__min_subgroups: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups"]  # noqa: Y015

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 
 from schedsvc.v1 import cluster_service_pb2 as pb
 from schedsvc.v1.allocation_pb2 import AllocationReport
+from schedsvc.v1.allocation_service_pb2 import ListAllocationsRequest, ListAllocationsResponse
 from schedsvc.v1.common_pb2 import Revision
 from schedsvc.v1.device_pb2 import Claim, DeviceClass
 from schedsvc.v1.disruption_pb2 import DisruptionBudget
@@ -51,7 +52,7 @@ class ClusterMethods(BaseClient):
             *(pb.SyncRequest(disruption_budgets=chunk) for chunk in _chunks(disruption_budgets)),
             pb.SyncRequest(complete=True),
         ]
-        return send(messages, pb.SyncResponse)
+        return _whole_sync(messages)
 
     @method
     def audit(self) -> Steps[pb.AuditResponse]:
@@ -112,6 +113,23 @@ class ClusterMethods(BaseClient):
         if lacks_caller:
             complete.caller.CopyFrom(self.caller)
         return send(complete, reply_type)
+
+
+def _whole_sync(messages: list[pb.SyncRequest]) -> Steps[pb.SyncResponse]:
+    """Fetches the allocations that did not fit in the reply, unless they have ended since."""
+    reply = yield from send(messages, pb.SyncResponse)
+    lists = dict.fromkeys(reply.omitted_unacknowledged_ids, reply.unacknowledged)
+    lists |= dict.fromkeys(reply.omitted_stopping_ids, reply.stopping)
+    if lists:
+        found = yield from pages(
+            ListAllocationsRequest(),
+            ListAllocationsResponse,
+            lambda page: [each for each in page.allocations if each.id in lists],
+        )
+        for allocation in found:
+            lists[allocation.id].append(allocation)
+        del reply.omitted_unacknowledged_ids[:], reply.omitted_stopping_ids[:]
+    return reply
 
 
 def _chunks(records: M | Iterable[M]) -> Iterator[list[M]]:

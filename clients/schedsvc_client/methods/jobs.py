@@ -61,7 +61,7 @@ class JobMethods(BaseClient):
     def get_job_history(self, name: str, *, namespace: str = "") -> Steps[list[JobVersion]]:
         """The versions that are kept, newest first."""
         request = pb.GetJobHistoryRequest(job=_named(name, namespace))
-        return list((yield from send(request, pb.GetJobHistoryResponse)).versions)
+        return pages(request, pb.GetJobHistoryResponse, lambda page: page.versions)
 
     @method
     def revert_job(

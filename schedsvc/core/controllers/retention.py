@@ -14,10 +14,44 @@ from schedsvc.state.draft import Draft
 # Trimming starts a little past each bound, so that it is done in batches.
 _SLACK = 1.02
 _SLACK_MS = 10_000
+_LARGE_REPLY_BYTES = 2**20
 
 
 def _revision(record: Record) -> int:
     return record.revision
+
+
+class _Receipts:
+    """Some receipts, oldest first, and the limits on them."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._kept: deque[Receipt] = deque()
+        self._bytes = 0
+
+    def add(self, receipt: Receipt) -> None:
+        self._kept.append(receipt)
+        self._bytes += len(receipt.reply)
+
+    def pop(self) -> Receipt:
+        receipt = self._kept.popleft()
+        self._bytes -= len(receipt.reply)
+        return receipt
+
+    def are_too_many(self, slack: float) -> bool:
+        """The newest is kept whatever its size: its caller may be about to retry."""
+        return len(self._kept) > 1 and (
+            len(self._kept) > slack * self._options.max_receipts
+            or self._bytes > slack * self._options.max_receipt_bytes
+        )
+
+    @property
+    def expiry_ms(self) -> int | None:
+        """Of the oldest."""
+        return self._kept[0].time_ms + self._options.receipt_retention_ms if self._kept else None
+
+    def must_drop_one(self, now_ms: int) -> bool:
+        return self.are_too_many(1) or (self.expiry_ms is not None and self.expiry_ms <= now_ms)
 
 
 class Retention(Controller):
@@ -27,9 +61,11 @@ class Retention(Controller):
         self._options = options
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
-        self._receipts = deque(sorted(cluster.receipts.values(), key=_revision))
+        # Apart, so that one large reply does not push out the request ids of all other callers.
+        self._small, self._large = _Receipts(self._options), _Receipts(self._options)
+        for receipt in sorted(cluster.receipts.values(), key=_revision):
+            self._keep(receipt)
         self._tombstones = deque(sorted(cluster.tombstones.values(), key=_revision))
-        self._receipt_bytes = sum(len(receipt.reply) for receipt in self._receipts)
         self._set_alarm()
 
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
@@ -37,34 +73,27 @@ class Retention(Controller):
             if type(new) is Tombstone:
                 self._tombstones.append(new)
             elif type(new) is Receipt:
-                self._receipts.append(new)
-                self._receipt_bytes += len(new.reply)
+                self._keep(new)
         self._set_alarm()
 
-    def _too_many_receipts(self, slack: float) -> bool:
-        """The newest is kept whatever its size: its caller may be about to retry."""
-        return len(self._receipts) > 1 and (
-            len(self._receipts) > slack * self._options.max_receipts
-            or self._receipt_bytes > slack * self._options.max_receipt_bytes
-        )
-
-    def _expiry_ms(self) -> int:
-        return self._receipts[0].time_ms + self._options.receipt_retention_ms
+    def _keep(self, receipt: Receipt) -> None:
+        (self._large if len(receipt.reply) > _LARGE_REPLY_BYTES else self._small).add(receipt)
 
     def _set_alarm(self) -> None:
-        is_crowded = len(self._tombstones) > _SLACK * self._options.max_tombstones
-        if is_crowded or self._too_many_receipts(_SLACK):
+        if len(self._tombstones) > _SLACK * self._options.max_tombstones:
             self.alarms.ring()
-        elif self._receipts:
-            self.alarms.by(None, self._expiry_ms() + _SLACK_MS)
+        for receipts in (self._small, self._large):
+            if receipts.are_too_many(_SLACK):
+                self.alarms.ring()
+            elif (expiry_ms := receipts.expiry_ms) is not None:
+                self.alarms.by(None, expiry_ms + _SLACK_MS)
 
     def run(self, draft: Draft) -> Steps[None]:
         self.alarms.set(None, None)
-        while self._receipts and (self._too_many_receipts(1) or self._expiry_ms() <= draft.now_ms):
-            receipt = self._receipts.popleft()
-            self._receipt_bytes -= len(receipt.reply)
-            draft.remove(receipt)
-            yield
+        for receipts in (self._small, self._large):
+            while receipts.must_drop_one(draft.now_ms):
+                draft.remove(receipts.pop())
+                yield
         forgotten = None
         while len(self._tombstones) > self._options.max_tombstones:
             tombstone = self._tombstones.popleft()

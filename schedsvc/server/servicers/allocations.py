@@ -14,7 +14,6 @@ from schedsvc.model.allocation import State
 from schedsvc.model.errors import NotFoundError
 from schedsvc.model.rejection import Rejection
 from schedsvc.server.servicers.base import BaseServicer, stamped
-from schedsvc.server.servicers.paging import for_each
 from schedsvc.state.cluster import Cluster
 from schedsvc.v1 import allocation_service_pb2 as pb
 
@@ -64,14 +63,13 @@ class AllocationServicer(BaseServicer):
                 and (not states or allocation.state in states)
             )
 
-        cluster, ids, token = await self.pager.page(request, self.engine.read(), candidates, wanted)
-        reply = stamped(pb.ListAllocationsResponse, cluster)
-        reply.next_page_token = token
-
-        def add(identifier: str) -> None:
-            write_live_allocation(reply.allocations.add(), cluster.allocations[identifier], cluster)
-
-        await drive(for_each(ids, add))
+        page = await self.pager.page(request, self.engine.read(), candidates, wanted)
+        reply = stamped(pb.ListAllocationsResponse, page.cluster)
+        cluster = page.cluster
+        reply.next_page_token = await page.fill(
+            reply.allocations,
+            lambda out, key: write_live_allocation(out, cluster.allocations[key], cluster),
+        )
         return reply
 
 

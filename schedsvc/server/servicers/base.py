@@ -7,6 +7,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 
 from schedsvc.codec import fields, stored
 from schedsvc.codec.common import read_caller, write_revision
+from schedsvc.codec.replies import Serializable, serialized
 from schedsvc.codec.tasks import TaskReader
 from schedsvc.core.facts import definitions
 from schedsvc.core.facts.definitions import Definition
@@ -34,11 +35,11 @@ class WriteRequest(Protocol):
     def caller(self) -> common_pb2.Caller: ...
 
 
-class Reply(Protocol):
+class Reply(Serializable, Protocol):
+    """The reply of any RPC of the contract."""
+
     @property
     def revision(self) -> common_pb2.Revision: ...
-
-    def SerializeToString(self) -> bytes: ...
 
 
 ReplyT = TypeVar("ReplyT", bound=Reply)
@@ -77,7 +78,7 @@ class BaseServicer:
             message = stamped(reply_type, cluster)
             if fill:
                 fill(message, result, cluster)
-            return message.SerializeToString()
+            return serialized(message)
 
         digest = stored.digest((reply_type.__name__, body)) if request_id else b""
         return self.engine.write(
@@ -128,7 +129,7 @@ def stamped(reply_type: type[ReplyT], cluster: Cluster) -> ReplyT:
 
 async def read_records(messages: Sequence[M], field: str, read: Callable[[M], R]) -> list[R]:
     """A batch in which each record is named once."""
-    records = await drive(fields.batch(messages, field, read))
+    records = await drive(fields.batch(messages, field, lambda each: fields.sized(read(each))))
     fields.unique([record.key for record in records], field)
     return records
 

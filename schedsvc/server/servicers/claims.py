@@ -6,7 +6,6 @@ from schedsvc.codec.devices import read_claim, read_device_class, write_claim, w
 from schedsvc.engine.pacing import drive
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.server.servicers.base import BaseServicer, read_names, read_records, stamped
-from schedsvc.server.servicers.paging import for_each
 from schedsvc.v1 import claim_service_pb2 as pb
 
 
@@ -22,16 +21,15 @@ class ClaimServicer(BaseServicer):
         return await self.remove_definitions(request, Claim, keys, pb.RemoveClaimsResponse)
 
     async def list_claims(self, request: pb.ListClaimsRequest) -> pb.ListClaimsResponse:
-        cluster, keys, token = await self.pager.page(
+        page = await self.pager.page(
             request,
             self.engine.read(),
             lambda cluster: cluster.claims,
             lambda cluster, key: request.namespace in ("", cluster.claims[key].namespace),
         )
-        reply = stamped(pb.ListClaimsResponse, cluster)
-        reply.next_page_token = token
-        await drive(
-            for_each(keys, lambda key: write_claim(reply.claims.add(), cluster.claims[key]))
+        reply = stamped(pb.ListClaimsResponse, page.cluster)
+        reply.next_page_token = await page.fill(
+            reply.claims, lambda out, key: write_claim(out, page.cluster.claims[key])
         )
         return reply
 
@@ -47,11 +45,12 @@ class ClaimServicer(BaseServicer):
     async def list_device_classes(
         self, request: pb.ListDeviceClassesRequest
     ) -> pb.ListDeviceClassesResponse:
-        cluster, names, token = await self.pager.page(
+        page = await self.pager.page(
             request, self.engine.read(), lambda cluster: cluster.device_classes
         )
-        reply = stamped(pb.ListDeviceClassesResponse, cluster)
-        reply.next_page_token = token
-        for name in names:
-            write_device_class(reply.device_classes.add(), cluster.device_classes[name])
+        reply = stamped(pb.ListDeviceClassesResponse, page.cluster)
+        reply.next_page_token = await page.fill(
+            reply.device_classes,
+            lambda out, name: write_device_class(out, page.cluster.device_classes[name]),
+        )
         return reply

@@ -11,7 +11,6 @@ from schedsvc.codec.nodes import read_namespace
 from schedsvc.codec.notes import read_note, write_note
 from schedsvc.core.facts import notes
 from schedsvc.engine.pacing import drive
-from schedsvc.model import limits
 from schedsvc.model.node import Namespace
 from schedsvc.server.servicers.base import BaseServicer, read_names, read_records, stamped
 from schedsvc.server.servicers.syncing import receive_sync
@@ -87,15 +86,13 @@ class ClusterServicer(BaseServicer):
             note = cluster.notes[key]
             return note.name.startswith(prefix) and manager in ("", note.manager)
 
-        # A larger page of full notes would not fit in a message.
-        request.page_size = min(request.page_size, limits.DEFAULT_PAGE_SIZE)
-        cluster, keys, token = await self.pager.page(
+        page = await self.pager.page(
             request, self.engine.read(), lambda cluster: cluster.notes, wanted
         )
-        reply = stamped(pb.ListNotesResponse, cluster)
-        reply.next_page_token = token
-        for key in keys:
-            write_note(reply.notes.add(), cluster.notes[key])
+        reply = stamped(pb.ListNotesResponse, page.cluster)
+        reply.next_page_token = await page.fill(
+            reply.notes, lambda out, key: write_note(out, page.cluster.notes[key])
+        )
         return reply
 
 

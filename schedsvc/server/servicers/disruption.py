@@ -6,7 +6,6 @@ from schedsvc.codec.disruption import read_budget, write_budget_status
 from schedsvc.engine.pacing import drive
 from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.server.servicers.base import BaseServicer, read_records, stamped
-from schedsvc.server.servicers.paging import for_each
 from schedsvc.state.cluster import Cluster
 from schedsvc.v1 import disruption_service_pb2 as pb
 
@@ -31,11 +30,11 @@ class DisruptionServicer(BaseServicer):
         def wanted(cluster: Cluster, key: str) -> bool:
             return request.namespace in ("", cluster.disruption_budgets[key].namespace)
 
-        cluster, keys, token = await self.pager.page(
+        page = await self.pager.page(
             request, self.engine.read(), lambda cluster: cluster.disruption_budgets, wanted
         )
-        reply = stamped(pb.ListDisruptionBudgetsResponse, cluster)
-        reply.next_page_token = token
-        add = reply.disruption_budgets.add
-        await drive(for_each(keys, lambda key: write_budget_status(add(), key, cluster)))
+        reply = stamped(pb.ListDisruptionBudgetsResponse, page.cluster)
+        reply.next_page_token = await page.fill(
+            reply.disruption_budgets, lambda out, key: write_budget_status(out, key, page.cluster)
+        )
         return reply

@@ -12,13 +12,14 @@ from schedsvc.codec.jobs import (
     write_job,
     write_version,
 )
+from schedsvc.codec.replies import serialized
 from schedsvc.core.facts.ownership import check_owner
 from schedsvc.core.write import check_caller
 from schedsvc.engine.pacing import drive
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from schedsvc.model.job import Job
+from schedsvc.model.job import Job, JobVersion
 from schedsvc.planning.jobs import commands
 from schedsvc.planning.jobs.difference import GroupDifference, difference
 from schedsvc.planning.jobs.reconcile import settle
@@ -62,7 +63,7 @@ class JobServicer(BaseServicer):
             result = await drive(act(draft, caller.manager))
         reply = stamped(pb.PutJobResponse, cluster)
         _write_put(reply, result, cluster)
-        return reply.SerializeToString()
+        return serialized(reply)
 
     def _compare(self, draft: Draft, old: Job | None, new: Job, dry_run: bool) -> Steps[_Put]:
         differences = yield from difference(draft, self.engine.rules, old, new, dry_run)
@@ -141,9 +142,20 @@ class JobServicer(BaseServicer):
 
     async def get_job_history(self, request: pb.GetJobHistoryRequest) -> pb.GetJobHistoryResponse:
         key, cluster = fields.inside("job", read_key, request.job), self.engine.read()
-        reply = stamped(pb.GetJobHistoryResponse, cluster)
-        for version in commands.history(cluster, _find(cluster, key)):
-            write_version(reply.versions.add(), version)
+
+        def versions(cluster: Cluster) -> dict[str, JobVersion]:
+            """By keys that sort the newest first."""
+            kept = commands.history(cluster, _find(cluster, key))
+            return {str(fields.INT64_MAX - each.version): each for each in kept}
+
+        page = await self.pager.page(
+            request, cluster, versions, lambda old, at: at in versions(old)
+        )
+        reply, found = stamped(pb.GetJobHistoryResponse, page.cluster), versions(page.cluster)
+        # Callers of release 0.1 ask for no second page, so the first holds all that it can.
+        reply.next_page_token = await page.fill(
+            reply.versions, lambda out, at: write_version(out, found[at]), limits.MAX_REPLY_BYTES
+        )
         return reply
 
     async def list_jobs(self, request: pb.ListJobsRequest) -> pb.ListJobsResponse:
@@ -152,18 +164,14 @@ class JobServicer(BaseServicer):
             in_namespace = request.namespace in ("", job.spec.namespace)
             return in_namespace and request.manager in ("", job.manager)
 
-        cluster, keys, token = await self.pager.page(
+        page = await self.pager.page(
             request, self.engine.read(), lambda cluster: cluster.jobs, wanted
         )
-        reply = stamped(pb.ListJobsResponse, cluster)
-        reply.next_page_token = token
-
-        def write_page() -> Steps[None]:
-            for key in keys:
-                yield from self._write_status(reply.jobs.add(), cluster, cluster.jobs[key])
-                yield
-
-        await drive(write_page())
+        reply = stamped(pb.ListJobsResponse, page.cluster)
+        reply.next_page_token = await page.fill(
+            reply.jobs,
+            lambda out, key: self._write_status(out, page.cluster, page.cluster.jobs[key]),
+        )
         return reply
 
     def _write_status(self, out: job_pb2.JobStatus, cluster: Cluster, job: Job) -> Steps[None]:

@@ -16,7 +16,6 @@ from schedsvc.server.servicers.base import (
     read_records,
     stamped,
 )
-from schedsvc.server.servicers.paging import for_each
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.v1 import node_service_pb2 as pb
@@ -106,12 +105,11 @@ class NodeServicer(BaseServicer):
             state = cluster.nodes[name]
             return request.manager in ("", state.node.manager) and selector.matches(state.labels)
 
-        cluster, names, token = await self.pager.page(
+        page = await self.pager.page(
             request, self.engine.read(), lambda cluster: cluster.nodes, wanted
         )
-        reply = stamped(pb.ListNodesResponse, cluster)
-        reply.next_page_token = token
-        await drive(
-            for_each(names, lambda n: write_node_state(reply.nodes.add(), cluster.nodes[n]))
+        reply = stamped(pb.ListNodesResponse, page.cluster)
+        reply.next_page_token = await page.fill(
+            reply.nodes, lambda out, name: write_node_state(out, page.cluster.nodes[name])
         )
         return reply

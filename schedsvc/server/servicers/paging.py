@@ -11,33 +11,36 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import NamedTuple, Protocol, TypeVar
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+from google.protobuf.message import Message
+
 from schedsvc.codec import fields
 from schedsvc.codec.events import opaque, read_opaque
+from schedsvc.codec.replies import bytes_in_list
 from schedsvc.engine.pacing import drive
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.state.cluster import Cluster
 
-T = TypeVar("T")
+M = TypeVar("M", bound=Message)
 
 _MAX_OPEN_LISTS = 8
 _OPEN_LIST_SECONDS = 60
 _KEYS_PER_STEP = 10_000
+_BYTES_BESIDE_RECORDS = 16_384  # The revision, and a token with the longest key.
 
 
 class ListRequest(Protocol):
+    """The request of any paged RPC."""
+
     page_size: int
     page_token: str
 
 
-class Page(NamedTuple):
-    cluster: Cluster
-    keys: list[str]
-    next_token: str
-
-
 class _OpenList(NamedTuple):
+    """The sorted keys of a list, and the state that they belong to."""
+
     owner: type
     cluster: Cluster
     keys: list[str]
@@ -54,7 +57,47 @@ def sorted_in_steps(keys: Iterable[str]) -> Steps[list[str]]:
     return runs
 
 
+class Page:
+    """The records that a page may hold. How many of them it does hold depends on their bytes."""
+
+    def __init__(
+        self, listing: _OpenList, keys: list[str], size: int, keep: Callable[[_OpenList], str]
+    ) -> None:
+        self.cluster = listing.cluster
+        self._listing, self._keys, self._size, self._keep = listing, keys, size, keep
+
+    async def fill(
+        self,
+        out: "RepeatedCompositeFieldContainer[M]",
+        write: Callable[[M, str], Steps[None] | None],
+        max_bytes: int | None = None,
+    ) -> str:
+        """Has `write` fill in a message for each key, and returns the token of the next page."""
+        room = (max_bytes or limits.MAX_PAGE_BYTES) - _BYTES_BESIDE_RECORDS
+        await drive(self._fill(out, write, room))
+        if len(out) == len(self._keys):
+            return ""
+        return opaque(f"{self._keep(self._listing)} {self._keys[len(out) - 1]}")
+
+    def _fill(
+        self,
+        out: "RepeatedCompositeFieldContainer[M]",
+        write: Callable[[M, str], Steps[None] | None],
+        room: int,
+    ) -> Steps[None]:
+        for key in self._keys[: self._size]:
+            message = out.add()
+            yield from write(message, key) or ()
+            room -= bytes_in_list(message)
+            if room < 0 and len(out) > 1:
+                del out[-1]
+                return
+            yield
+
+
 class Pager:
+    """Keeps a few lists open between their pages."""
+
     def __init__(self) -> None:
         self._open: dict[str, _OpenList] = {}
 
@@ -73,13 +116,14 @@ class Pager:
             keys = await drive(sorted_in_steps(all_keys(present)))
             listing = _OpenList(type(request), present, keys, time.monotonic())
         found = await drive(_search(listing, after, size + 1, wanted))
-        if len(found) <= size:
-            return Page(listing.cluster, found, "")
+        return Page(listing, found, size, self._keep)
+
+    def _keep(self, listing: _OpenList) -> str:
         if len(self._open) >= _MAX_OPEN_LISTS:
             del self._open[next(iter(self._open))]
         name = secrets.token_hex(8)
         self._open[name] = listing
-        return Page(listing.cluster, found[:size], opaque(f"{name} {found[size - 1]}"))
+        return name
 
     def _take(self, name: str, owner: type, present: Cluster) -> _OpenList | None:
         oldest = time.monotonic() - _OPEN_LIST_SECONDS
@@ -109,9 +153,3 @@ def _search(
                 break
         yield
     return found
-
-
-def for_each(items: Iterable[T], action: Callable[[T], object]) -> Steps[None]:
-    for item in items:
-        action(item)
-        yield

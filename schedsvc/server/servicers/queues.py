@@ -1,7 +1,7 @@
 """QueueService."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from schedsvc.codec import fields
 from schedsvc.codec.common import read_key
@@ -18,6 +18,7 @@ from schedsvc.server.servicers.base import BaseServicer, read_names, read_record
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.v1 import queue_service_pb2 as pb
+from schedsvc.v1.queue_pb2 import QueueStatus
 
 
 class QueueServicer(BaseServicer):
@@ -45,10 +46,10 @@ class QueueServicer(BaseServicer):
         )
 
     async def list_queues(self, request: pb.ListQueuesRequest) -> pb.ListQueuesResponse:
-        cluster, names, token = await self.pager.page(request, self.engine.read(), _queue_names)
-        reply = stamped(pb.ListQueuesResponse, cluster)
-        reply.next_page_token = token
-        await drive(_write_queues(reply, names, cluster))
+        page = await self.pager.page(request, self.engine.read(), _queue_names)
+        reply = stamped(pb.ListQueuesResponse, page.cluster)
+        write = await drive(_queue_writer(page.cluster))
+        reply.next_page_token = await page.fill(reply.queues, write)
         return reply
 
     async def enqueue(self, request: pb.EnqueueRequest) -> bytes:
@@ -95,20 +96,18 @@ class QueueServicer(BaseServicer):
             workload = cluster.workloads[name]
             return manager in ("", workload.manager) and queue in ("", workload.terms.queue)
 
-        cluster, names, token = await self.pager.page(
+        page = await self.pager.page(
             request,
             self.engine.read(),
             lambda cluster: cluster.pending_by_workload if pending_only else cluster.workloads,
             wanted,
         )
-        reply = stamped(pb.ListWorkloadsResponse, cluster)
-        reply.next_page_token = token
-
-        def write(now_ms: int) -> Steps[None]:
-            for name in names:
-                yield from write_workload_status(reply.workloads.add(), name, cluster, now_ms)
-
-        await drive(write(self._now_ms()))
+        reply = stamped(pb.ListWorkloadsResponse, page.cluster)
+        now_ms = self._now_ms()
+        reply.next_page_token = await page.fill(
+            reply.workloads,
+            lambda out, name: write_workload_status(out, name, page.cluster, now_ms),
+        )
         return reply
 
     def _now_ms(self) -> int:
@@ -126,13 +125,16 @@ def _queue_names(cluster: Cluster) -> set[str]:
     return {*cluster.queues, DEFAULT} if in_use else set(cluster.queues)
 
 
-def _write_queues(reply: pb.ListQueuesResponse, names: list[str], cluster: Cluster) -> Steps[None]:
+def _queue_writer(cluster: Cluster) -> Steps[Callable[[QueueStatus, str], None]]:
+    """Counts what the statuses of all queues need, and returns what writes one."""
     shares = yield from fair_shares(cluster)
     waiting: Counter[str] = Counter()
     for name in cluster.pending_by_workload:
         waiting.update(cluster.lineage(cluster.workloads[name].terms.queue))
         yield
-    for name in names:
-        status = reply.queues.add(pending_workload_count=waiting[name])
-        write_queue_status(status, shares.accounts[name], cluster)
-        yield
+
+    def write(out: QueueStatus, name: str) -> None:
+        out.pending_workload_count = waiting[name]
+        write_queue_status(out, shares.accounts[name], cluster)
+
+    return write

@@ -4,22 +4,21 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from schedsvc.codec import fields, stored
-from schedsvc.codec.allocations import write_live_allocation
 from schedsvc.codec.common import read_revision
 from schedsvc.codec.devices import read_claim, read_device_class
 from schedsvc.codec.disruption import read_budget
-from schedsvc.codec.events import WATCHED, Cursor, cursor_text
 from schedsvc.codec.nodes import read_namespace, read_node
+from schedsvc.codec.replies import serialized
+from schedsvc.codec.sync import write_sync_result
 from schedsvc.core.facts.sync import SyncResult, Truth, sync
 from schedsvc.core.write import check_caller
 from schedsvc.engine.pacing import drive
 from schedsvc.model import limits
 from schedsvc.model.allocation import Report
-from schedsvc.model.base import Steps
-from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.model.base import Record, Steps
+from schedsvc.model.errors import InvalidArgumentError, TooLargeError
 from schedsvc.model.plan import Revision
 from schedsvc.server.servicers.base import BaseServicer, caller_of, stamped
-from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.v1 import cluster_service_pb2 as pb
 
@@ -29,7 +28,7 @@ class _Gathered:
         self.truth = Truth()
         self.fingerprint = 0
         """The same for the same records, in any order and however they were split up."""
-        self._count = 0
+        self._count = self._bytes = 0
         self._readers: dict[str, Callable[[Any], Any]] = {
             "nodes": read_node,
             "allocations": servicer.tasks.fact,
@@ -40,6 +39,9 @@ class _Gathered:
         }
 
     def add(self, message: pb.SyncRequest) -> Steps[None]:
+        self._bytes += message.ByteSize()
+        if self._bytes > limits.MAX_SYNC_BYTES:
+            raise TooLargeError("the sync", limits.MAX_SYNC_BYTES)
         for field, read in self._readers.items():
             known = getattr(self.truth, field)
             values = yield from fields.batch(getattr(message, field), field, read)
@@ -51,6 +53,8 @@ class _Gathered:
                 key = value.id if isinstance(value, Report) else value.key
                 if key in known:
                     raise InvalidArgumentError(f"{field}[{index}]", f"repeats {key!r}")
+                if isinstance(value, Record):
+                    fields.inside(f"{field}[{index}]", fields.sized, value)
                 known[key] = value
                 self.fingerprint ^= int.from_bytes(stored.digest(value))
                 yield
@@ -85,25 +89,11 @@ async def receive_sync(servicer: BaseServicer, requests: AsyncIterator[pb.SyncRe
 
     if not header.dry_run:
         body = (given, gathered.fingerprint.to_bytes(16))
-        return await servicer.write(header, body, act, pb.SyncResponse, _write_result)
+        return await servicer.write(header, body, act, pb.SyncResponse, write_sync_result)
     async with servicer.engine.what_if() as draft:
         cluster = servicer.engine.read()
         check_caller(cluster, caller)
         result = await drive(act(draft, caller.manager))
     reply = stamped(pb.SyncResponse, cluster)
-    _write_result(reply, result, cluster)
-    return reply.SerializeToString()
-
-
-def _write_result(reply: pb.SyncResponse, result: SyncResult, cluster: Cluster) -> None:
-    reply.cursor = cursor_text(Cursor(cluster.epoch, cluster.revision))
-    for kind, watched in WATCHED.items():
-        if difference := result.differences.get(kind):
-            lists = {name: sorted(keys) for name, keys in vars(difference).items()}
-            reply.differences.add(kind=watched.kind, **lists)
-    # The same commit may have promoted or withdrawn some of these.
-    for known in result.unacknowledged:
-        if allocation := cluster.allocations.get(known.id):
-            write_live_allocation(reply.unacknowledged.add(), allocation, cluster)
-    for allocation in result.stopping:
-        write_live_allocation(reply.stopping.add(), allocation, cluster)
+    write_sync_result(reply, result, cluster)
+    return serialized(reply)
