@@ -30,6 +30,7 @@ class EngineOptions:
     hold_after_seconds: float = 10
     min_hold_seconds: float = 600
     gang_grace_seconds: float = 60
+    exit_deadline_seconds: float = 300
     owns_process: bool = False
     """It may take charge of the garbage collector."""
     search_units: int = SEARCH_UNITS

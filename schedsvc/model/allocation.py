@@ -32,13 +32,13 @@ class Presence(enum.IntEnum):
     """When an allocation takes up room."""
 
     NOW = 1
-    """STOPPING: until its exit is reported."""
+    """STOPPING: until its exit is reported, unless that is overdue."""
     LATER = 2
     """WAITING: once its victims have left."""
     ALWAYS = 3
 
 
-PRESENCE = dict.fromkeys(State, Presence.ALWAYS) | {
+_PRESENCE = dict.fromkeys(State, Presence.ALWAYS) | {
     State.STOPPING: Presence.NOW,
     State.WAITING: Presence.LATER,
 }
@@ -84,10 +84,16 @@ class Allocation(Record, frozen=True):
     """It is STOPPING of its own accord, and not because it was told to."""
     devices_guessed: bool = False
     """It was reported without its devices, so those on record give way to better knowledge."""
+    overdue: bool = False
+    """It is STOPPING and past its exit deadline, so no plan counts on its room."""
 
     @property
     def key(self) -> str:
         return self.id
+
+    @property
+    def presence(self) -> Presence:
+        return Presence.ALWAYS if self.overdue else _PRESENCE[self.state]
 
 
 class Event(enum.IntEnum):

@@ -10,7 +10,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from schedsvc.model.allocation import PRESENCE, Allocation, EndReason, State
+from schedsvc.model.allocation import Allocation, EndReason, Presence, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.model.device import Claim, DeviceClass
@@ -108,7 +108,7 @@ class _Effects:
 def _is_same_to_rules(before: Allocation, after: Allocation) -> bool:
     return (
         after.state is not State.ENDED
-        and PRESENCE[before.state] is PRESENCE[after.state]
+        and before.presence is after.presence
         and (before.node, before.task, before.devices) == (after.node, after.task, after.devices)
     )
 
@@ -129,8 +129,8 @@ def _takes_more(before: Allocation | None, after: Allocation) -> bool:
         return bool(after.task.shape.claims)  # A reported claim can outlast its last user.
     if before is None:
         return bool(after.acknowledged)
-    if before.state is State.STOPPING and after.state is not State.STOPPING:
-        return True
+    if before.state is State.STOPPING and after.presence is not Presence.NOW:
+        return True  # It stays after all, or is overdue.
     return (before.node, before.task, before.devices) != (after.node, after.task, after.devices)
 
 
@@ -178,7 +178,7 @@ class _Settlement:
         """Promote each group, or withdraw it, or record what it still waits for."""
         draft = self._draft
         for nomination in nominations:
-            members = _members(draft.cluster, nomination)
+            members = members_of_nomination(draft.cluster, nomination)
             record = obstacles.short_of_room(draft.cluster, members)
             if record is None:
                 record = yield from obstacles.ruled_out(draft, self._rules, members)
@@ -192,8 +192,19 @@ class _Settlement:
             yield
 
     def _lost_room(self, nomination: str) -> Steps[Rejection | None]:
-        members = _members(self._draft.cluster, nomination)
-        return obstacles.lost_room(self._draft, self._rules, members)
+        """Only enqueued work can be placed anew. Other work goes on waiting for overdue exits."""
+        draft = self._draft
+        members = members_of_nomination(draft.cluster, nomination)
+        rejection = yield from obstacles.lost_room(draft, self._rules, members)
+        if rejection is None or is_enqueued(draft.cluster, members):
+            return rejection
+        patient = draft.trial()
+        for allocation in draft.cluster.stopping.values():
+            if allocation.overdue:
+                patient.put(allocation, overdue=False)
+        if not patient.changes:
+            return rejection
+        return (yield from obstacles.lost_room(patient, self._rules, members))
 
     def _promote(self, nomination: str, members: Sequence[Allocation]) -> Steps[None]:
         draft, promoted = self._draft, lifecycle.Trigger.PROMOTED
@@ -204,7 +215,7 @@ class _Settlement:
         self._forget(nomination)
 
     def _withdraw(self, nomination: str, why: str) -> Steps[None]:
-        for member in _members(self._draft.cluster, nomination):
+        for member in members_of_nomination(self._draft.cluster, nomination):
             lifecycle.end(self._draft, member, EndReason.WITHDRAWN, why)
             self._settled_any = True
             yield
@@ -215,7 +226,14 @@ class _Settlement:
             self._draft.remove(record)
 
 
-def _members(cluster: Cluster, nomination: str) -> list[Allocation]:
+def is_enqueued(cluster: Cluster, members: Iterable[Allocation]) -> bool:
+    """Whether all of them would be pending again if they were withdrawn."""
+    workloads = ((cluster.workloads.get(each.workload), each.manager) for each in members)
+    return all(workload and workload.manager == manager for workload, manager in workloads)
+
+
+def members_of_nomination(cluster: Cluster, nomination: str) -> list[Allocation]:
+    """Oldest first."""
     members = cluster.nominations.get(nomination, EMPTY).values()
     return sorted(members, key=lambda member: age(member.id))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from schedsvc.model.allocation import PRESENCE, Allocation, Presence
+from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.base import Value
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.state.cluster import Cluster
@@ -140,7 +140,7 @@ class TopologyCounts(View):
             counts = included.get(shape)
             if counts is None:
                 counts = included[shape] = self._matcher.includes(cluster, shape)
-            if counts and PRESENCE[allocation.state] in presences:
+            if counts and allocation.presence in presences:
                 count += 1
         return count
 
@@ -190,8 +190,7 @@ class CountKey:
             each
             for other in rows.tolist()
             for each in table.states[other].allocations.values()
-            if PRESENCE[each.state] in matcher.presences
-            and matcher.includes(cluster, each.task.shape)
+            if each.presence in matcher.presences and matcher.includes(cluster, each.task.shape)
         ]
 
     def _make(self) -> TopologyCounts:

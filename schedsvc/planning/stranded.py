@@ -1,10 +1,14 @@
 """Members that are of no use, because their gang or subgroup stays under its minimum."""
 
+from msgspec.structs import replace
+
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Workload
-from schedsvc.placement import lifecycle
+from schedsvc.placement import disruption, lifecycle
 from schedsvc.planning.minimum import Standing
 from schedsvc.state.draft import Draft
+
+_BUDGET_RETRY_MS = 10_000
 
 
 def grace_ms(standing: Standing, default_ms: int) -> int | None:
@@ -24,9 +28,13 @@ def evict_stranded(draft: Draft, standing: Standing, subgroup: str) -> Steps[int
     protected_until_ms = max((each.protected_until_ms for each in members), default=0)
     if protected_until_ms > draft.now_ms:
         return protected_until_ms
+    refusal = disruption.refusal(draft.cluster, members)
     for member in members:
         part = f"subgroup {subgroup} of " if subgroup else ""
         message = f"{part}gang {member.workload} has stayed under its minimum"
-        lifecycle.stop(draft, member, message, evict=True)
+        if refusal:
+            draft.put_if_changed(replace(member, message=f"{message}, but {refusal.phrase}"))
+        else:
+            lifecycle.stop(draft, member, message, evict=True)
         yield
-    return None
+    return draft.now_ms + _BUDGET_RETRY_MS if refusal else None

@@ -81,6 +81,9 @@ class Settings(BaseSettings):
     gang_grace_seconds: float = _setting(
         60, "Queues", "SECONDS", "How long a gang may stay under its minimum.", ge=0, le=10**9
     )
+    exit_deadline_seconds: float = _setting(
+        300, "Queues", "SECONDS", "How long a stopping task's exit is counted on.", ge=0, le=10**9
+    )
 
     cell: str = _setting(
         "default", "Replicas", "NAME", "The cell to serve, among those in a PostgreSQL database."

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from schedsvc.model.allocation import PRESENCE, Allocation, Presence, State
+from schedsvc.model.allocation import Allocation, Presence, State
 from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceUse
 from schedsvc.model.job import ReplicaName
@@ -18,7 +18,7 @@ from schedsvc.model.task import AffinityTerm
 from schedsvc.state.audit_gangs import gang_drift
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.coverage import Coverage
-from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint
+from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint, payer_rank
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.queue_use import QueueUse
@@ -107,7 +107,7 @@ class _Recount:
             indexes["waiting_on"][allocation.node][allocation.id] = allocation
         elif allocation.state in (State.RESERVED, State.STOPPING):
             indexes[allocation.state.name.lower()][allocation.id] = allocation
-        counts, place = indexes["residents"][shape], (allocation.node, PRESENCE[allocation.state])
+        counts, place = indexes["residents"][shape], (allocation.node, allocation.presence)
         counts[place] = counts.get(place, 0) + 1
 
     def add_the_rest(self) -> None:
@@ -144,7 +144,7 @@ class _Recount:
     def _add_claim(self, key: str) -> None:
         indexes, claim = self.indexes, self._cluster.claims.get(key)
         users = indexes["claim_users"].get(key, EMPTY)
-        payers = sorted((u.start_ms, u.id) for u in users.values() if u.state is not State.STOPPING)
+        payers = sorted(filter(None, map(payer_rank, users.values())))
         now = sum(user.state is not State.WAITING for user in users.values())
         if payers:
             indexes["claim_payers"][key] = payers

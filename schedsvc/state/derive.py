@@ -13,7 +13,7 @@ from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue
 from schedsvc.state import gangs
 from schedsvc.state.coverage import count_covered
-from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint
+from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint, payer_rank
 from schedsvc.state.maps import EMPTY, Index, link, set_or_drop, unlink
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.queue_use import NO_USE, QueueUse
@@ -167,8 +167,8 @@ def _count_claim_user(cluster: "Cluster", key: str, user: Allocation, sign: int)
     if user.state is not State.WAITING:
         count = cluster.claim_users_now.get(key, 0) + sign
         cluster.claim_users_now = set_or_drop(cluster.claim_users_now, key, count)
-    if user.state is not State.STOPPING:
-        payers = cluster.claim_payers.get(key, NO_ITEMS).changed((user.start_ms, user.id), sign)
+    if rank := payer_rank(user):
+        payers = cluster.claim_payers.get(key, NO_ITEMS).changed(rank, sign)
         cluster.claim_payers = set_or_drop(cluster.claim_payers, key, payers)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from schedsvc.model.allocation import PRESENCE, Allocation, Presence
+from schedsvc.model import limits
+from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.base import DEFAULT, Amounts
 from schedsvc.model.device import UNUSED, Claim, DeviceGrant, DeviceKey, DeviceUse, peak_use
 from schedsvc.model.quota_key import device_amounts
@@ -53,21 +54,28 @@ def allocation_footprint(allocation: Allocation) -> Footprint:
     own = [grant for grant in grants if not grant.claim] if grants else ()
     return Footprint(
         allocation.node,
-        PRESENCE[allocation.state],
+        allocation.presence,
         shape.resources,
         peak_use(own) if own else _NO_DEVICES,
         shape.host_ports,
-        terms.queue or DEFAULT,
+        None if allocation.overdue else terms.queue or DEFAULT,
         terms.non_preemptible,
         terms.user,
         own,
     )
 
 
+def payer_rank(user: Allocation) -> tuple[int, str] | None:
+    """Of a claim's users that stay, the oldest pays. One that is overdue only keeps it taken."""
+    if not user.presence & Presence.LATER:
+        return None
+    return limits.MAX_TIME_UNIX_MS + 1 if user.overdue else user.start_ms, user.id
+
+
 def claim_footprint(claim: Claim, used_now: bool, payer: Allocation | None) -> Footprint:
     """What an allocated claim is charged. It is present whenever a user is; without users, always.
 
-    `used_now` says that some user is not WAITING. The `payer` is its oldest that is not STOPPING.
+    `used_now` says that some user is not WAITING. The `payer` is the first by `payer_rank`.
     """
     if payer is None:
         presence = Presence.NOW if used_now else Presence.ALWAYS
@@ -79,7 +87,7 @@ def claim_footprint(claim: Claim, used_now: bool, payer: Allocation | None) -> F
         (),
         peak_use(claim.devices),
         (),
-        payer.terms.queue if payer else None,
+        payer.terms.queue if payer and not payer.overdue else None,
         payer.terms.non_preemptible if payer else False,
         payer.terms.user if payer else "",
         claim.devices,

@@ -29,7 +29,7 @@ from schedsvc_client import (
     stop,
     task,
 )
-from tests.planning.support import World, lone, several
+from tests.planning.support import World, gang, lone, several
 
 WEB = {"app": "web"}
 ALWAYS = Message.UNAVAILABLE_POLICY_ALWAYS
@@ -103,6 +103,33 @@ def test_a_task_that_waits_for_a_place_counts_as_down():
     world.enqueue(lone("too-large", cpu=1000, labels=WEB))
     put(world, disruption_budget("b", WEB, max_unavailable=1))
     assert evicted_one_by_one(world) == ".."
+
+
+def test_what_is_left_of_a_gang_is_evicted_only_when_all_of_it_may_go():
+    world = World([node("n", cpu=3)])
+    world.enqueue(gang("g", 3, {"cpu": 1, "labels": WEB}))
+    world.settle()
+    world.report(world.allocations(), Event.RUNNING)
+    put(world, disruption_budget("b", WEB, min_available=1))
+    world.report(world.allocations()[:1], Event.FAILED)
+    world.advance(100_000)
+    spared = world.allocations(State.RUNNING)
+    assert ["disruption budget default/b" in each.message for each in spared] == [True, True]
+    put(world, disruption_budget("b", WEB, min_available=0))
+    world.advance(10_000)
+    assert len(world.allocations(State.STOPPING)) == 2
+
+
+def test_enqueued_work_preempts_once_the_budget_allows_it():
+    world = serving([True, False])
+    put(world, disruption_budget("b", WEB, min_available=2))
+    world.enqueue(lone("high", priority=1, cpu=99))
+    world.settle()
+    assert world.cluster.workloads["high"].preemption.subject == "default/b"
+    put(world, disruption_budget("b", WEB, min_available=2, available_elsewhere=1))
+    tell(world, world.allocations()[1], True)
+    world.settle()
+    assert len(world.allocations(State.STOPPING)) == 1
 
 
 @pytest.mark.parametrize("seed", range(5))

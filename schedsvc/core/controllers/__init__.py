@@ -1,11 +1,13 @@
 """The work that the service does by itself, a file each."""
 
 from schedsvc.core.controller import Controller
+from schedsvc.core.controllers.exit_deadlines import ExitDeadlines
 from schedsvc.core.controllers.gangs import Gangs
 from schedsvc.core.controllers.heartbeats import Heartbeats
 from schedsvc.core.controllers.jobs import Jobs
 from schedsvc.core.controllers.overdue import Overdue
 from schedsvc.core.controllers.pending import PendingQueue
+from schedsvc.core.controllers.relocations import Relocations
 from schedsvc.core.controllers.replacements import ReplacementSearches
 from schedsvc.core.controllers.reservations import Nominations, Reservations
 from schedsvc.core.controllers.retention import Retention
@@ -21,6 +23,8 @@ def standard_controllers(rules: Rules, options: EngineOptions) -> list[Controlle
         Guesses(),
         Nominations(rules),
         Reservations(),
+        ExitDeadlines(options),
+        Relocations(rules, options),
         Jobs(rules, searches),
         searches,
         PendingQueue(rules, options),

@@ -84,6 +84,7 @@ def _report_known(draft: Draft, report: Report, allocation: Allocation) -> Rejec
                 allocation,
                 trigger,
                 evicted=False,
+                overdue=False,
                 nomination="",
                 protected_until_ms=draft.now_ms + REFUSAL_PROTECTS_MS,
                 message=report.message,

@@ -7,7 +7,7 @@ else that might help is a reason for a review, and reviews are spaced by what th
 import enum
 from collections.abc import Hashable, Iterable, Sequence
 
-from schedsvc.model.allocation import PRESENCE, Allocation, State
+from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Amounts, Record, Steps
 from schedsvc.model.change import Change
 from schedsvc.model.deadlines import Alarms
@@ -249,7 +249,7 @@ def _request(workload: Workload) -> object:
 def _effect(allocation: Allocation) -> object:
     """All that another task's chances depend on."""
     return (
-        PRESENCE[allocation.state],
+        allocation.presence,
         allocation.node,
         allocation.task,
         allocation.devices,
