@@ -33,6 +33,7 @@ from schedsvc_client.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from schedsvc_client.volume_builders import storage_pool, volume
 
 __all__ = [
     "DEFAULT_ADDRESS",
@@ -66,7 +67,9 @@ __all__ = [
     "queue",
     "report",
     "stop",
+    "storage_pool",
     "subgroup",
     "task",
+    "volume",
     "workload",
 ]

@@ -82,6 +82,7 @@ class _Group(_Part):
     gpu_memory: str | None = None
     gpu_models: tuple[str, ...] = ()
     claims: tuple[str, ...] = ()
+    volumes: tuple[str, ...] = ()
     host_ports: tuple[str, ...] = ()
     payload: dict[str, Any] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
@@ -204,6 +205,7 @@ def _task(group: _Group, own_label: dict[str, str]) -> task_pb2.Task:
             resources=resources,
             devices=devices.spec.devices,
             claims=group.claims,
+            volumes=group.volumes,
             host_ports=[_host_port(each) for each in group.host_ports],
             labels=group.labels | (own_label if group.spread or group.one_per else {}),
             node_selector=group.node_selector,

@@ -8,6 +8,7 @@ from schedsvc.codec.common import write_rejection, write_summary
 from schedsvc.codec.devices import write_grants
 from schedsvc.codec.replies import check_reply_bytes
 from schedsvc.codec.tasks import terms_bytes, write_task
+from schedsvc.codec.volumes import write_bindings
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.plan import Outcome
 from schedsvc.state.cluster import Cluster
@@ -28,6 +29,8 @@ def write_allocation(out: pb.Allocation, allocation: Allocation) -> None:
     out.terms.MergeFromString(terms_bytes(allocation.terms))
     write_task(out.task, allocation.task)
     write_grants(out.devices, allocation.devices)
+    if allocation.volumes:
+        write_bindings(out.volumes, allocation.volumes)
     if allocation.end_reason is not None:
         out.end_reason = pb.EndReason.ValueType(allocation.end_reason)
     if allocation.healthy is not None:
@@ -56,6 +59,8 @@ def write_placements(
         )
         if allocation.devices:
             write_grants(placement.devices, allocation.devices)
+        if allocation.volumes:
+            write_bindings(placement.volumes, allocation.volumes)
 
 
 def write_outcome(

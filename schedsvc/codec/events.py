@@ -12,6 +12,7 @@ from schedsvc.codec.disruption import write_budget
 from schedsvc.codec.jobs import write_job
 from schedsvc.codec.nodes import write_namespace, write_node
 from schedsvc.codec.queues import write_queue, write_workload
+from schedsvc.codec.volumes import write_storage_pool, write_volume
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Record
 from schedsvc.model.device import Claim, DeviceClass
@@ -19,6 +20,7 @@ from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.job import Job
 from schedsvc.model.node import Namespace, Node
+from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.workload import Queue, Workload
 from schedsvc.v1 import cluster_service_pb2 as pb
 
@@ -36,6 +38,8 @@ WATCHED: dict[type[Record], Watched] = {
     Node: Watched(pb.KIND_NODE, "node", write_node),
     Claim: Watched(pb.KIND_CLAIM, "claim", write_claim),
     DisruptionBudget: Watched(pb.KIND_DISRUPTION_BUDGET, "disruption_budget", write_budget),
+    StoragePool: Watched(pb.KIND_STORAGE_POOL, "storage_pool", write_storage_pool),
+    Volume: Watched(pb.KIND_VOLUME, "volume", write_volume),
     Queue: Watched(pb.KIND_QUEUE, "queue", write_queue),
     Job: Watched(pb.KIND_JOB, "job", write_job),
     Workload: Watched(pb.KIND_WORKLOAD, "workload", write_workload),

@@ -34,6 +34,7 @@ def read_node(message: pb.Node) -> Node:
         message.cordoned if message.HasField("cordoned") else None,
         timeout,
         fields.text(message.uid, "uid", limits.MAX_NAME_LENGTH),
+        volume_limits=fields.amounts(message.volume_limits, "volume_limits"),
     )
 
 
@@ -54,6 +55,7 @@ def write_node(out: pb.NodeStatus, node: Node) -> None:
     spec.cordoned = bool(node.cordoned)
     spec.labels.update(node.labels)
     spec.resources.update(node.resources)
+    spec.volume_limits.update(node.volume_limits)
     for devices in node.device_lists:
         write_device_list(spec.device_lists.add(), devices)
     for taint in node.taints:

@@ -26,7 +26,7 @@ _PROTOCOLS = {0: "TCP", 1: "TCP", 2: "UDP", 3: "SCTP"}
 _DEVICE_POLICIES = ("", "binpack", "spread")
 
 
-def _read_node_term(message: pb.NodeTerm) -> NodeTerm:
+def read_node_term(message: pb.NodeTerm) -> NodeTerm:
     return NodeTerm(
         common.read_requirements(message.labels, "labels"),
         fields.names(message.names, "names"),
@@ -36,7 +36,7 @@ def _read_node_term(message: pb.NodeTerm) -> NodeTerm:
 
 def _read_preferred_node_term(message: pb.PreferredNodeTerm) -> tuple[int, NodeTerm]:
     weight = fields.number(message.weight, "weight", 1, 100)
-    return weight, fields.inside("term", _read_node_term, message.term)
+    return weight, fields.inside("term", read_node_term, message.term)
 
 
 def _read_toleration(message: pb.Toleration) -> Toleration:
@@ -109,9 +109,10 @@ def read_shape(spec: pb.TaskSpec) -> Shape:
         resources=tuple(pair for pair in fields.amounts(spec.resources, "resources") if pair[1]),
         devices=read_requests(spec.devices),
         claims=fields.names(spec.claims, "claims", limits.MAX_DEVICE_REQUESTS),
+        volumes=fields.names(spec.volumes, "volumes", limits.MAX_VOLUMES),
         node_name=fields.optional_name(spec.node_name, "node_name"),
         node_selector=common.read_exact_labels(spec.node_selector, "node_selector"),
-        node_affinity=each(spec.node_affinity, "node_affinity", _read_node_term, MAX_RULES),
+        node_affinity=each(spec.node_affinity, "node_affinity", read_node_term, MAX_RULES),
         preferred_node_affinity=each(
             spec.preferred_node_affinity,
             "preferred_node_affinity",
@@ -136,7 +137,7 @@ def read_shape(spec: pb.TaskSpec) -> Shape:
     return intern_shape(shape)
 
 
-def _node_term_message(term: NodeTerm) -> pb.NodeTerm:
+def node_term_message(term: NodeTerm) -> pb.NodeTerm:
     labels = common.requirement_messages(term.selector)
     return pb.NodeTerm(labels=labels, names=term.names, excluded_names=term.excluded_names)
 
@@ -181,11 +182,12 @@ def shape_bytes(shape: Shape) -> bytes:
         resources=dict(shape.resources),
         devices=map(request_message, shape.devices),
         claims=shape.claims,
+        volumes=shape.volumes,
         node_name=shape.node_name,
         node_selector={each.key: each.values[0] for each in shape.node_selector.requirements},
-        node_affinity=map(_node_term_message, shape.node_affinity),
+        node_affinity=map(node_term_message, shape.node_affinity),
         preferred_node_affinity=[
-            pb.PreferredNodeTerm(weight=weight, term=_node_term_message(term))
+            pb.PreferredNodeTerm(weight=weight, term=node_term_message(term))
             for weight, term in shape.preferred_node_affinity
         ],
         tolerations=map(_toleration_message, shape.tolerations),

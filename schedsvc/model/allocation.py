@@ -7,6 +7,7 @@ import msgspec
 from schedsvc.model.base import DEFAULT, Record, Value
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
+from schedsvc.model.volume import VolumeBinding
 
 
 class State(enum.IntEnum):
@@ -86,6 +87,8 @@ class Allocation(Record, frozen=True):
     """It was reported without its devices, so those on record give way to better knowledge."""
     overdue: bool = False
     """It is STOPPING and past its exit deadline, so no plan counts on its room."""
+    volumes: tuple[VolumeBinding, ...] = ()
+    """For those of its volumes that had a request when it was placed."""
 
     @property
     def key(self) -> str:

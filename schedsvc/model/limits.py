@@ -39,6 +39,9 @@ MAX_DEVICES = 4096
 MAX_DEVICE_REQUESTS = 64
 """Requests of a task or claim, alternatives of a request, and claims of a task."""
 
+MAX_VOLUMES = 256
+"""Of one task."""
+
 MAX_ATTRIBUTES = 128
 MAX_SELECTOR_LENGTH = 10_240
 MAX_QUEUE_DEPTH = 16

@@ -33,6 +33,8 @@ class Node(Record, frozen=True):
     draining: bool = False
     unreachable: bool = False
     create_revision: int = 0
+    volume_limits: Amounts = ()
+    """By driver."""
 
     @property
     def key(self) -> str:

@@ -11,7 +11,7 @@ from schedsvc.model.node import Taint, TaintEffect
 from schedsvc.model.selector import Selector
 
 ANY_ADDRESS = "0.0.0.0"
-HELD_FIELDS = ("resources", "devices", "claims", "host_ports")
+HELD_FIELDS = ("resources", "devices", "claims", "volumes", "host_ports")
 """The fields of a shape that cannot change while a task runs."""
 
 
@@ -102,6 +102,7 @@ class Shape(Value, frozen=True, cache_hash=True, weakref=True, gc=True):
     spread: tuple[Spread, ...] = ()
     node_policy: str = ""
     device_policy: str = ""
+    volumes: tuple[str, ...] = ()
 
     def holding(self, other: "Shape") -> "Shape":
         """This shape, with what the other one holds of a node."""
@@ -111,6 +112,10 @@ class Shape(Value, frozen=True, cache_hash=True, weakref=True, gc=True):
     @property
     def claim_keys(self) -> list[str]:
         return [f"{self.namespace}/{name}" for name in self.claims]
+
+    @property
+    def volume_keys(self) -> list[str]:
+        return [f"{self.namespace}/{name}" for name in self.volumes]
 
 
 _shapes: WeakKeyDictionary[Shape, ref[Shape]] = WeakKeyDictionary()

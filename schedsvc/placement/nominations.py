@@ -17,6 +17,7 @@ from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.nomination import ANYTHING, Age, Obstacle, age
 from schedsvc.model.rejection import Rejection
+from schedsvc.model.volume import Volume
 from schedsvc.placement import lifecycle, obstacles
 from schedsvc.placement.rules import Rules
 from schedsvc.state.cluster import Cluster
@@ -65,6 +66,10 @@ class _Effects:
                 if isinstance(claim, Claim):
                     self.squeezed.add(claim.node)
                     self._stir(claim.node)
+        elif isinstance(record, Volume):
+            for user in self.cluster.volume_users.get(record.key, EMPTY).values():
+                self.squeezed.add(user.node)
+                self._stir(user.node)
         elif isinstance(record, Namespace | DeviceClass) and old != new:
             self.places.update([ANYTHING, *self.cluster.obstacles])
 

@@ -12,6 +12,7 @@ from schedsvc.placement.devices.asks import inventory
 from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NODE_NOT_FOUND, name_taken
+from schedsvc.placement.volumes import broken_binding
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -137,7 +138,7 @@ def _verify(
         return NODE_NOT_FOUND.because(member.node)
     compiled = rules.compiled(member.task.shape, horizon)
     verdict = name_taken(cluster, member.task) or compiled.fit(cluster, node, member.devices)
-    return verdict if isinstance(verdict, Rejection) else None
+    return verdict if isinstance(verdict, Rejection) else broken_binding(cluster, member)
 
 
 def _unallocate_claims(scratch: Draft, members: Sequence[Allocation]) -> dict[str, Claim]:

@@ -17,13 +17,14 @@ from schedsvc.placement.plugins.task_affinity import affinity, anti_affinity
 from schedsvc.placement.plugins.topology_spread import topology_spread
 from schedsvc.placement.scorers import fullness, preferences
 from schedsvc.placement.scorers.waste.score import expected_waste
+from schedsvc.placement.volumes import volumes
 from schedsvc.state.load import Horizon
 
 DEFAULT_POLICY = "expected-waste"
 
 # A node is rejected for the first check that fails, so those that no eviction can mend come first.
 _FIXED_FACTS: tuple[Plugin, ...] = (Availability, node_name, node_affinity, Taints)
-_ROOM: tuple[Plugin, ...] = (devices, resources, host_ports)
+_ROOM: tuple[Plugin, ...] = (volumes, devices, resources, host_ports)
 _NEIGHBOURS: tuple[Plugin, ...] = (affinity, topology_spread, anti_affinity)
 
 _POLICIES: Mapping[str, Scorer] = {

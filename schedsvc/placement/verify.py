@@ -18,6 +18,7 @@ from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import bounds_of, first_passed, missing_queue, quota_charge
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.scorers.waste.arrivals import note_arrivals
+from schedsvc.placement.volumes import bind_volumes
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -73,6 +74,9 @@ def place(
             nomination=nomination,
             lapse_ms=lapse_ms,
             declined_on=pending.declined_on if pending else (),
+            volumes=bind_volumes(cluster, task.shape, assignment.node)
+            if task.shape.volumes
+            else (),
             revision=cluster.revision,
         )
     )

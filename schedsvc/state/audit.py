@@ -15,6 +15,7 @@ from schedsvc.model.job import ReplicaName
 from schedsvc.model.node import Node
 from schedsvc.model.nomination import age
 from schedsvc.model.task import AffinityTerm
+from schedsvc.state import volumes
 from schedsvc.state.audit_gangs import gang_drift
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.coverage import Coverage
@@ -86,6 +87,7 @@ class _Recount:
         self.on_node: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)
         self.footprints: defaultdict[str, list[Footprint]] = defaultdict(list)
         fields = (
+            "volume_users pool_draws pools_by_anchor pool_label_keys "
             "names members claim_users nominations reserved stopping queue_use pending_by_workload "
             "pending_shapes held_nodes residents shapes_by_tag repelling_terms replica_names "
             "claim_payers claim_users_now claim_footprints waiting_on obstacles watched_domains"
@@ -100,6 +102,8 @@ class _Recount:
         self._add_replica_name(allocation.task.key)
         if allocation.workload:
             indexes["members"][allocation.workload][allocation.id] = allocation
+        for key in shape.volume_keys:
+            self._add_volume_user(key, allocation)
         for key in shape.claim_keys:
             indexes["claim_users"][key][allocation.id] = allocation
         if allocation.state is State.WAITING:
@@ -115,6 +119,7 @@ class _Recount:
         for key in {*cluster.claims, *indexes["claim_users"]}:
             self._add_claim(key)
         self._add_obstacles()
+        self._add_storage_pools()
         for key, pending in cluster.pending.items():
             indexes["pending_by_workload"][pending.workload][key] = pending
             shapes = indexes["pending_shapes"][pending.queue]
@@ -154,6 +159,20 @@ class _Recount:
             footprint = claim_footprint(claim, now > 0, users[payers[0][1]] if payers else None)
             indexes["claim_footprints"][key] = footprint
             self._add_footprint(footprint)
+
+    def _add_volume_user(self, key: str, user: Allocation) -> None:
+        self.indexes["volume_users"][key][user.id] = user
+        for pool, draw in volumes.draws_of(user, self._cluster.volumes.get(key)):
+            counts = self.indexes["pool_draws"][pool]
+            counts[draw] = counts.get(draw, 0) + 1
+
+    def _add_storage_pools(self) -> None:
+        for pool in self._cluster.storage_pools.values():
+            for anchor in volumes.anchors_of(pool):
+                self.indexes["pools_by_anchor"][anchor][pool.name] = pool
+            for key in volumes.label_keys_of(pool):
+                counts = self.indexes["pool_label_keys"][pool.storage_class]
+                counts[key] = counts.get(key, 0) + 1
 
     def _add_replica_name(self, task_key: str) -> None:
         if name := ReplicaName.parse(task_key):

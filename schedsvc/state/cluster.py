@@ -20,9 +20,10 @@ from schedsvc.model.node import Namespace, Node
 from schedsvc.model.nomination import Age, Nomination, Obstacle
 from schedsvc.model.note import Note
 from schedsvc.model.task import AffinityTerm, Shape
+from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
-from schedsvc.state import derive
+from schedsvc.state import derive, volumes
 from schedsvc.state.coverage import Coverage, from_budget
 from schedsvc.state.gangs import Cohort, GangKey, Similar
 from schedsvc.state.load import Footprint
@@ -52,6 +53,8 @@ class Cluster(msgspec.Struct, eq=False):
     device_classes: "Map[str, DeviceClass]" = EMPTY
     namespaces: "Map[str, Namespace]" = EMPTY
     disruption_budgets: "Map[str, DisruptionBudget]" = EMPTY
+    volumes: "Map[str, Volume]" = EMPTY
+    storage_pools: "Map[str, StoragePool]" = EMPTY
     queues: "Map[str, Queue]" = EMPTY
     workloads: "Map[str, Workload]" = EMPTY
     pending: "Map[str, PendingTask]" = EMPTY
@@ -93,6 +96,13 @@ class Cluster(msgspec.Struct, eq=False):
     """How many users of a claim are not WAITING."""
     claim_footprints: "Map[str, Footprint]" = EMPTY
     """What each allocated claim is charged."""
+    volume_users: "Index[str, str, Allocation]" = EMPTY
+    pool_draws: "Index[str, tuple[str, int], int]" = EMPTY
+    """By storage pool, then a volume's key and size: the allocations that wait to have it made."""
+    pools_by_anchor: "Index[tuple[str, str, str], str, StoragePool]" = EMPTY
+    """By storage class, and the key and value of a label of the nodes that may reach them."""
+    pool_label_keys: "Index[str, str, int]" = EMPTY
+    """By storage class: how many pools' node affinity reads each label."""
     nominations: "Index[str, str, Allocation]" = EMPTY
     """WAITING allocations, by the group that they are promoted with."""
     waiting_on: "Index[str, str, Allocation]" = EMPTY
@@ -209,6 +219,8 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | Non
     Nomination: ("nomination_records", derive.from_nomination),
     DeviceClass: ("device_classes", derive.from_definition),
     Namespace: ("namespaces", derive.from_definition),
+    Volume: ("volumes", volumes.from_volume),
+    StoragePool: ("storage_pools", volumes.from_storage_pool),
     Workload: ("workloads", None),
     PendingTask: ("pending", derive.from_pending_task),
     ScheduledGang: ("scheduled_gangs", None),

@@ -11,7 +11,7 @@ from schedsvc.model.node import Node
 from schedsvc.model.nomination import Nomination, age
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue
-from schedsvc.state import gangs
+from schedsvc.state import gangs, volumes
 from schedsvc.state.coverage import count_covered
 from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint, payer_rank
 from schedsvc.state.maps import EMPTY, Index, link, set_or_drop, unlink
@@ -160,6 +160,8 @@ def _count_allocation(cluster: "Cluster", allocation: Allocation, sign: int) -> 
     if shape.claims:
         for key in shape.claim_keys:
             _count_claim_user(cluster, key, allocation, sign)
+    if shape.volumes:
+        volumes.count_user(cluster, allocation, sign)
 
 
 def _count_claim_user(cluster: "Cluster", key: str, user: Allocation, sign: int) -> None:

@@ -150,6 +150,32 @@ class Assignment(_message.Message):
 Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
 
 @_typing.final
+class VolumeBinding(_message.Message):
+    """The storage that the service chose for a volume."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VOLUME_FIELD_NUMBER: _builtins.int
+    STORAGE_POOL_FIELD_NUMBER: _builtins.int
+    volume: _builtins.str
+    """The volume's name, in the task's namespace."""
+    storage_pool: _builtins.str
+    """The pool to make it from."""
+    def __init__(
+        self,
+        *,
+        volume: _builtins.str = ...,
+        storage_pool: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["storage_pool", b"storage_pool", "volume", b"volume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VolumeBinding: _TypeAlias = VolumeBinding  # noqa: Y015
+
+@_typing.final
 class Allocation(_message.Message):
     """One attempt to run a task."""
 
@@ -171,6 +197,7 @@ class Allocation(_message.Message):
     START_TIME_UNIX_MS_FIELD_NUMBER: _builtins.int
     LAPSE_TIME_UNIX_MS_FIELD_NUMBER: _builtins.int
     UPDATE_REVISION_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names this attempt alone."""
     node: _builtins.str
@@ -209,6 +236,10 @@ class Allocation(_message.Message):
     def terms(self) -> _task_pb2.Terms:
         """The terms on which it runs."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___VolumeBinding]:
+        """Where to make those of its volumes that had a request when it was placed."""
+
     def __init__(
         self,
         *,
@@ -228,10 +259,11 @@ class Allocation(_message.Message):
         start_time_unix_ms: _builtins.int = ...,
         lapse_time_unix_ms: _builtins.int | None = ...,
         update_revision: _builtins.int = ...,
+        volumes: _abc.Iterable[Global___VolumeBinding] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_healthy", b"_healthy", "_lapse_time_unix_ms", b"_lapse_time_unix_ms", "healthy", b"healthy", "lapse_time_unix_ms", b"lapse_time_unix_ms", "task", b"task", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_healthy", b"_healthy", "_lapse_time_unix_ms", b"_lapse_time_unix_ms", "devices", b"devices", "duplicate_name", b"duplicate_name", "end_reason", b"end_reason", "evicted", b"evicted", "healthy", b"healthy", "id", b"id", "lapse_time_unix_ms", b"lapse_time_unix_ms", "manager", b"manager", "message", b"message", "node", b"node", "start_time_unix_ms", b"start_time_unix_ms", "state", b"state", "task", b"task", "terms", b"terms", "update_revision", b"update_revision", "workload", b"workload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_healthy", b"_healthy", "_lapse_time_unix_ms", b"_lapse_time_unix_ms", "devices", b"devices", "duplicate_name", b"duplicate_name", "end_reason", b"end_reason", "evicted", b"evicted", "healthy", b"healthy", "id", b"id", "lapse_time_unix_ms", b"lapse_time_unix_ms", "manager", b"manager", "message", b"message", "node", b"node", "start_time_unix_ms", b"start_time_unix_ms", "state", b"state", "task", b"task", "terms", b"terms", "update_revision", b"update_revision", "volumes", b"volumes", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__healthy: _TypeAlias = _typing.Literal["healthy"]  # noqa: Y015
     _WhichOneofArgType__healthy: _TypeAlias = _typing.Literal["_healthy", b"_healthy"]  # noqa: Y015
@@ -256,6 +288,7 @@ class Placement(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
     allocation_id: _builtins.str
     """The id to report it by. Empty in a simulation."""
     namespace: _builtins.str
@@ -270,6 +303,10 @@ class Placement(_message.Message):
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[_device_pb2.DeviceGrant]:
         """The devices, its claims' included."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___VolumeBinding]:
+        """Where to make those of its volumes that had a request when it was placed."""
+
     def __init__(
         self,
         *,
@@ -279,10 +316,11 @@ class Placement(_message.Message):
         node: _builtins.str = ...,
         devices: _abc.Iterable[_device_pb2.DeviceGrant] | None = ...,
         state: Global___AllocationState.ValueType = ...,
+        volumes: _abc.Iterable[Global___VolumeBinding] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_id", b"allocation_id", "devices", b"devices", "name", b"name", "namespace", b"namespace", "node", b"node", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_id", b"allocation_id", "devices", b"devices", "name", b"name", "namespace", b"namespace", "node", b"node", "state", b"state", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,6 +15,7 @@ from schedsvc.v1 import disruption_pb2 as _disruption_pb2
 from schedsvc.v1 import job_pb2 as _job_pb2
 from schedsvc.v1 import node_pb2 as _node_pb2
 from schedsvc.v1 import queue_pb2 as _queue_pb2
+from schedsvc.v1 import volume_pb2 as _volume_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -52,6 +53,10 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     """Jobs."""
     KIND_DISRUPTION_BUDGET: _Kind.ValueType  # 9
     """Disruption budgets."""
+    KIND_VOLUME: _Kind.ValueType  # 10
+    """Volumes."""
+    KIND_STORAGE_POOL: _Kind.ValueType  # 11
+    """Storage pools."""
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
     """The kinds of record."""
@@ -76,6 +81,10 @@ KIND_JOB: Kind.ValueType  # 8
 """Jobs."""
 KIND_DISRUPTION_BUDGET: Kind.ValueType  # 9
 """Disruption budgets."""
+KIND_VOLUME: Kind.ValueType  # 10
+"""Volumes."""
+KIND_STORAGE_POOL: Kind.ValueType  # 11
+"""Storage pools."""
 Global___Kind: _TypeAlias = Kind  # noqa: Y015
 
 @_typing.final
@@ -181,6 +190,8 @@ class SyncRequest(_message.Message):
     NAMESPACES_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
     DISRUPTION_BUDGETS_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
+    STORAGE_POOLS_FIELD_NUMBER: _builtins.int
     complete: _builtins.bool
     """Marks the last message. A stream that ends without it changes nothing."""
     @_builtins.property
@@ -211,6 +222,14 @@ class SyncRequest(_message.Message):
     def disruption_budgets(self) -> _containers.RepeatedCompositeFieldContainer[_disruption_pb2.DisruptionBudget]:
         """Disruption budgets."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedCompositeFieldContainer[_volume_pb2.Volume]:
+        """Volumes."""
+
+    @_builtins.property
+    def storage_pools(self) -> _containers.RepeatedCompositeFieldContainer[_volume_pb2.StoragePool]:
+        """Storage pools."""
+
     def __init__(
         self,
         *,
@@ -222,10 +241,12 @@ class SyncRequest(_message.Message):
         namespaces: _abc.Iterable[Global___Namespace] | None = ...,
         complete: _builtins.bool = ...,
         disruption_budgets: _abc.Iterable[_disruption_pb2.DisruptionBudget] | None = ...,
+        volumes: _abc.Iterable[_volume_pb2.Volume] | None = ...,
+        storage_pools: _abc.Iterable[_volume_pb2.StoragePool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "claims", b"claims", "complete", b"complete", "device_classes", b"device_classes", "disruption_budgets", b"disruption_budgets", "header", b"header", "namespaces", b"namespaces", "nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocations", b"allocations", "claims", b"claims", "complete", b"complete", "device_classes", b"device_classes", "disruption_budgets", b"disruption_budgets", "header", b"header", "namespaces", b"namespaces", "nodes", b"nodes", "storage_pools", b"storage_pools", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -395,6 +416,8 @@ class Event(_message.Message):
     WORKLOAD_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     DISRUPTION_BUDGET_FIELD_NUMBER: _builtins.int
+    VOLUME_FIELD_NUMBER: _builtins.int
+    STORAGE_POOL_FIELD_NUMBER: _builtins.int
     removed: _builtins.bool
     """The record is gone, and this is its last value."""
     @_builtins.property
@@ -433,6 +456,14 @@ class Event(_message.Message):
     def disruption_budget(self) -> _disruption_pb2.DisruptionBudget:
         """A disruption budget."""
 
+    @_builtins.property
+    def volume(self) -> _volume_pb2.Volume:
+        """A volume."""
+
+    @_builtins.property
+    def storage_pool(self) -> _volume_pb2.StoragePool:
+        """A storage pool."""
+
     def __init__(
         self,
         *,
@@ -446,12 +477,14 @@ class Event(_message.Message):
         workload: _queue_pb2.WorkloadStatus | None = ...,
         job: _job_pb2.JobStatus | None = ...,
         disruption_budget: _disruption_pb2.DisruptionBudget | None = ...,
+        volume: _volume_pb2.Volume | None = ...,
+        storage_pool: _volume_pb2.StoragePool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "workload", b"workload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "storage_pool", b"storage_pool", "volume", b"volume", "workload", b"workload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "removed", b"removed", "workload", b"workload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "removed", b"removed", "storage_pool", b"storage_pool", "volume", b"volume", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["node", "allocation", "claim", "device_class", "namespace", "queue", "workload", "job", "disruption_budget"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["node", "allocation", "claim", "device_class", "namespace", "queue", "workload", "job", "disruption_budget", "volume", "storage_pool"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 

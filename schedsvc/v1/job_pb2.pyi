@@ -151,8 +151,8 @@ class JobGroup(_message.Message):
     """The replicas have the indexes from 0 to count - 1."""
     @_builtins.property
     def spec(self) -> _task_pb2.TaskSpec:
-        """What each needs. A change of `resources`, `devices`, `claims` or `host_ports` replaces the
-        replicas. Any other is made in place, where a replica's node still suits it.
+        """What each needs. A change of `resources`, `devices`, `claims`, `volumes` or `host_ports`
+        replaces the replicas. Any other is made in place, where a replica's node still suits it.
         """
 
     @_builtins.property

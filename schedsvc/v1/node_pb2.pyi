@@ -124,6 +124,26 @@ class Node(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class VolumeLimitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
@@ -132,6 +152,7 @@ class Node(_message.Message):
     CORDONED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     UID_FIELD_NUMBER: _builtins.int
+    VOLUME_LIMITS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the service."""
     cordoned: _builtins.bool
@@ -160,6 +181,10 @@ class Node(_message.Message):
     def taints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Taint]:
         """The node's taints."""
 
+    @_builtins.property
+    def volume_limits(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The most volumes that it can attach, by driver. A driver with no entry has no limit."""
+
     def __init__(
         self,
         *,
@@ -171,10 +196,11 @@ class Node(_message.Message):
         cordoned: _builtins.bool | None = ...,
         heartbeat_timeout_ms: _builtins.int | None = ...,
         uid: _builtins.str = ...,
+        volume_limits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cordoned", b"_cordoned", "_heartbeat_timeout_ms", b"_heartbeat_timeout_ms", "cordoned", b"cordoned", "heartbeat_timeout_ms", b"heartbeat_timeout_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordoned", b"_cordoned", "_heartbeat_timeout_ms", b"_heartbeat_timeout_ms", "cordoned", b"cordoned", "device_lists", b"device_lists", "heartbeat_timeout_ms", b"heartbeat_timeout_ms", "labels", b"labels", "name", b"name", "resources", b"resources", "taints", b"taints", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordoned", b"_cordoned", "_heartbeat_timeout_ms", b"_heartbeat_timeout_ms", "cordoned", b"cordoned", "device_lists", b"device_lists", "heartbeat_timeout_ms", b"heartbeat_timeout_ms", "labels", b"labels", "name", b"name", "resources", b"resources", "taints", b"taints", "uid", b"uid", "volume_limits", b"volume_limits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cordoned: _TypeAlias = _typing.Literal["cordoned"]  # noqa: Y015
     _WhichOneofArgType__cordoned: _TypeAlias = _typing.Literal["_cordoned", b"_cordoned"]  # noqa: Y015

@@ -30,67 +30,68 @@ from schedsvc.v1 import disruption_pb2 as schedsvc_dot_v1_dot_disruption__pb2
 from schedsvc.v1 import node_pb2 as schedsvc_dot_v1_dot_node__pb2
 from schedsvc.v1 import queue_pb2 as schedsvc_dot_v1_dot_queue__pb2
 from schedsvc.v1 import task_pb2 as schedsvc_dot_v1_dot_task__pb2
+from schedsvc.v1 import volume_pb2 as schedsvc_dot_v1_dot_volume__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#schedsvc/v1/scheduler_service.proto\x12\x0bschedsvc.v1\x1a\x1cschedsvc/v1/allocation.proto\x1a!schedsvc/v1/cluster_service.proto\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x1cschedsvc/v1/disruption.proto\x1a\x16schedsvc/v1/node.proto\x1a\x17schedsvc/v1/queue.proto\x1a\x16schedsvc/v1/task.proto\"\n\n\x08\x41llNodes\"\x18\n\x07NodeSet\x12\r\n\x05names\x18\x01 \x03(\t\"\xca\x01\n\x0b\x44\x65\x66initions\x12\"\n\x06\x63laims\x18\x01 \x03(\x0b\x32\x12.schedsvc.v1.Claim\x12\x30\n\x0e\x64\x65vice_classes\x18\x02 \x03(\x0b\x32\x18.schedsvc.v1.DeviceClass\x12*\n\nnamespaces\x18\x03 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\x12\x39\n\x12\x64isruption_budgets\x18\x04 \x03(\x0b\x32\x1d.schedsvc.v1.DisruptionBudget\"\xb7\x01\n\x10PreFilterRequest\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.schedsvc.v1.Task\x12!\n\x05phase\x18\x02 \x01(\x0e\x32\x12.schedsvc.v1.Phase\x12\x10\n\x08workload\x18\x03 \x01(\t\x12!\n\x05terms\x18\x04 \x01(\x0b\x32\x12.schedsvc.v1.Terms\x12*\n\x08supposed\x18\x05 \x01(\x0b\x32\x18.schedsvc.v1.Definitions\"\xf4\x01\n\x11PreFilterResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x10\n\x08\x63ycle_id\x18\x02 \x01(\t\x12*\n\tall_nodes\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.AllNodesH\x00\x12(\n\x08node_set\x18\x04 \x01(\x0b\x32\x14.schedsvc.v1.NodeSetH\x00\x12\x30\n\trejection\x18\x05 \x01(\x0b\x32\x1d.schedsvc.v1.RejectionSummary\x12\x0e\n\x06ttl_ms\x18\x06 \x01(\x03\x42\x0c\n\ncandidates\"p\n\rFilterRequest\x12\x10\n\x08\x63ycle_id\x18\x01 \x01(\t\x12#\n\x05nodes\x18\x02 \x01(\x0b\x32\x14.schedsvc.v1.NodeSet\x12\x10\n\x08max_fits\x18\x03 \x01(\x05\x12\x16\n\x0emax_rejections\x18\x04 \x01(\x05\"Q\n\x07NodeFit\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x01\x12)\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x18.schedsvc.v1.DeviceGrant\"H\n\rNodeRejection\x12\x0c\n\x04node\x18\x01 \x01(\t\x12)\n\trejection\x18\x02 \x01(\x0b\x32\x16.schedsvc.v1.Rejection\"\xcf\x01\n\x0e\x46ilterResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x10\n\x08\x66\x65\x61sible\x18\x02 \x03(\t\x12.\n\x07summary\x18\x03 \x01(\x0b\x32\x1d.schedsvc.v1.RejectionSummary\x12\"\n\x04\x66its\x18\x04 \x03(\x0b\x32\x14.schedsvc.v1.NodeFit\x12.\n\nrejections\x18\x05 \x03(\x0b\x32\x1a.schedsvc.v1.NodeRejection\"B\n\x13StreamFilterRequest\x12+\n\x07request\x18\x01 \x01(\x0b\x32\x1a.schedsvc.v1.FilterRequest\"E\n\x14StreamFilterResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.schedsvc.v1.FilterResponse\"$\n\x0f\x45ndCycleRequest\x12\x11\n\tcycle_ids\x18\x01 \x03(\t\";\n\x10\x45ndCycleResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\".\n\x04Stop\x12\x15\n\rallocation_id\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x86\x01\n\tOperation\x12(\n\x05place\x18\x01 \x01(\x0b\x32\x17.schedsvc.v1.AssignmentH\x00\x12!\n\x04stop\x18\x02 \x01(\x0b\x32\x11.schedsvc.v1.StopH\x00\x12\"\n\x05\x65vict\x18\x03 \x01(\x0b\x32\x11.schedsvc.v1.StopH\x00\x42\x08\n\x06\x61\x63tion\"\x93\x01\n\x05Group\x12*\n\noperations\x18\x01 \x03(\x0b\x32\x16.schedsvc.v1.Operation\x12\x10\n\x08may_wait\x18\x02 \x01(\x08\x12\x17\n\nreserve_ms\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12$\n\x05gangs\x18\x04 \x03(\x0b\x32\x15.schedsvc.v1.WorkloadB\r\n\x0b_reserve_ms\"z\n\x04Plan\x12\"\n\x06groups\x18\x01 \x03(\x0b\x32\x12.schedsvc.v1.Group\x12\x13\n\x0b\x61ll_at_once\x18\x02 \x01(\x08\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\'\n\x08\x62\x61sed_on\x18\x04 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"m\n\x11SubmitPlanRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x1f\n\x04plan\x18\x03 \x01(\x0b\x32\x11.schedsvc.v1.Plan\"\x82\x01\n\rRejectedGroup\x12\x13\n\x0bgroup_index\x18\x01 \x01(\x05\x12\x17\n\x0foperation_index\x18\x02 \x01(\x05\x12)\n\trejection\x18\x03 \x01(\x0b\x32\x16.schedsvc.v1.Rejection\x12\x18\n\x10retry_could_help\x18\x04 \x01(\x08\"\x97\x01\n\x12SubmitPlanResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12*\n\nplacements\x18\x02 \x03(\x0b\x32\x16.schedsvc.v1.Placement\x12,\n\x08rejected\x18\x03 \x03(\x0b\x32\x1a.schedsvc.v1.RejectedGroup\"\x86\x01\n\x08Unplaced\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12-\n\x06reason\x18\x03 \x01(\x0b\x32\x1d.schedsvc.v1.RejectionSummary\x12*\n\npreemption\x18\x04 \x01(\x0b\x32\x16.schedsvc.v1.Rejection\"\x85\x01\n\x0fScheduleRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12(\n\tworkloads\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Workload\x12\x0f\n\x07preempt\x18\x04 \x01(\x08\"\xba\x01\n\x10ScheduleResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12*\n\nplacements\x18\x02 \x03(\x0b\x32\x16.schedsvc.v1.Placement\x12\'\n\x08unplaced\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Unplaced\x12(\n\tevictions\x18\x04 \x03(\x0b\x32\x15.schedsvc.v1.Eviction\"\xf8\x01\n\x0fSimulateRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12(\n\tworkloads\x18\x02 \x03(\x0b\x32\x15.schedsvc.v1.Workload\x12\x0f\n\x07preempt\x18\x03 \x01(\x08\x12 \n\x05nodes\x18\x04 \x03(\x0b\x32\x11.schedsvc.v1.Node\x12\x13\n\x0b\x64rain_nodes\x18\x05 \x03(\t\x12\"\n\x06queues\x18\x06 \x03(\x0b\x32\x12.schedsvc.v1.Queue\x12*\n\x08supposed\x18\x07 \x01(\x0b\x32\x18.schedsvc.v1.Definitions\"\xdb\x01\n\x10SimulateResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12*\n\nplacements\x18\x02 \x03(\x0b\x32\x16.schedsvc.v1.Placement\x12\'\n\x08unplaced\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Unplaced\x12(\n\tevictions\x18\x04 \x03(\x0b\x32\x15.schedsvc.v1.Eviction\x12\x1f\n\x04plan\x18\x05 \x01(\x0b\x32\x11.schedsvc.v1.Plan*E\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_ALLOCATE\x10\x01\x12\x11\n\rPHASE_RESERVE\x10\x02\x32\xa4\x04\n\x10SchedulerService\x12J\n\tPreFilter\x12\x1d.schedsvc.v1.PreFilterRequest\x1a\x1e.schedsvc.v1.PreFilterResponse\x12\x41\n\x06\x46ilter\x12\x1a.schedsvc.v1.FilterRequest\x1a\x1b.schedsvc.v1.FilterResponse\x12W\n\x0cStreamFilter\x12 .schedsvc.v1.StreamFilterRequest\x1a!.schedsvc.v1.StreamFilterResponse(\x01\x30\x01\x12G\n\x08\x45ndCycle\x12\x1c.schedsvc.v1.EndCycleRequest\x1a\x1d.schedsvc.v1.EndCycleResponse\x12M\n\nSubmitPlan\x12\x1e.schedsvc.v1.SubmitPlanRequest\x1a\x1f.schedsvc.v1.SubmitPlanResponse\x12G\n\x08Schedule\x12\x1c.schedsvc.v1.ScheduleRequest\x1a\x1d.schedsvc.v1.ScheduleResponse\x12G\n\x08Simulate\x12\x1c.schedsvc.v1.SimulateRequest\x1a\x1d.schedsvc.v1.SimulateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#schedsvc/v1/scheduler_service.proto\x12\x0bschedsvc.v1\x1a\x1cschedsvc/v1/allocation.proto\x1a!schedsvc/v1/cluster_service.proto\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x1cschedsvc/v1/disruption.proto\x1a\x16schedsvc/v1/node.proto\x1a\x17schedsvc/v1/queue.proto\x1a\x16schedsvc/v1/task.proto\x1a\x18schedsvc/v1/volume.proto\"\n\n\x08\x41llNodes\"\x18\n\x07NodeSet\x12\r\n\x05names\x18\x01 \x03(\t\"\xa1\x02\n\x0b\x44\x65\x66initions\x12\"\n\x06\x63laims\x18\x01 \x03(\x0b\x32\x12.schedsvc.v1.Claim\x12\x30\n\x0e\x64\x65vice_classes\x18\x02 \x03(\x0b\x32\x18.schedsvc.v1.DeviceClass\x12*\n\nnamespaces\x18\x03 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\x12\x39\n\x12\x64isruption_budgets\x18\x04 \x03(\x0b\x32\x1d.schedsvc.v1.DisruptionBudget\x12$\n\x07volumes\x18\x05 \x03(\x0b\x32\x13.schedsvc.v1.Volume\x12/\n\rstorage_pools\x18\x06 \x03(\x0b\x32\x18.schedsvc.v1.StoragePool\"\xb7\x01\n\x10PreFilterRequest\x12\x1f\n\x04task\x18\x01 \x01(\x0b\x32\x11.schedsvc.v1.Task\x12!\n\x05phase\x18\x02 \x01(\x0e\x32\x12.schedsvc.v1.Phase\x12\x10\n\x08workload\x18\x03 \x01(\t\x12!\n\x05terms\x18\x04 \x01(\x0b\x32\x12.schedsvc.v1.Terms\x12*\n\x08supposed\x18\x05 \x01(\x0b\x32\x18.schedsvc.v1.Definitions\"\xf4\x01\n\x11PreFilterResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x10\n\x08\x63ycle_id\x18\x02 \x01(\t\x12*\n\tall_nodes\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.AllNodesH\x00\x12(\n\x08node_set\x18\x04 \x01(\x0b\x32\x14.schedsvc.v1.NodeSetH\x00\x12\x30\n\trejection\x18\x05 \x01(\x0b\x32\x1d.schedsvc.v1.RejectionSummary\x12\x0e\n\x06ttl_ms\x18\x06 \x01(\x03\x42\x0c\n\ncandidates\"p\n\rFilterRequest\x12\x10\n\x08\x63ycle_id\x18\x01 \x01(\t\x12#\n\x05nodes\x18\x02 \x01(\x0b\x32\x14.schedsvc.v1.NodeSet\x12\x10\n\x08max_fits\x18\x03 \x01(\x05\x12\x16\n\x0emax_rejections\x18\x04 \x01(\x05\"Q\n\x07NodeFit\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x01\x12)\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x18.schedsvc.v1.DeviceGrant\"H\n\rNodeRejection\x12\x0c\n\x04node\x18\x01 \x01(\t\x12)\n\trejection\x18\x02 \x01(\x0b\x32\x16.schedsvc.v1.Rejection\"\xcf\x01\n\x0e\x46ilterResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x10\n\x08\x66\x65\x61sible\x18\x02 \x03(\t\x12.\n\x07summary\x18\x03 \x01(\x0b\x32\x1d.schedsvc.v1.RejectionSummary\x12\"\n\x04\x66its\x18\x04 \x03(\x0b\x32\x14.schedsvc.v1.NodeFit\x12.\n\nrejections\x18\x05 \x03(\x0b\x32\x1a.schedsvc.v1.NodeRejection\"B\n\x13StreamFilterRequest\x12+\n\x07request\x18\x01 \x01(\x0b\x32\x1a.schedsvc.v1.FilterRequest\"E\n\x14StreamFilterResponse\x12-\n\x08response\x18\x01 \x01(\x0b\x32\x1b.schedsvc.v1.FilterResponse\"$\n\x0f\x45ndCycleRequest\x12\x11\n\tcycle_ids\x18\x01 \x03(\t\";\n\x10\x45ndCycleResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\".\n\x04Stop\x12\x15\n\rallocation_id\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x86\x01\n\tOperation\x12(\n\x05place\x18\x01 \x01(\x0b\x32\x17.schedsvc.v1.AssignmentH\x00\x12!\n\x04stop\x18\x02 \x01(\x0b\x32\x11.schedsvc.v1.StopH\x00\x12\"\n\x05\x65vict\x18\x03 \x01(\x0b\x32\x11.schedsvc.v1.StopH\x00\x42\x08\n\x06\x61\x63tion\"\x93\x01\n\x05Group\x12*\n\noperations\x18\x01 \x03(\x0b\x32\x16.schedsvc.v1.Operation\x12\x10\n\x08may_wait\x18\x02 \x01(\x08\x12\x17\n\nreserve_ms\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12$\n\x05gangs\x18\x04 \x03(\x0b\x32\x15.schedsvc.v1.WorkloadB\r\n\x0b_reserve_ms\"z\n\x04Plan\x12\"\n\x06groups\x18\x01 \x03(\x0b\x32\x12.schedsvc.v1.Group\x12\x13\n\x0b\x61ll_at_once\x18\x02 \x01(\x08\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12\'\n\x08\x62\x61sed_on\x18\x04 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"m\n\x11SubmitPlanRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x1f\n\x04plan\x18\x03 \x01(\x0b\x32\x11.schedsvc.v1.Plan\"\x82\x01\n\rRejectedGroup\x12\x13\n\x0bgroup_index\x18\x01 \x01(\x05\x12\x17\n\x0foperation_index\x18\x02 \x01(\x05\x12)\n\trejection\x18\x03 \x01(\x0b\x32\x16.schedsvc.v1.Rejection\x12\x18\n\x10retry_could_help\x18\x04 \x01(\x08\"\x97\x01\n\x12SubmitPlanResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12*\n\nplacements\x18\x02 \x03(\x0b\x32\x16.schedsvc.v1.Placement\x12,\n\x08rejected\x18\x03 \x03(\x0b\x32\x1a.schedsvc.v1.RejectedGroup\"\x86\x01\n\x08Unplaced\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12-\n\x06reason\x18\x03 \x01(\x0b\x32\x1d.schedsvc.v1.RejectionSummary\x12*\n\npreemption\x18\x04 \x01(\x0b\x32\x16.schedsvc.v1.Rejection\"\x85\x01\n\x0fScheduleRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12(\n\tworkloads\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Workload\x12\x0f\n\x07preempt\x18\x04 \x01(\x08\"\xba\x01\n\x10ScheduleResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12*\n\nplacements\x18\x02 \x03(\x0b\x32\x16.schedsvc.v1.Placement\x12\'\n\x08unplaced\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Unplaced\x12(\n\tevictions\x18\x04 \x03(\x0b\x32\x15.schedsvc.v1.Eviction\"\xf8\x01\n\x0fSimulateRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12(\n\tworkloads\x18\x02 \x03(\x0b\x32\x15.schedsvc.v1.Workload\x12\x0f\n\x07preempt\x18\x03 \x01(\x08\x12 \n\x05nodes\x18\x04 \x03(\x0b\x32\x11.schedsvc.v1.Node\x12\x13\n\x0b\x64rain_nodes\x18\x05 \x03(\t\x12\"\n\x06queues\x18\x06 \x03(\x0b\x32\x12.schedsvc.v1.Queue\x12*\n\x08supposed\x18\x07 \x01(\x0b\x32\x18.schedsvc.v1.Definitions\"\xdb\x01\n\x10SimulateResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12*\n\nplacements\x18\x02 \x03(\x0b\x32\x16.schedsvc.v1.Placement\x12\'\n\x08unplaced\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Unplaced\x12(\n\tevictions\x18\x04 \x03(\x0b\x32\x15.schedsvc.v1.Eviction\x12\x1f\n\x04plan\x18\x05 \x01(\x0b\x32\x11.schedsvc.v1.Plan*E\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_ALLOCATE\x10\x01\x12\x11\n\rPHASE_RESERVE\x10\x02\x32\xa4\x04\n\x10SchedulerService\x12J\n\tPreFilter\x12\x1d.schedsvc.v1.PreFilterRequest\x1a\x1e.schedsvc.v1.PreFilterResponse\x12\x41\n\x06\x46ilter\x12\x1a.schedsvc.v1.FilterRequest\x1a\x1b.schedsvc.v1.FilterResponse\x12W\n\x0cStreamFilter\x12 .schedsvc.v1.StreamFilterRequest\x1a!.schedsvc.v1.StreamFilterResponse(\x01\x30\x01\x12G\n\x08\x45ndCycle\x12\x1c.schedsvc.v1.EndCycleRequest\x1a\x1d.schedsvc.v1.EndCycleResponse\x12M\n\nSubmitPlan\x12\x1e.schedsvc.v1.SubmitPlanRequest\x1a\x1f.schedsvc.v1.SubmitPlanResponse\x12G\n\x08Schedule\x12\x1c.schedsvc.v1.ScheduleRequest\x1a\x1d.schedsvc.v1.ScheduleResponse\x12G\n\x08Simulate\x12\x1c.schedsvc.v1.SimulateRequest\x1a\x1d.schedsvc.v1.SimulateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'schedsvc.v1.scheduler_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PHASE']._serialized_start=3459
-  _globals['_PHASE']._serialized_end=3528
-  _globals['_ALLNODES']._serialized_start=272
-  _globals['_ALLNODES']._serialized_end=282
-  _globals['_NODESET']._serialized_start=284
-  _globals['_NODESET']._serialized_end=308
-  _globals['_DEFINITIONS']._serialized_start=311
-  _globals['_DEFINITIONS']._serialized_end=513
-  _globals['_PREFILTERREQUEST']._serialized_start=516
-  _globals['_PREFILTERREQUEST']._serialized_end=699
-  _globals['_PREFILTERRESPONSE']._serialized_start=702
-  _globals['_PREFILTERRESPONSE']._serialized_end=946
-  _globals['_FILTERREQUEST']._serialized_start=948
-  _globals['_FILTERREQUEST']._serialized_end=1060
-  _globals['_NODEFIT']._serialized_start=1062
-  _globals['_NODEFIT']._serialized_end=1143
-  _globals['_NODEREJECTION']._serialized_start=1145
-  _globals['_NODEREJECTION']._serialized_end=1217
-  _globals['_FILTERRESPONSE']._serialized_start=1220
-  _globals['_FILTERRESPONSE']._serialized_end=1427
-  _globals['_STREAMFILTERREQUEST']._serialized_start=1429
-  _globals['_STREAMFILTERREQUEST']._serialized_end=1495
-  _globals['_STREAMFILTERRESPONSE']._serialized_start=1497
-  _globals['_STREAMFILTERRESPONSE']._serialized_end=1566
-  _globals['_ENDCYCLEREQUEST']._serialized_start=1568
-  _globals['_ENDCYCLEREQUEST']._serialized_end=1604
-  _globals['_ENDCYCLERESPONSE']._serialized_start=1606
-  _globals['_ENDCYCLERESPONSE']._serialized_end=1665
-  _globals['_STOP']._serialized_start=1667
-  _globals['_STOP']._serialized_end=1713
-  _globals['_OPERATION']._serialized_start=1716
-  _globals['_OPERATION']._serialized_end=1850
-  _globals['_GROUP']._serialized_start=1853
-  _globals['_GROUP']._serialized_end=2000
-  _globals['_PLAN']._serialized_start=2002
-  _globals['_PLAN']._serialized_end=2124
-  _globals['_SUBMITPLANREQUEST']._serialized_start=2126
-  _globals['_SUBMITPLANREQUEST']._serialized_end=2235
-  _globals['_REJECTEDGROUP']._serialized_start=2238
-  _globals['_REJECTEDGROUP']._serialized_end=2368
-  _globals['_SUBMITPLANRESPONSE']._serialized_start=2371
-  _globals['_SUBMITPLANRESPONSE']._serialized_end=2522
-  _globals['_UNPLACED']._serialized_start=2525
-  _globals['_UNPLACED']._serialized_end=2659
-  _globals['_SCHEDULEREQUEST']._serialized_start=2662
-  _globals['_SCHEDULEREQUEST']._serialized_end=2795
-  _globals['_SCHEDULERESPONSE']._serialized_start=2798
-  _globals['_SCHEDULERESPONSE']._serialized_end=2984
-  _globals['_SIMULATEREQUEST']._serialized_start=2987
-  _globals['_SIMULATEREQUEST']._serialized_end=3235
-  _globals['_SIMULATERESPONSE']._serialized_start=3238
-  _globals['_SIMULATERESPONSE']._serialized_end=3457
-  _globals['_SCHEDULERSERVICE']._serialized_start=3531
-  _globals['_SCHEDULERSERVICE']._serialized_end=4079
+  _globals['_PHASE']._serialized_start=3572
+  _globals['_PHASE']._serialized_end=3641
+  _globals['_ALLNODES']._serialized_start=298
+  _globals['_ALLNODES']._serialized_end=308
+  _globals['_NODESET']._serialized_start=310
+  _globals['_NODESET']._serialized_end=334
+  _globals['_DEFINITIONS']._serialized_start=337
+  _globals['_DEFINITIONS']._serialized_end=626
+  _globals['_PREFILTERREQUEST']._serialized_start=629
+  _globals['_PREFILTERREQUEST']._serialized_end=812
+  _globals['_PREFILTERRESPONSE']._serialized_start=815
+  _globals['_PREFILTERRESPONSE']._serialized_end=1059
+  _globals['_FILTERREQUEST']._serialized_start=1061
+  _globals['_FILTERREQUEST']._serialized_end=1173
+  _globals['_NODEFIT']._serialized_start=1175
+  _globals['_NODEFIT']._serialized_end=1256
+  _globals['_NODEREJECTION']._serialized_start=1258
+  _globals['_NODEREJECTION']._serialized_end=1330
+  _globals['_FILTERRESPONSE']._serialized_start=1333
+  _globals['_FILTERRESPONSE']._serialized_end=1540
+  _globals['_STREAMFILTERREQUEST']._serialized_start=1542
+  _globals['_STREAMFILTERREQUEST']._serialized_end=1608
+  _globals['_STREAMFILTERRESPONSE']._serialized_start=1610
+  _globals['_STREAMFILTERRESPONSE']._serialized_end=1679
+  _globals['_ENDCYCLEREQUEST']._serialized_start=1681
+  _globals['_ENDCYCLEREQUEST']._serialized_end=1717
+  _globals['_ENDCYCLERESPONSE']._serialized_start=1719
+  _globals['_ENDCYCLERESPONSE']._serialized_end=1778
+  _globals['_STOP']._serialized_start=1780
+  _globals['_STOP']._serialized_end=1826
+  _globals['_OPERATION']._serialized_start=1829
+  _globals['_OPERATION']._serialized_end=1963
+  _globals['_GROUP']._serialized_start=1966
+  _globals['_GROUP']._serialized_end=2113
+  _globals['_PLAN']._serialized_start=2115
+  _globals['_PLAN']._serialized_end=2237
+  _globals['_SUBMITPLANREQUEST']._serialized_start=2239
+  _globals['_SUBMITPLANREQUEST']._serialized_end=2348
+  _globals['_REJECTEDGROUP']._serialized_start=2351
+  _globals['_REJECTEDGROUP']._serialized_end=2481
+  _globals['_SUBMITPLANRESPONSE']._serialized_start=2484
+  _globals['_SUBMITPLANRESPONSE']._serialized_end=2635
+  _globals['_UNPLACED']._serialized_start=2638
+  _globals['_UNPLACED']._serialized_end=2772
+  _globals['_SCHEDULEREQUEST']._serialized_start=2775
+  _globals['_SCHEDULEREQUEST']._serialized_end=2908
+  _globals['_SCHEDULERESPONSE']._serialized_start=2911
+  _globals['_SCHEDULERESPONSE']._serialized_end=3097
+  _globals['_SIMULATEREQUEST']._serialized_start=3100
+  _globals['_SIMULATEREQUEST']._serialized_end=3348
+  _globals['_SIMULATERESPONSE']._serialized_start=3351
+  _globals['_SIMULATERESPONSE']._serialized_end=3570
+  _globals['_SCHEDULERSERVICE']._serialized_start=3644
+  _globals['_SCHEDULERSERVICE']._serialized_end=4192
 # @@protoc_insertion_point(module_scope)

@@ -16,6 +16,7 @@ from schedsvc.v1 import disruption_pb2 as _disruption_pb2
 from schedsvc.v1 import node_pb2 as _node_pb2
 from schedsvc.v1 import queue_pb2 as _queue_pb2
 from schedsvc.v1 import task_pb2 as _task_pb2
+from schedsvc.v1 import volume_pb2 as _volume_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -104,6 +105,8 @@ class Definitions(_message.Message):
     DEVICE_CLASSES_FIELD_NUMBER: _builtins.int
     NAMESPACES_FIELD_NUMBER: _builtins.int
     DISRUPTION_BUDGETS_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
+    STORAGE_POOLS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def claims(self) -> _containers.RepeatedCompositeFieldContainer[_device_pb2.Claim]:
         """Claims, each named once."""
@@ -120,6 +123,14 @@ class Definitions(_message.Message):
     def disruption_budgets(self) -> _containers.RepeatedCompositeFieldContainer[_disruption_pb2.DisruptionBudget]:
         """Disruption budgets, each named once."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedCompositeFieldContainer[_volume_pb2.Volume]:
+        """Volumes, each named once."""
+
+    @_builtins.property
+    def storage_pools(self) -> _containers.RepeatedCompositeFieldContainer[_volume_pb2.StoragePool]:
+        """Storage pools, each named once."""
+
     def __init__(
         self,
         *,
@@ -127,10 +138,12 @@ class Definitions(_message.Message):
         device_classes: _abc.Iterable[_device_pb2.DeviceClass] | None = ...,
         namespaces: _abc.Iterable[_cluster_service_pb2.Namespace] | None = ...,
         disruption_budgets: _abc.Iterable[_disruption_pb2.DisruptionBudget] | None = ...,
+        volumes: _abc.Iterable[_volume_pb2.Volume] | None = ...,
+        storage_pools: _abc.Iterable[_volume_pb2.StoragePool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "device_classes", b"device_classes", "disruption_budgets", b"disruption_budgets", "namespaces", b"namespaces"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "device_classes", b"device_classes", "disruption_budgets", b"disruption_budgets", "namespaces", b"namespaces", "storage_pools", b"storage_pools", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ from schedsvc.v1 import device_pb2 as schedsvc_dot_v1_dot_device__pb2
 from schedsvc.v1 import node_pb2 as schedsvc_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16schedsvc/v1/task.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x16schedsvc/v1/node.proto\"\xb1\x01\n\x04Task\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.schedsvc.v1.TaskSpec\x12\x0e\n\x06\x63\x61nary\x18\x03 \x01(\x08\x12\x11\n\treference\x18\x04 \x01(\t\x12%\n\x07replica\x18\x05 \x01(\x0b\x32\x14.schedsvc.v1.Replica\x12\x10\n\x08subgroup\x18\x06 \x01(\t\x12\x11\n\x04rank\x18\x07 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_rank\"\xa9\x01\n\x07Replica\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\x05\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x32\n\x07payload\x18\x05 \x03(\x0b\x32!.schedsvc.v1.Replica.PayloadEntry\x1a.\n\x0cPayloadEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8b\x07\n\x08TaskSpec\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x31\n\x06labels\x18\x02 \x03(\x0b\x32!.schedsvc.v1.TaskSpec.LabelsEntry\x12\x37\n\tresources\x18\x03 \x03(\x0b\x32$.schedsvc.v1.TaskSpec.ResourcesEntry\x12+\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x1a.schedsvc.v1.DeviceRequest\x12\x0e\n\x06\x63laims\x18\x05 \x03(\t\x12\x11\n\tnode_name\x18\x06 \x01(\t\x12>\n\rnode_selector\x18\x07 \x03(\x0b\x32\'.schedsvc.v1.TaskSpec.NodeSelectorEntry\x12,\n\rnode_affinity\x18\x08 \x03(\x0b\x32\x15.schedsvc.v1.NodeTerm\x12?\n\x17preferred_node_affinity\x18\t \x03(\x0b\x32\x1e.schedsvc.v1.PreferredNodeTerm\x12,\n\x0btolerations\x18\n \x03(\x0b\x32\x17.schedsvc.v1.Toleration\x12\x18\n\x10tolerates_cordon\x18\x0b \x01(\x08\x12)\n\nhost_ports\x18\x0c \x03(\x0b\x32\x15.schedsvc.v1.HostPort\x12+\n\x08\x61\x66\x66inity\x18\r \x03(\x0b\x32\x19.schedsvc.v1.AffinityTerm\x12\x30\n\ranti_affinity\x18\x0e \x03(\x0b\x32\x19.schedsvc.v1.AffinityTerm\x12>\n\x12preferred_affinity\x18\x0f \x03(\x0b\x32\".schedsvc.v1.PreferredAffinityTerm\x12-\n\x06spread\x18\x10 \x03(\x0b\x32\x1d.schedsvc.v1.SpreadConstraint\x12\x13\n\x0bnode_policy\x18\x11 \x01(\t\x12\x15\n\rdevice_policy\x18\x12 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x33\n\x11NodeSelectorEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"[\n\x08NodeTerm\x12(\n\x06labels\x18\x01 \x03(\x0b\x32\x18.schedsvc.v1.Requirement\x12\r\n\x05names\x18\x02 \x03(\t\x12\x16\n\x0e\x65xcluded_names\x18\x03 \x03(\t\"H\n\x11PreferredNodeTerm\x12\x0e\n\x06weight\x18\x01 \x01(\x05\x12#\n\x04term\x18\x02 \x01(\x0b\x32\x15.schedsvc.v1.NodeTerm\"e\n\nToleration\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\tany_value\x18\x03 \x01(\x08\x12(\n\x06\x65\x66\x66\x65\x63t\x18\x04 \x01(\x0e\x32\x18.schedsvc.v1.TaintEffect\"\xb3\x01\n\x08HostPort\x12\x0c\n\x04port\x18\x01 \x01(\x05\x12\x30\n\x08protocol\x18\x02 \x01(\x0e\x32\x1e.schedsvc.v1.HostPort.Protocol\x12\n\n\x02ip\x18\x03 \x01(\t\"[\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x10\n\x0cPROTOCOL_TCP\x10\x01\x12\x10\n\x0cPROTOCOL_UDP\x10\x02\x12\x11\n\rPROTOCOL_SCTP\x10\x03\"\x94\x01\n\x0c\x41\x66\x66inityTerm\x12\x14\n\x0ctopology_key\x18\x01 \x01(\t\x12\'\n\x08selector\x18\x02 \x01(\x0b\x32\x15.schedsvc.v1.Selector\x12\x12\n\nnamespaces\x18\x03 \x03(\t\x12\x31\n\x12namespace_selector\x18\x04 \x01(\x0b\x32\x15.schedsvc.v1.Selector\"P\n\x15PreferredAffinityTerm\x12\x0e\n\x06weight\x18\x01 \x01(\x05\x12\'\n\x04term\x18\x02 \x01(\x0b\x32\x19.schedsvc.v1.AffinityTerm\"\xbf\x01\n\x10SpreadConstraint\x12\x14\n\x0ctopology_key\x18\x01 \x01(\t\x12\x10\n\x08max_skew\x18\x02 \x01(\x05\x12\'\n\x08selector\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.Selector\x12\x13\n\x0bmin_domains\x18\x04 \x01(\x05\x12\x11\n\tpreferred\x18\x05 \x01(\x08\x12\x1c\n\x14ignore_node_affinity\x18\x06 \x01(\x08\x12\x14\n\x0chonor_taints\x18\x07 \x01(\x08\"\xf8\x02\n\x05Terms\x12\r\n\x05queue\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x05\x12\x16\n\tmin_tasks\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\x0fnon_preemptible\x18\x04 \x01(\x08\x12\x16\n\x0enever_preempts\x18\x05 \x01(\x08\x12\x1b\n\x0emax_runtime_ms\x18\x06 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04user\x18\x07 \x01(\t\x12\x10\n\x08\x63ritical\x18\x08 \x01(\x08\x12\x17\n\x0fnever_reclaimed\x18\t \x01(\x08\x12\x1b\n\x13preemption_delay_ms\x18\n \x01(\x03\x12\x1d\n\x10\x65xit_deadline_ms\x18\x0b \x01(\x03H\x02\x88\x01\x01\x12\x1a\n\rgang_grace_ms\x18\x0c \x01(\x03H\x03\x88\x01\x01\x12\x0f\n\x07requeue\x18\r \x01(\x08\x42\x0c\n\n_min_tasksB\x11\n\x0f_max_runtime_msB\x13\n\x11_exit_deadline_msB\x10\n\x0e_gang_grace_ms\"K\n\x08Topology\x12\x0e\n\x06levels\x18\x01 \x03(\t\x12\x16\n\x0erequired_level\x18\x02 \x01(\t\x12\x17\n\x0fpreferred_level\x18\x03 \x01(\t\"\xa5\x01\n\x08Subgroup\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12\x16\n\tmin_tasks\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x1a\n\rmin_subgroups\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\'\n\x08topology\x18\x05 \x01(\x0b\x32\x15.schedsvc.v1.TopologyB\x0c\n\n_min_tasksB\x10\n\x0e_min_subgroups\"B\n\rSucceededTask\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08subgroup\x18\x03 \x01(\t\"\x93\x02\n\x08Workload\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05tasks\x18\x02 \x03(\x0b\x32\x11.schedsvc.v1.Task\x12!\n\x05terms\x18\x03 \x01(\x0b\x32\x12.schedsvc.v1.Terms\x12\'\n\x08topology\x18\x04 \x01(\x0b\x32\x15.schedsvc.v1.Topology\x12(\n\tsubgroups\x18\x05 \x03(\x0b\x32\x15.schedsvc.v1.Subgroup\x12\x1a\n\rmin_subgroups\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x33\n\x0fsucceeded_tasks\x18\x07 \x03(\x0b\x32\x1a.schedsvc.v1.SucceededTaskB\x10\n\x0e_min_subgroupsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16schedsvc/v1/task.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x16schedsvc/v1/node.proto\"\xb1\x01\n\x04Task\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x04spec\x18\x02 \x01(\x0b\x32\x15.schedsvc.v1.TaskSpec\x12\x0e\n\x06\x63\x61nary\x18\x03 \x01(\x08\x12\x11\n\treference\x18\x04 \x01(\t\x12%\n\x07replica\x18\x05 \x01(\x0b\x32\x14.schedsvc.v1.Replica\x12\x10\n\x08subgroup\x18\x06 \x01(\t\x12\x11\n\x04rank\x18\x07 \x01(\x05H\x00\x88\x01\x01\x42\x07\n\x05_rank\"\xa9\x01\n\x07Replica\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\r\n\x05index\x18\x03 \x01(\x05\x12\x0f\n\x07version\x18\x04 \x01(\x03\x12\x32\n\x07payload\x18\x05 \x03(\x0b\x32!.schedsvc.v1.Replica.PayloadEntry\x1a.\n\x0cPayloadEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9c\x07\n\x08TaskSpec\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x31\n\x06labels\x18\x02 \x03(\x0b\x32!.schedsvc.v1.TaskSpec.LabelsEntry\x12\x37\n\tresources\x18\x03 \x03(\x0b\x32$.schedsvc.v1.TaskSpec.ResourcesEntry\x12+\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x1a.schedsvc.v1.DeviceRequest\x12\x0e\n\x06\x63laims\x18\x05 \x03(\t\x12\x11\n\tnode_name\x18\x06 \x01(\t\x12>\n\rnode_selector\x18\x07 \x03(\x0b\x32\'.schedsvc.v1.TaskSpec.NodeSelectorEntry\x12,\n\rnode_affinity\x18\x08 \x03(\x0b\x32\x15.schedsvc.v1.NodeTerm\x12?\n\x17preferred_node_affinity\x18\t \x03(\x0b\x32\x1e.schedsvc.v1.PreferredNodeTerm\x12,\n\x0btolerations\x18\n \x03(\x0b\x32\x17.schedsvc.v1.Toleration\x12\x18\n\x10tolerates_cordon\x18\x0b \x01(\x08\x12)\n\nhost_ports\x18\x0c \x03(\x0b\x32\x15.schedsvc.v1.HostPort\x12+\n\x08\x61\x66\x66inity\x18\r \x03(\x0b\x32\x19.schedsvc.v1.AffinityTerm\x12\x30\n\ranti_affinity\x18\x0e \x03(\x0b\x32\x19.schedsvc.v1.AffinityTerm\x12>\n\x12preferred_affinity\x18\x0f \x03(\x0b\x32\".schedsvc.v1.PreferredAffinityTerm\x12-\n\x06spread\x18\x10 \x03(\x0b\x32\x1d.schedsvc.v1.SpreadConstraint\x12\x13\n\x0bnode_policy\x18\x11 \x01(\t\x12\x15\n\rdevice_policy\x18\x12 \x01(\t\x12\x0f\n\x07volumes\x18\x13 \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x33\n\x11NodeSelectorEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"[\n\x08NodeTerm\x12(\n\x06labels\x18\x01 \x03(\x0b\x32\x18.schedsvc.v1.Requirement\x12\r\n\x05names\x18\x02 \x03(\t\x12\x16\n\x0e\x65xcluded_names\x18\x03 \x03(\t\"H\n\x11PreferredNodeTerm\x12\x0e\n\x06weight\x18\x01 \x01(\x05\x12#\n\x04term\x18\x02 \x01(\x0b\x32\x15.schedsvc.v1.NodeTerm\"e\n\nToleration\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\tany_value\x18\x03 \x01(\x08\x12(\n\x06\x65\x66\x66\x65\x63t\x18\x04 \x01(\x0e\x32\x18.schedsvc.v1.TaintEffect\"\xb3\x01\n\x08HostPort\x12\x0c\n\x04port\x18\x01 \x01(\x05\x12\x30\n\x08protocol\x18\x02 \x01(\x0e\x32\x1e.schedsvc.v1.HostPort.Protocol\x12\n\n\x02ip\x18\x03 \x01(\t\"[\n\x08Protocol\x12\x18\n\x14PROTOCOL_UNSPECIFIED\x10\x00\x12\x10\n\x0cPROTOCOL_TCP\x10\x01\x12\x10\n\x0cPROTOCOL_UDP\x10\x02\x12\x11\n\rPROTOCOL_SCTP\x10\x03\"\x94\x01\n\x0c\x41\x66\x66inityTerm\x12\x14\n\x0ctopology_key\x18\x01 \x01(\t\x12\'\n\x08selector\x18\x02 \x01(\x0b\x32\x15.schedsvc.v1.Selector\x12\x12\n\nnamespaces\x18\x03 \x03(\t\x12\x31\n\x12namespace_selector\x18\x04 \x01(\x0b\x32\x15.schedsvc.v1.Selector\"P\n\x15PreferredAffinityTerm\x12\x0e\n\x06weight\x18\x01 \x01(\x05\x12\'\n\x04term\x18\x02 \x01(\x0b\x32\x19.schedsvc.v1.AffinityTerm\"\xbf\x01\n\x10SpreadConstraint\x12\x14\n\x0ctopology_key\x18\x01 \x01(\t\x12\x10\n\x08max_skew\x18\x02 \x01(\x05\x12\'\n\x08selector\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.Selector\x12\x13\n\x0bmin_domains\x18\x04 \x01(\x05\x12\x11\n\tpreferred\x18\x05 \x01(\x08\x12\x1c\n\x14ignore_node_affinity\x18\x06 \x01(\x08\x12\x14\n\x0chonor_taints\x18\x07 \x01(\x08\"\xf8\x02\n\x05Terms\x12\r\n\x05queue\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x05\x12\x16\n\tmin_tasks\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\x0fnon_preemptible\x18\x04 \x01(\x08\x12\x16\n\x0enever_preempts\x18\x05 \x01(\x08\x12\x1b\n\x0emax_runtime_ms\x18\x06 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04user\x18\x07 \x01(\t\x12\x10\n\x08\x63ritical\x18\x08 \x01(\x08\x12\x17\n\x0fnever_reclaimed\x18\t \x01(\x08\x12\x1b\n\x13preemption_delay_ms\x18\n \x01(\x03\x12\x1d\n\x10\x65xit_deadline_ms\x18\x0b \x01(\x03H\x02\x88\x01\x01\x12\x1a\n\rgang_grace_ms\x18\x0c \x01(\x03H\x03\x88\x01\x01\x12\x0f\n\x07requeue\x18\r \x01(\x08\x42\x0c\n\n_min_tasksB\x11\n\x0f_max_runtime_msB\x13\n\x11_exit_deadline_msB\x10\n\x0e_gang_grace_ms\"K\n\x08Topology\x12\x0e\n\x06levels\x18\x01 \x03(\t\x12\x16\n\x0erequired_level\x18\x02 \x01(\t\x12\x17\n\x0fpreferred_level\x18\x03 \x01(\t\"\xa5\x01\n\x08Subgroup\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12\x16\n\tmin_tasks\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x1a\n\rmin_subgroups\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\'\n\x08topology\x18\x05 \x01(\x0b\x32\x15.schedsvc.v1.TopologyB\x0c\n\n_min_tasksB\x10\n\x0e_min_subgroups\"B\n\rSucceededTask\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08subgroup\x18\x03 \x01(\t\"\x93\x02\n\x08Workload\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x05tasks\x18\x02 \x03(\x0b\x32\x11.schedsvc.v1.Task\x12!\n\x05terms\x18\x03 \x01(\x0b\x32\x12.schedsvc.v1.Terms\x12\'\n\x08topology\x18\x04 \x01(\x0b\x32\x15.schedsvc.v1.Topology\x12(\n\tsubgroups\x18\x05 \x03(\x0b\x32\x15.schedsvc.v1.Subgroup\x12\x1a\n\rmin_subgroups\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x33\n\x0fsucceeded_tasks\x18\x07 \x03(\x0b\x32\x1a.schedsvc.v1.SucceededTaskB\x10\n\x0e_min_subgroupsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,37 +49,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPLICA_PAYLOADENTRY']._serialized_start=419
   _globals['_REPLICA_PAYLOADENTRY']._serialized_end=465
   _globals['_TASKSPEC']._serialized_start=468
-  _globals['_TASKSPEC']._serialized_end=1375
-  _globals['_TASKSPEC_LABELSENTRY']._serialized_start=1227
-  _globals['_TASKSPEC_LABELSENTRY']._serialized_end=1272
-  _globals['_TASKSPEC_RESOURCESENTRY']._serialized_start=1274
-  _globals['_TASKSPEC_RESOURCESENTRY']._serialized_end=1322
-  _globals['_TASKSPEC_NODESELECTORENTRY']._serialized_start=1324
-  _globals['_TASKSPEC_NODESELECTORENTRY']._serialized_end=1375
-  _globals['_NODETERM']._serialized_start=1377
-  _globals['_NODETERM']._serialized_end=1468
-  _globals['_PREFERREDNODETERM']._serialized_start=1470
-  _globals['_PREFERREDNODETERM']._serialized_end=1542
-  _globals['_TOLERATION']._serialized_start=1544
-  _globals['_TOLERATION']._serialized_end=1645
-  _globals['_HOSTPORT']._serialized_start=1648
-  _globals['_HOSTPORT']._serialized_end=1827
-  _globals['_HOSTPORT_PROTOCOL']._serialized_start=1736
-  _globals['_HOSTPORT_PROTOCOL']._serialized_end=1827
-  _globals['_AFFINITYTERM']._serialized_start=1830
-  _globals['_AFFINITYTERM']._serialized_end=1978
-  _globals['_PREFERREDAFFINITYTERM']._serialized_start=1980
-  _globals['_PREFERREDAFFINITYTERM']._serialized_end=2060
-  _globals['_SPREADCONSTRAINT']._serialized_start=2063
-  _globals['_SPREADCONSTRAINT']._serialized_end=2254
-  _globals['_TERMS']._serialized_start=2257
-  _globals['_TERMS']._serialized_end=2633
-  _globals['_TOPOLOGY']._serialized_start=2635
-  _globals['_TOPOLOGY']._serialized_end=2710
-  _globals['_SUBGROUP']._serialized_start=2713
-  _globals['_SUBGROUP']._serialized_end=2878
-  _globals['_SUCCEEDEDTASK']._serialized_start=2880
-  _globals['_SUCCEEDEDTASK']._serialized_end=2946
-  _globals['_WORKLOAD']._serialized_start=2949
-  _globals['_WORKLOAD']._serialized_end=3224
+  _globals['_TASKSPEC']._serialized_end=1392
+  _globals['_TASKSPEC_LABELSENTRY']._serialized_start=1244
+  _globals['_TASKSPEC_LABELSENTRY']._serialized_end=1289
+  _globals['_TASKSPEC_RESOURCESENTRY']._serialized_start=1291
+  _globals['_TASKSPEC_RESOURCESENTRY']._serialized_end=1339
+  _globals['_TASKSPEC_NODESELECTORENTRY']._serialized_start=1341
+  _globals['_TASKSPEC_NODESELECTORENTRY']._serialized_end=1392
+  _globals['_NODETERM']._serialized_start=1394
+  _globals['_NODETERM']._serialized_end=1485
+  _globals['_PREFERREDNODETERM']._serialized_start=1487
+  _globals['_PREFERREDNODETERM']._serialized_end=1559
+  _globals['_TOLERATION']._serialized_start=1561
+  _globals['_TOLERATION']._serialized_end=1662
+  _globals['_HOSTPORT']._serialized_start=1665
+  _globals['_HOSTPORT']._serialized_end=1844
+  _globals['_HOSTPORT_PROTOCOL']._serialized_start=1753
+  _globals['_HOSTPORT_PROTOCOL']._serialized_end=1844
+  _globals['_AFFINITYTERM']._serialized_start=1847
+  _globals['_AFFINITYTERM']._serialized_end=1995
+  _globals['_PREFERREDAFFINITYTERM']._serialized_start=1997
+  _globals['_PREFERREDAFFINITYTERM']._serialized_end=2077
+  _globals['_SPREADCONSTRAINT']._serialized_start=2080
+  _globals['_SPREADCONSTRAINT']._serialized_end=2271
+  _globals['_TERMS']._serialized_start=2274
+  _globals['_TERMS']._serialized_end=2650
+  _globals['_TOPOLOGY']._serialized_start=2652
+  _globals['_TOPOLOGY']._serialized_end=2727
+  _globals['_SUBGROUP']._serialized_start=2730
+  _globals['_SUBGROUP']._serialized_end=2895
+  _globals['_SUCCEEDEDTASK']._serialized_start=2897
+  _globals['_SUCCEEDEDTASK']._serialized_end=2963
+  _globals['_WORKLOAD']._serialized_start=2966
+  _globals['_WORKLOAD']._serialized_end=3241
 # @@protoc_insertion_point(module_scope)

@@ -226,6 +226,7 @@ class TaskSpec(_message.Message):
     SPREAD_FIELD_NUMBER: _builtins.int
     NODE_POLICY_FIELD_NUMBER: _builtins.int
     DEVICE_POLICY_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """Scopes the task's name, claims, affinity and spread. Empty means "default"."""
     node_name: _builtins.str
@@ -288,6 +289,10 @@ class TaskSpec(_message.Message):
     def spread(self) -> _containers.RepeatedCompositeFieldContainer[Global___SpreadConstraint]:
         """Keeps matching tasks even across domains."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of volumes in its namespace."""
+
     def __init__(
         self,
         *,
@@ -309,10 +314,11 @@ class TaskSpec(_message.Message):
         spread: _abc.Iterable[Global___SpreadConstraint] | None = ...,
         node_policy: _builtins.str = ...,
         device_policy: _builtins.str = ...,
+        volumes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["affinity", b"affinity", "anti_affinity", b"anti_affinity", "claims", b"claims", "device_policy", b"device_policy", "devices", b"devices", "host_ports", b"host_ports", "labels", b"labels", "namespace", b"namespace", "node_affinity", b"node_affinity", "node_name", b"node_name", "node_policy", b"node_policy", "node_selector", b"node_selector", "preferred_affinity", b"preferred_affinity", "preferred_node_affinity", b"preferred_node_affinity", "resources", b"resources", "spread", b"spread", "tolerates_cordon", b"tolerates_cordon", "tolerations", b"tolerations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["affinity", b"affinity", "anti_affinity", b"anti_affinity", "claims", b"claims", "device_policy", b"device_policy", "devices", b"devices", "host_ports", b"host_ports", "labels", b"labels", "namespace", b"namespace", "node_affinity", b"node_affinity", "node_name", b"node_name", "node_policy", b"node_policy", "node_selector", b"node_selector", "preferred_affinity", b"preferred_affinity", "preferred_node_affinity", b"preferred_node_affinity", "resources", b"resources", "spread", b"spread", "tolerates_cordon", b"tolerates_cordon", "tolerations", b"tolerations", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

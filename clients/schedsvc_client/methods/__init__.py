@@ -12,6 +12,7 @@ from schedsvc_client.methods.jobs import JobMethods
 from schedsvc_client.methods.nodes import NodeMethods
 from schedsvc_client.methods.queues import QueueMethods
 from schedsvc_client.methods.scheduler import SchedulerMethods
+from schedsvc_client.methods.volumes import VolumeMethods
 
 
 class Methods(
@@ -23,5 +24,6 @@ class Methods(
     NodeMethods,
     QueueMethods,
     SchedulerMethods,
+    VolumeMethods,
 ):
     """Every call that has one reply."""

@@ -14,6 +14,7 @@ from schedsvc.v1.common_pb2 import Revision
 from schedsvc.v1.device_pb2 import Claim, DeviceClass
 from schedsvc.v1.disruption_pb2 import DisruptionBudget
 from schedsvc.v1.node_pb2 import Node
+from schedsvc.v1.volume_pb2 import StoragePool, Volume
 from schedsvc_client.base import BaseClient
 from schedsvc_client.calls import M, Steps, many, method, pages, send
 
@@ -32,6 +33,8 @@ class ClusterMethods(BaseClient):
         device_classes: DeviceClass | Iterable[DeviceClass] = (),
         namespaces: pb.Namespace | Iterable[pb.Namespace] = (),
         disruption_budgets: DisruptionBudget | Iterable[DisruptionBudget] = (),
+        volumes: Volume | Iterable[Volume] = (),
+        storage_pools: StoragePool | Iterable[StoragePool] = (),
         as_of: Revision | None = None,
         dry_run: bool = False,
         request_id: str = "",
@@ -50,6 +53,8 @@ class ClusterMethods(BaseClient):
             *(pb.SyncRequest(device_classes=chunk) for chunk in _chunks(device_classes)),
             *(pb.SyncRequest(namespaces=chunk) for chunk in _chunks(namespaces)),
             *(pb.SyncRequest(disruption_budgets=chunk) for chunk in _chunks(disruption_budgets)),
+            *(pb.SyncRequest(volumes=chunk) for chunk in _chunks(volumes)),
+            *(pb.SyncRequest(storage_pools=chunk) for chunk in _chunks(storage_pools)),
             pb.SyncRequest(complete=True),
         ]
         return _whole_sync(messages)

@@ -12,10 +12,11 @@ from schedsvc.model.base import Steps
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.node import Namespace
+from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.placement.devices import reported_claim_grants
 from schedsvc.state.draft import Draft
 
-Definition: TypeAlias = Claim | DeviceClass | Namespace | DisruptionBudget
+Definition: TypeAlias = Claim | DeviceClass | Namespace | DisruptionBudget | Volume | StoragePool
 
 
 def put(draft: Draft, record: Definition, manager: str) -> bool:

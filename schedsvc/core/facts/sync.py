@@ -19,6 +19,7 @@ from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.errors import InvalidArgumentError, OutOfRangeError
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.plan import Revision
+from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.placement import lifecycle
 from schedsvc.state.draft import Draft
 
@@ -31,6 +32,8 @@ class Truth:
     allocations: dict[str, Report] = field(default_factory=dict)
     claims: dict[str, Claim] = field(default_factory=dict)
     device_classes: dict[str, DeviceClass] = field(default_factory=dict)
+    volumes: dict[str, Volume] = field(default_factory=dict)
+    storage_pools: dict[str, StoragePool] = field(default_factory=dict)
     namespaces: dict[str, Namespace] = field(default_factory=dict)
     disruption_budgets: dict[str, DisruptionBudget] = field(default_factory=dict)
 
@@ -84,6 +87,8 @@ class _Sync:
             Namespace: truth.namespaces,
             DeviceClass: truth.device_classes,
             Claim: truth.claims,
+            StoragePool: truth.storage_pools,
+            Volume: truth.volumes,
             DisruptionBudget: truth.disruption_budgets,
         }
         for kind, records in kinds.items():

@@ -15,6 +15,7 @@ from schedsvc.server.servicers.nodes import NodeServicer
 from schedsvc.server.servicers.paging import Pager
 from schedsvc.server.servicers.queues import QueueServicer
 from schedsvc.server.servicers.scheduler import SchedulerServicer
+from schedsvc.server.servicers.volumes import VolumeServicer
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ def build_servicers(engine: Engine, options: ServicerOptions) -> list[BaseServic
         SchedulerServicer(shared, Cycles(options.max_cycles, options.cycle_ttl_ms)),
         AllocationServicer(shared),
         ClaimServicer(shared),
+        VolumeServicer(shared),
         QueueServicer(shared),
         DisruptionServicer(shared),
         JobServicer(shared),

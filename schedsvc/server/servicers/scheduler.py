@@ -10,6 +10,7 @@ from schedsvc.codec.disruption import read_budget
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.tasks import read_terms, workload_name
+from schedsvc.codec.volumes import read_storage_pool, read_volume
 from schedsvc.core.facts.definitions import Definition
 from schedsvc.core.plan_applier import as_committed
 from schedsvc.core.schedule_planner import SchedulePlanner
@@ -211,6 +212,8 @@ async def _read_supposed(
         *await read_records(given.namespaces, "supposed.namespaces", read_namespace),
         *await read_records(given.device_classes, "supposed.device_classes", read_device_class),
         *await read_records(given.claims, "supposed.claims", read_claim),
+        *await read_records(given.storage_pools, "supposed.storage_pools", read_storage_pool),
+        *await read_records(given.volumes, "supposed.volumes", read_volume),
         *await read_records(given.disruption_budgets, "supposed.disruption_budgets", read_budget),
     ]
 

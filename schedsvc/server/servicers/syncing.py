@@ -10,6 +10,7 @@ from schedsvc.codec.disruption import read_budget
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.replies import serialized
 from schedsvc.codec.sync import write_sync_result
+from schedsvc.codec.volumes import read_storage_pool, read_volume
 from schedsvc.core.facts.sync import SyncResult, Truth, sync
 from schedsvc.core.write import check_caller
 from schedsvc.engine.pacing import drive
@@ -34,6 +35,8 @@ class _Gathered:
             "allocations": servicer.tasks.fact,
             "claims": read_claim,
             "device_classes": read_device_class,
+            "volumes": read_volume,
+            "storage_pools": read_storage_pool,
             "namespaces": read_namespace,
             "disruption_budgets": read_budget,
         }

@@ -1,0 +1,81 @@
+"""The limits on how many volumes of a driver a node can attach."""
+
+from collections.abc import Collection, Iterator, Set
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from schedsvc.model.allocation import Allocation, Presence
+from schedsvc.model.volume import Volume
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Mask, NodeTable, View
+
+Attachment: TypeAlias = tuple[str, str]
+
+_NO_LIMIT = 2**62
+_NONE: frozenset[Attachment] = frozenset()
+
+
+def volumes_of(cluster: Cluster, allocation: Allocation, driver: str) -> Iterator[Volume]:
+    for key in allocation.task.shape.volume_keys:
+        volume = cluster.volumes.get(key)
+        if volume is not None and volume.driver == driver:
+            yield volume
+
+
+class Slots(NamedTuple):
+    """One driver's slots on each node, as they are taken at one time."""
+
+    driver: str
+    when: Presence | None
+    """None means that none is taken."""
+
+    def limit(self, node: NodeState) -> int:
+        return dict(node.node.volume_limits).get(self.driver, _NO_LIMIT)
+
+    def taken(self, cluster: Cluster, node: NodeState) -> frozenset[Attachment]:
+        """Nothing is counted on a node that has no limit."""
+        if self.when is None or self.limit(node) == _NO_LIMIT:
+            return _NONE
+        return frozenset(
+            volume.attachment
+            for each in node.allocations.values()
+            if each.task.shape.volumes and each.presence & self.when
+            for volume in volumes_of(cluster, each, self.driver)
+        )
+
+    def shortage(
+        self, cluster: Cluster, node: NodeState, wanted: Set[Attachment]
+    ) -> tuple[int, int] | None:
+        """The slots needed and free, if there are too few. A volume that is attached needs none."""
+        taken = self.taken(cluster, node)
+        needed, free = len(wanted - taken), self.limit(node) - len(taken)
+        return (needed, free) if needed > max(free, 0) else None
+
+    def short_rows(self, table: NodeTable, wanted: Set[Attachment]) -> Mask:
+        """The rows on which `shortage` finds one."""
+        limits = table.column(("volume limit", self.driver), self.limit, static=True)
+        taken = table.view(("attached", self.driver, self.when), lambda: _Taken(self))
+        short: Mask = taken.values + len(wanted) > limits
+        for row in np.flatnonzero(short).tolist():
+            if not wanted.isdisjoint(taken.sets[row]):
+                needed = len(wanted - taken.sets[row])
+                short[row] = needed > max(limits[row] - taken.values[row], 0)
+        return short
+
+
+class _Taken(View):
+    """Each node's attachments in `sets`, and their number in `values`."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+
+    def build(self, table: NodeTable) -> None:
+        self.sets = [self._slots.taken(table.cluster, node) for node in table.states]
+        self.values = np.fromiter(map(len, self.sets), np.int64, len(self.sets))
+
+    def update(self, table: NodeTable, rows: Collection[int]) -> None:
+        for row in rows:
+            self.sets[row] = self._slots.taken(table.cluster, table.states[row])
+            self.values[row] = len(self.sets[row])
