@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from schedsvc_client import Client
 from schedsvc_kube import objects
 from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.file_storage import FileStorage, templated_volume
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Controller, Pod, PriorityClass, ResourceClaim
 from schedsvc_kube.objects.base import Metadata
@@ -25,19 +27,24 @@ _BUILT_IN_CLASSES = {
 class Admission:
     """Fills in priorities, runtime classes and limit ranges, and makes claims from templates."""
 
-    def __init__(self, manifests: Manifests) -> None:
+    def __init__(self, manifests: Manifests, client: Client | None = None) -> None:
+        """With a client, the manifests add to what its service has."""
         self._manifests = manifests
         self._classes = _BUILT_IN_CLASSES | manifests.of(PriorityClass)
         defaults = (each for each in self._classes.values() if each.global_default)
         self._default_class = min(defaults, key=lambda each: each.value, default=None)
         self.claims = dict(manifests.of(ResourceClaim))
-        self.around = Surroundings(self.claims, manifests.of(objects.PodGroup))
+        self.storage = FileStorage(manifests, client)
+        self.around = Surroundings(
+            self.claims, manifests.of(objects.PodGroup), self.storage.catalog
+        )
 
     def admit(self, pod: Pod) -> Pod:
         spec = self._with_priority(pod.spec)
         if not pod.admitted:
             spec = self._with_default_requests(spec, pod.metadata.namespace)
             spec = self._with_runtime(_with_default_tolerations(spec))
+        self.storage.admit(pod)
         made = tuple(self._make_claims(pod)) if not pod.finished else ()
         statuses = pod.status.resource_claim_statuses + made
         return replace(pod, spec=spec, status=replace(pod.status, resource_claim_statuses=statuses))
@@ -175,13 +182,12 @@ def _added_labels(controller: Controller) -> dict[str, str]:
 
 def _replica(controller: Controller, name: str) -> Pod:
     template = controller.spec.template
-    volumes = tuple(
-        {"name": claim.metadata.name, "persistentVolumeClaim": {}}
-        for claim in controller.spec.volume_claim_templates
-    )
+    volumes = {str(volume.get("name")): volume for volume in template.spec.volumes}
+    for claim in controller.spec.volume_claim_templates:
+        volumes[claim.metadata.name] = templated_volume(claim, name)
     labels = _added_labels(controller) | template.metadata.labels
     namespace = controller.metadata.namespace
     return Pod(
         replace(template.metadata, name=name, namespace=namespace, labels=labels),
-        replace(template.spec, volumes=template.spec.volumes + volumes),
+        replace(template.spec, volumes=tuple(volumes.values())),
     )

@@ -10,11 +10,15 @@ from schedsvc_kube.batches import batches
 from schedsvc_kube.candidates import Candidate, candidate, workloads
 from schedsvc_kube.loading import Inventory, send_all
 from schedsvc_kube.manifests import Manifests
+from schedsvc_kube.objects import storage
 
 _COUNTED_AS_GIVEN: tuple[type[objects.Object], ...] = (
     objects.Namespace,
     objects.DeviceClass,
     objects.ResourceSlice,
+    storage.PersistentVolume,
+    storage.PersistentVolumeClaim,
+    storage.CSIStorageCapacity,
     *remembered.KINDS,
 )
 
@@ -35,7 +39,7 @@ def apply(
     With `prune`, what the manager had and the files do not have is removed.
     """
     manifests = (Manifests() if prune else remembered.recall(client)).overlaid(given)
-    admission = Admission(manifests)
+    admission = Admission(manifests, None if prune else client)
     pods = list(pods_of(manifests, all_replicas=True))
     bound = [pod for pod in pods if pod.spec.node_name]
     unbound = [pod for pod in pods if not (pod.spec.node_name or pod.finished or pod.terminating)]

@@ -18,6 +18,7 @@ from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Object, Pod
 from schedsvc_kube.translate import dra, nodes, pods
 from schedsvc_kube.translate.amounts import PODS, whole_amount
+from schedsvc_kube.translate.storage import pools
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T", bound=Object)
@@ -84,6 +85,12 @@ class Inventory:
         self.claims = translated(
             manifests, filter(dra.is_known_to_service, admission.claims.values()), dra.claim
         )
+        self.volumes = [
+            Sourced(manifests.origin(item), volume) for item, volume in admission.storage.volumes()
+        ]
+        offers = list(admission.storage.pools())
+        self.pools = [Sourced(manifests.origin(item), pool) for item, pool in offers if pool]
+        self._spent_pools = [pools.name_of(item) for item, pool in offers if pool is None]
         self.namespaces = translated(
             manifests,
             manifests.of(objects.Namespace).values(),
@@ -102,6 +109,10 @@ class Inventory:
         send_all(self.nodes, client.register_nodes)
         self._reach_other_nodes(client)
         send_all(self.claims, client.put_claims)
+        for names in batches(self._spent_pools, len):
+            client.remove_storage_pools(names)
+        send_all(self.pools, client.put_storage_pools)
+        send_all(self.volumes, client.put_volumes)
         send_all(self.reports, lambda reports: self._send_reports(client, reports))
 
     def replace_all(self, client: Client) -> int:
@@ -112,11 +123,14 @@ class Inventory:
             claims=_messages(self.claims),
             device_classes=_messages(self.classes),
             namespaces=_messages(self.namespaces),
+            volumes=_messages(self.volumes),
+            storage_pools=_messages(self.pools),
         )
         return sum(len(difference.removed) for difference in reply.differences)
 
     def _node(self, given: objects.Node) -> Node:
         node = nodes.node(given, self._published.get(given.key, {}), self.notes)
+        node.volume_limits.update(self._admission.storage.catalog.volume_limits(given.key))
         if PODS not in node.resources:
             # Every real node has a count, so a sketch that leaves it out stands for the usual one.
             count = node.resources[PODS] = 0 if given.admitted else _unlisted_pod_count(given)

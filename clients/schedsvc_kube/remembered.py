@@ -14,6 +14,7 @@ from schedsvc_kube.batches import batches
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.loading import Sourced, translated
 from schedsvc_kube.manifests import Manifests
+from schedsvc_kube.objects import storage
 from schedsvc_kube.objects.base import Metadata
 
 KINDS: tuple[type[objects.Object], ...] = (
@@ -22,6 +23,9 @@ KINDS: tuple[type[objects.Object], ...] = (
     objects.ResourceClaimTemplate,
     objects.RuntimeClass,
     objects.LimitRange,
+    storage.StorageClass,
+    storage.CSIDriver,
+    storage.CSINode,
 )
 _BY_NAME = {kind.__name__: kind for kind in KINDS}
 _PREFIX = "kubernetes/"
@@ -38,6 +42,8 @@ def as_notes(manifests: Manifests) -> list[Sourced[Note]]:
 
 def _note(item: objects.Object) -> Note:
     metadata = Metadata(item.metadata.name, namespace=item.metadata.namespace)
+    if isinstance(item, storage.StorageClass) and item.is_default:
+        metadata.annotations = {storage.DEFAULT_CLASS: "true"}
     value = msgspec.json.encode(msgspec.structs.replace(item, metadata=metadata))
     return Note(name=f"{_PREFIX}{type(item).__name__}/{item.key}", value=value)
 

@@ -7,6 +7,7 @@ from schedsvc.v1.cluster_service_pb2 import Namespace
 from schedsvc.v1.device_pb2 import Claim, DeviceClass
 from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.scheduler_service_pb2 import Definitions
+from schedsvc.v1.volume_pb2 import StoragePool, Volume
 from schedsvc_client import Client, InvalidArgumentError
 from schedsvc_kube import remembered
 from schedsvc_kube.admission import Admission, pods_of
@@ -15,6 +16,7 @@ from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.loading import Inventory, Sourced, blame
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Pod, ResourceClaim
+from schedsvc_kube.objects.storage import PersistentVolumeClaim
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +26,16 @@ class Supposed:
     claims: dict[tuple[str, str], Sourced[Claim]] = dataclasses.field(default_factory=dict)
     device_classes: Sequence[Sourced[DeviceClass]] = ()
     namespaces: Sequence[Sourced[Namespace]] = ()
+    volumes: Sequence[Sourced[Volume]] = ()
+    storage_pools: Sequence[Sourced[StoragePool]] = ()
 
     def for_pods(self, candidates: Sequence[Candidate]) -> Definitions:
         return Definitions(
             claims=[claim for _, claim in self._claims_of(candidates)],
             device_classes=[each.message for each in self.device_classes],
             namespaces=[each.message for each in self.namespaces],
+            volumes=[each.message for each in self._volumes_of(candidates)],
+            storage_pools=[each.message for each in self.storage_pools],
         )
 
     def blame(self, error: InvalidArgumentError, candidates: Sequence[Candidate]) -> Exception:
@@ -38,7 +44,16 @@ class Supposed:
             return blame(error, self._claims_of(candidates))
         if error.field.startswith("supposed.device_classes"):
             return blame(error, self.device_classes)
+        if error.field.startswith("supposed.volumes"):
+            return blame(error, self._volumes_of(candidates))
+        if error.field.startswith("supposed.storage_pools"):
+            return blame(error, self.storage_pools)
         return blame(error, self.namespaces)
+
+    def _volumes_of(self, candidates: Sequence[Candidate]) -> list[Sourced[Volume]]:
+        specs = (each.task.spec for each in candidates)
+        mounted = {(spec.namespace, name) for spec in specs for name in spec.volumes}
+        return [e for e in self.volumes if (e.message.namespace, e.message.name) in mounted]
 
     def _claims_of(self, candidates: Sequence[Candidate]) -> list[Sourced[Claim]]:
         return [self.claims[key] for key in sorted(_claim_keys(candidates)) if key in self.claims]
@@ -64,6 +79,9 @@ def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replica
     for claim in dump.of(ResourceClaim).values():
         if claim.status.allocation:
             manifests.put(claim)
+    for volume_claim in dump.of(PersistentVolumeClaim).values():
+        if volume_claim.admitted:
+            manifests.put(volume_claim)
     admission = Admission(manifests)
     running = {
         pod.key: pod for pod in dump.of(Pod).values() if pod.spec.node_name and not pod.finished
@@ -91,7 +109,7 @@ def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replica
 def stage_live(client: Client, given: Manifests, *, all_replicas: bool) -> Stage:
     """Only reads from the service."""
     manifests = remembered.recall(client).overlaid(given)
-    admission = Admission(manifests)
+    admission = Admission(manifests, client)
     asked = _asked_about(given, all_replicas)
     nodes = {
         f"{namespace}/{each.task.name}": each.node
@@ -106,6 +124,8 @@ def stage_live(client: Client, given: Manifests, *, all_replicas: bool) -> Stage
         _claims_to_suppose(client, inventory, candidates),
         inventory.classes,
         [each for each in inventory.namespaces if known.get(each.message.name) != each.message],
+        volumes=inventory.volumes,
+        storage_pools=inventory.pools,
     )
     notes = given.notes + inventory.notes
     return Stage(client, candidates, already_bound, inventory.nodes, supposed, notes)

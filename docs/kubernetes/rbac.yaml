@@ -47,6 +47,13 @@ rules:
     # From Kubernetes 1.36, writing an allocation needs the second as well.
     resources: [resourceclaims/status, resourceclaims/binding]
     verbs: [patch]
+  # The patches reserve a volume for a claim, and select the node to provision for.
+  - apiGroups: [""]
+    resources: [persistentvolumes, persistentvolumeclaims]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses, csidrivers, csinodes, csistoragecapacities, volumeattachments]
+    verbs: [list, watch]
   # HAMi's node lock. Without HAMi, remove this rule.
   - apiGroups: [""]
     resources: [nodes]

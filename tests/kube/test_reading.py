@@ -185,7 +185,7 @@ def test_what_cannot_be_judged_is_named(read):
     volumes = [{"name": "data", "persistentVolumeClaim": {}}, {"name": "tmp", "emptyDir": {}}]
     (found,) = read(pod("a", volumes=volumes, gravity={}, runtimeClassName="kata"))
     assert found.unjudged[:2] == [
-        "volume data (persistentVolumeClaim)",
+        "volume data (no PersistentVolume or StorageClass was given)",
         "unknown field spec.gravity",
     ]
     assert found.unjudged[2].startswith("RuntimeClass kata")

@@ -8,7 +8,7 @@ made. Only then is anything freed.
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import structlog
 
@@ -19,6 +19,7 @@ from schedsvc_kube.bridge.claims import ClaimError, Claims
 from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.node_lock import NodeLocks
 from schedsvc_kube.bridge.reporter import Reporter, mark_unscheduled, now
+from schedsvc_kube.bridge.storage.binder import VolumeBinder, VolumeError
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.translate import gpu_nodes, gpu_pods
 
@@ -40,20 +41,28 @@ class Actions:
     def __init__(self, api: Api, cluster: Cluster, reporter: Reporter) -> None:
         self._api, self._cluster, self._reporter = api, cluster, reporter
         self._claims = Claims(api, cluster)
+        self._volumes = VolumeBinder(api, cluster)
         self._locks = NodeLocks(api, cluster)
 
     async def launch(
-        self, pod: Pod, node: str, grants: Sequence[DeviceGrant], wanted: Callable[[], bool]
+        self,
+        pod: Pod,
+        node: str,
+        grants: Sequence[DeviceGrant],
+        pools: Mapping[str, str],
+        wanted: Callable[[], bool],
     ) -> NotBound | None:
         """None means that the pod is bound, though perhaps by someone else."""
         shares = self._hami_grants(node, grants)
         try:
-            await self._claims.reserve(pod, node, grants)
-            locked = not shares or await self._locks.take(node, pod, wanted)
-        except (ApiError, ClaimError) as error:
+            # Volumes go first: they can take minutes, and the node's lock must not be held so long.
+            if ready := await self._volumes.bind(pod, node, pools, wanted):
+                await self._claims.reserve(pod, node, grants)
+                ready = not shares or await self._locks.take(node, pod, wanted)
+        except (ApiError, ClaimError, VolumeError) as error:
             outcome = await self._give_up(pod, NotBound(str(error)))
         else:
-            if locked and wanted():
+            if ready and wanted():
                 outcome = await self._bind(pod, node, shares)
             else:
                 outcome = await self._give_up(pod, NotBound("it was withdrawn", False))

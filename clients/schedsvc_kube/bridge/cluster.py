@@ -5,6 +5,7 @@ from typing import Any
 from schedsvc_kube import objects
 from schedsvc_kube.bridge.api import Api
 from schedsvc_kube.bridge.informer import Informer
+from schedsvc_kube.bridge.storage.informers import StorageInformers
 from schedsvc_kube.objects.resource import RESOURCE_VERSIONS
 from schedsvc_kube.translate.pods import Surroundings
 
@@ -35,6 +36,7 @@ class Cluster:
         self.claims = Informer(
             api, _resource_paths("resourceclaims"), objects.ResourceClaim, optional=True
         )
+        self.storage = StorageInformers(api)
         self.informers: tuple[Informer[Any], ...] = (
             self.nodes,
             self.pods,
@@ -43,5 +45,6 @@ class Cluster:
             self.classes,
             self.slices,
             self.claims,
+            *self.storage.all,
         )
-        self.around = Surroundings(self.claims.objects, self.groups.objects)
+        self.around = Surroundings(self.claims.objects, self.groups.objects, self.storage.catalog)

@@ -2,19 +2,18 @@
 
 import collections
 import re
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Generic
+from collections.abc import Callable
+from typing import Any
 
 import structlog
 from msgspec.structs import replace
 
 from schedsvc.v1 import cluster_service_pb2, device_pb2, node_pb2
-from schedsvc.v1.common_pb2 import NamespacedName
 from schedsvc_client import AsyncClient, SchedsvcError
-from schedsvc_kube.batches import batches
 from schedsvc_kube.bridge import metrics
 from schedsvc_kube.bridge.cluster import Cluster
-from schedsvc_kube.bridge.sending import M, Mend, Send, send_each
+from schedsvc_kube.bridge.feed import Feed, namespaced_name
+from schedsvc_kube.bridge.storage.feeds import StorageFeeds
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Node, Object, ResourceSlice
 from schedsvc_kube.translate import dra, nodes
@@ -27,63 +26,6 @@ class NodeReplacedError(Exception):
     """Its pods must be counted on the new node in the very commit that adds it: sync again."""
 
 
-class Feed(Generic[M]):
-    """One kind of record. `build` gives a key's message, or None if it should not exist."""
-
-    def __init__(
-        self,
-        build: Callable[[str], M | None],
-        put: Send[M],
-        remove: Callable[[list[str]], Awaitable[object]],
-        mend: Mend[M] | None = None,
-    ) -> None:
-        self.mend = mend
-        self.sent: dict[str, M] = {}
-        self.refused: dict[str, str] = {}
-        self._build, self._put, self._remove = build, put, remove
-        self._stale: set[str] = set()
-        self._forced: set[str] = set()
-
-    def touch(self, keys: Iterable[str], *, even_if_unchanged: bool = False) -> None:
-        (self._forced if even_if_unchanged else self._stale).update(keys)
-
-    def take_changes(self) -> tuple[dict[str, M], list[str]]:
-        """The records to put and the keys to remove, which count as sent from now on."""
-        changed, gone = {}, []
-        for key in sorted(self._stale | self._forced):
-            self.refused.pop(key, None)
-            try:
-                message = self._build(key)
-            except ManifestError as error:
-                self._note_refusal(key, str(error))
-                message = None
-            if message is None:
-                if self.sent.pop(key, None) is not None:
-                    gone.append(key)
-            elif key in self._forced or message != self.sent.get(key):
-                changed[key] = self.sent[key] = message
-        self._stale, self._forced = set(), set()
-        return changed, gone
-
-    def drop(self, refused: dict[str, str]) -> None:
-        for key, why in refused.items():
-            del self.sent[key]
-            self._note_refusal(key, why)
-
-    async def flush(self) -> None:
-        changed, gone = self.take_changes()
-        refused = await send_each(changed, self._put, self.mend)
-        self.drop(refused)
-        # An earlier version of what is refused would be a false one.
-        for keys in batches([*gone, *refused], len):
-            await self._remove(keys)
-
-    def _note_refusal(self, key: str, why: str) -> None:
-        self.refused[key] = why
-        metrics.LEFT_OUT.inc()
-        _log.error("an object is left out", name=key, error=why)
-
-
 class Inventory:
     """A feed for each kind of record. A fault in a node's devices costs only those devices."""
 
@@ -93,6 +35,7 @@ class Inventory:
         self.classes = Feed(self._class, client.put_device_classes, client.remove_device_classes)
         self.nodes = Feed(self._node, client.register_nodes, client.remove_nodes, _drop_devices)
         self.claims = Feed(self._claim, client.put_claims, self._remove_claims, _drop_selectors)
+        self._storage = StorageFeeds(cluster, client, self.nodes, wake)
         self._slices: dict[tuple[str, str], dict[str, ResourceSlice]] = {}
         self._node_pools: dict[str, set[tuple[str, str]]] = collections.defaultdict(set)
         self._lately_removed: collections.deque[str] = collections.deque(maxlen=1000)
@@ -109,6 +52,8 @@ class Inventory:
             "namespaces": self.namespaces,
             "device_classes": self.classes,
             "claims": self.claims,
+            "storage_pools": self._storage.pools,
+            "volumes": self._storage.volumes,
             "nodes": self.nodes,
         }
 
@@ -184,6 +129,7 @@ class Inventory:
         except ManifestError as error:
             notes.append(f"its GPUs are left out: {error}")
             node = nodes.node(_without_gpus(found), published, notes)
+        node.volume_limits.update(self._cluster.storage.catalog.volume_limits(name))
         if node != before:
             for note in dict.fromkeys(notes):
                 _log.warning(note, node=name)
@@ -193,11 +139,6 @@ class Inventory:
         """Their allocations ended with the old node, and may not have been reported again yet."""
         pods = self._cluster.pods.objects.values()
         return name in self._lately_removed and any(pod.spec.node_name == name for pod in pods)
-
-
-def namespaced_name(key: str) -> NamespacedName:
-    namespace, _, name = key.partition("/")
-    return NamespacedName(namespace=namespace, name=name)
 
 
 def _drop_devices(node: node_pb2.Node, error: SchedsvcError) -> bool:

@@ -6,7 +6,7 @@ from schedsvc.v1.allocation_pb2 import AllocationReport
 from schedsvc.v1.task_pb2 import Task, Terms
 from schedsvc_client import AsyncClient
 from schedsvc_kube.batches import batches
-from schedsvc_kube.bridge.inventory import namespaced_name
+from schedsvc_kube.bridge.feed import namespaced_name
 from schedsvc_kube.bridge.sending import send_each
 from schedsvc_kube.translate import pods
 

@@ -1,7 +1,7 @@
 """What the service holds under each pod's name, as far as the bridge has heard."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, AllocationState
 from schedsvc.v1.device_pb2 import DeviceGrant
@@ -19,6 +19,8 @@ class Placed:
     node: str
     state: AllocationState.ValueType
     devices: Sequence[DeviceGrant] = ()
+    pools: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Where each claim that was not bound is to get its volume, by the claim's name."""
     size: Size | None = None
     """What room was found for. A pod can be resized while it waits."""
     revision: int = 0
@@ -35,6 +37,7 @@ class Placed:
     def update(self, allocation: Allocation) -> None:
         self.node, self.state = allocation.node, allocation.state
         self.size = size_in(allocation.task.spec.resources)
+        self.pools = {binding.volume: binding.storage_pool for binding in allocation.volumes}
         self.revision = allocation.update_revision
         # Copies, since a part of a message keeps the whole message alive.
         self.devices = [DeviceGrant.FromString(g.SerializeToString()) for g in allocation.devices]

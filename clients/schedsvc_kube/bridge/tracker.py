@@ -28,13 +28,14 @@ from schedsvc_kube.batches import taking_turns
 from schedsvc_kube.bridge import facts, metrics
 from schedsvc_kube.bridge.actions import Actions, NotBound
 from schedsvc_kube.bridge.cluster import Cluster
-from schedsvc_kube.bridge.inventory import Feed
+from schedsvc_kube.bridge.feed import Feed
 from schedsvc_kube.bridge.outbox import Outbox, Receipt
 from schedsvc_kube.bridge.records import Entry, Placed, Queued
 from schedsvc_kube.bridge.reporter import Reporter
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Object, Pod
 from schedsvc_kube.translate import pods
+from schedsvc_kube.translate.storage import mounts
 
 _log = structlog.get_logger()
 
@@ -65,6 +66,7 @@ class Tracker:
         self._dependents: dict[str, set[str]] = {}
         cluster.pods.listeners.append(self._pod_changed)
         cluster.claims.listeners.append(functools.partial(self._object_changed, "claim/"))
+        cluster.storage.claims.listeners.append(functools.partial(self._object_changed, "volume/"))
         cluster.groups.listeners.append(functools.partial(self._object_changed, "podgroup/"))
 
     # What the service says.
@@ -163,7 +165,11 @@ class Tracker:
         if pod is None or not self._is_ours_to_place(pod):
             return []
         # A lone pod's workload is named "namespace/name", with one slash; these have two.
-        return [pods.workload_name(pod), *(f"claim/{key}" for key in pods.claim_keys(pod))]
+        return [
+            pods.workload_name(pod),
+            *(f"claim/{key}" for key in pods.claim_keys(pod)),
+            *(f"volume/{each.key}" for each in mounts.ephemeral_mounts(pod)),
+        ]
 
     def _object_changed(self, prefix: str, old: Object | None, new: Object | None) -> None:
         if changed := new or old:
@@ -275,7 +281,7 @@ class Tracker:
         self._reporter.no_longer_pending(pod.key)
         placed.described_by = entry.queued.pod if entry.queued else None
         if wanted() and not placed.doubtful and placed.size == facts.size(pod):
-            work = self._actions.launch(pod, placed.node, placed.devices, wanted)
+            work = self._actions.launch(pod, placed.node, placed.devices, placed.pools, wanted)
         else:
             work = self._actions.withdraw(pod, placed.node, placed.devices)
         self._start(pod.key, entry, self._finish_launch(entry, placed, work))

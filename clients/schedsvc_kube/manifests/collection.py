@@ -13,12 +13,13 @@ from schedsvc_kube import objects
 from schedsvc_kube.errors import ManifestError, shown, within
 from schedsvc_kube.manifests.conform import conform
 from schedsvc_kube.manifests.documents import MAX_DEPTH, read_documents
-from schedsvc_kube.objects import Object
+from schedsvc_kube.objects import Object, storage
 from schedsvc_kube.objects.older import V1BETA1, from_v1beta1
 from schedsvc_kube.objects.resource import RESOURCE_VERSIONS
 
 T = TypeVar("T", bound=Object)
 
+_STORAGE_VERSIONS = ("storage.k8s.io/v1",)
 _KINDS: dict[str, tuple[type[Object], tuple[str, ...]]] = {
     "Node": (objects.Node, ("v1",)),
     "Pod": (objects.Pod, ("v1",)),
@@ -31,6 +32,13 @@ _KINDS: dict[str, tuple[type[Object], tuple[str, ...]]] = {
     "ResourceSlice": (objects.ResourceSlice, RESOURCE_VERSIONS),
     "ResourceClaim": (objects.ResourceClaim, RESOURCE_VERSIONS),
     "ResourceClaimTemplate": (objects.ResourceClaimTemplate, RESOURCE_VERSIONS),
+    "PersistentVolume": (storage.PersistentVolume, ("v1",)),
+    "PersistentVolumeClaim": (storage.PersistentVolumeClaim, ("v1",)),
+    "StorageClass": (storage.StorageClass, _STORAGE_VERSIONS),
+    "CSIDriver": (storage.CSIDriver, _STORAGE_VERSIONS),
+    "CSINode": (storage.CSINode, _STORAGE_VERSIONS),
+    "CSIStorageCapacity": (storage.CSIStorageCapacity, _STORAGE_VERSIONS),
+    "VolumeAttachment": (storage.VolumeAttachment, _STORAGE_VERSIONS),
     "Deployment": (objects.Controller, ("apps/v1",)),
     "ReplicaSet": (objects.Controller, ("apps/v1",)),
     "StatefulSet": (objects.Controller, ("apps/v1",)),

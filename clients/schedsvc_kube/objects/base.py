@@ -20,6 +20,8 @@ class Part(msgspec.Struct, rename="camel", gc=False):
 class Owner(Part):
     irrelevant = None
     kind: str = ""
+    uid: str = ""
+    controller: bool = False
 
 
 class Metadata(Part):

@@ -4,6 +4,7 @@ from msgspec import field
 
 from schedsvc_kube.objects.base import Int32, Metadata, Object, Part
 from schedsvc_kube.objects.pod import PodSpec, Toleration
+from schedsvc_kube.objects.storage import PersistentVolumeClaim
 
 
 class Taint(Part):
@@ -110,7 +111,7 @@ class ControllerSpec(Part):
     parallelism: Int32 = 1
     completions: Int32 | None = None
     template: PodTemplate = field(default_factory=PodTemplate)
-    volume_claim_templates: tuple[Object, ...] = ()
+    volume_claim_templates: tuple[PersistentVolumeClaim, ...] = ()
 
 
 class Controller(Object):

@@ -142,18 +142,18 @@ def _add_node_affinity(spec: TaskSpec, affinity: parts.NodeAffinity) -> None:
     if affinity.required is not None:
         terms = affinity.required.node_selector_terms or (NodeSelectorTerm(),)
         spec.node_affinity.extend(
-            _node_term(term, f"{path}.{parts.REQUIRED}.nodeSelectorTerms[{index}]")
+            node_term(term, f"{path}.{parts.REQUIRED}.nodeSelectorTerms[{index}]")
             for index, term in enumerate(terms)
         )
     for index, wish in enumerate(affinity.preferred):
         place = f"{path}.{parts.PREFERRED}[{index}]"
         spec.preferred_node_affinity.add(
             weight=_weight(wish.weight, place),
-            term=_node_term(wish.preference, f"{place}.preference"),
+            term=node_term(wish.preference, f"{place}.preference"),
         )
 
 
-def _node_term(term: NodeSelectorTerm, path: str) -> NodeTerm:
+def node_term(term: NodeSelectorTerm, path: str) -> NodeTerm:
     """An empty result matches no node."""
     operators = _LABEL_OPERATORS | _COMPARISONS
     labels = [
@@ -199,7 +199,7 @@ def _requirement(
     return Requirement(key=expression.key, operator=operator, values=expression.values)
 
 
-def _selector(given: LabelSelector | None, path: str) -> Selector | None:
+def label_selector(given: LabelSelector | None, path: str) -> Selector | None:
     if given is None:
         return None
     requirements = (
@@ -226,14 +226,14 @@ def _merge_label_keys(
 
 
 def _pod_term(term: parts.PodTerm, pod: Pod, path: str) -> AffinityTerm:
-    selector = _selector(term.label_selector, f"{path}.labelSelector")
+    selector = label_selector(term.label_selector, f"{path}.labelSelector")
     _merge_label_keys(selector, term.match_label_keys, "In", pod)
     _merge_label_keys(selector, term.mismatch_label_keys, "NotIn", pod)
     return AffinityTerm(
         topology_key=_topology_key(term.topology_key, path),
         selector=selector,
         namespaces=term.namespaces,
-        namespace_selector=_selector(term.namespace_selector, f"{path}.namespaceSelector"),
+        namespace_selector=label_selector(term.namespace_selector, f"{path}.namespaceSelector"),
     )
 
 
@@ -246,7 +246,7 @@ def _topology_key(key: str, path: str) -> str:
 def _spread(given: parts.Spread, pod: Pod, path: str) -> SpreadConstraint:
     if given.max_skew < 1 or given.min_domains < 0:
         raise ManifestError(f"{path}: maxSkew and minDomains must be at least 1")
-    selector = _selector(given.label_selector, f"{path}.labelSelector")
+    selector = label_selector(given.label_selector, f"{path}.labelSelector")
     _merge_label_keys(selector, given.match_label_keys, "In", pod)
     modes = {"DoNotSchedule": False, "ScheduleAnyway": True}
     honor_affinity = one_of(_HONORED, given.node_affinity_policy, f"{path}.nodeAffinityPolicy")

@@ -11,27 +11,13 @@ from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Pod, PodGroup, ResourceClaim
 from schedsvc_kube.translate import constraints, dra, gpu_pods
 from schedsvc_kube.translate.amounts import pod_resources
+from schedsvc_kube.translate.storage import mounts
+from schedsvc_kube.translate.storage.catalog import Catalog
 
 GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
 QUEUE_LABEL = "schedsvc.io/queue"
 PREEMPTIBLE_LABEL = "schedsvc.io/preemptible"
 SYSTEM_PRIORITY = 2_000_000_000
-
-# Volumes that tie a pod to a zone, to a node's attachment limit or to other users of the disk.
-_BINDING_VOLUMES = frozenset(
-    {
-        "persistentVolumeClaim",
-        "ephemeral",
-        "awsElasticBlockStore",
-        "azureDisk",
-        "cinder",
-        "gcePersistentDisk",
-        "iscsi",
-        "portworxVolume",
-        "rbd",
-        "vsphereVolume",
-    }
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +26,7 @@ class Surroundings:
 
     claims: Mapping[str, ResourceClaim]
     groups: Mapping[str, PodGroup]
+    storage: Catalog
 
 
 def claim_names(pod: Pod) -> list[str]:
@@ -117,9 +104,7 @@ def running_event(pod: Pod) -> AllocationReport.Event.ValueType:
 
 def unjudged(pod: Pod, around: Surroundings) -> Iterator[str]:
     """The constraints that `task` leaves out."""
-    for volume in pod.spec.volumes:
-        for source in sorted(_BINDING_VOLUMES.intersection(volume)):
-            yield f"volume {volume.get('name')} ({source})"
+    yield from mounts.unjudged(pod, around.storage)
     for key in claim_keys(pod):
         if claim := around.claims.get(key):
             yield from (f"claim {key} ({feature})" for feature in dra.unjudged_features(claim))
@@ -140,7 +125,7 @@ def claim_obstacle(pod: Pod, around: Surroundings) -> str:
         claim = around.claims.get(key)
         if claim and claim.metadata.deletion_timestamp:
             return f"claim {key} is being deleted"
-    return ""
+    return mounts.obstacle(pod, around.storage)
 
 
 def admission_obstacle(pod: Pod, around: Surroundings) -> str:
@@ -170,6 +155,7 @@ def _footprint(pod: Pod, around: Surroundings) -> TaskSpec:
         claim = around.claims.get(f"{pod.metadata.namespace}/{name}")
         if claim is None or dra.is_known_to_service(claim):
             spec.claims.append(name)
+    mounts.add_volumes(spec, pod, around.storage)
     gpu_pods.add_gpu_requests(spec, pod)
     constraints.add_neighbour_constraints(spec, pod)
     return spec

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import re
 import time
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def collection_of(item):
     kind, version = item["kind"], item["apiVersion"]
     namespace = item["metadata"].get("namespace", "default" * (kind in _NAMESPACED))
     scope = f"/namespaces/{namespace}" if namespace else ""
-    plural = kind.lower() + ("es" if kind.endswith("s") else "s")
+    plural = re.sub("y$", "ie", re.sub("s$", "se", kind.lower())) + "s"
     return f"/{'api' if version == 'v1' else 'apis'}/{version}{scope}/{plural}"
 
 
@@ -97,6 +98,10 @@ class Cluster:
                 item["spec"].setdefault("schedulerName", "schedsvc")
             self._collections.add(collection_of(item))
             self.api.call("POST", f"{collection_of(item)}?fieldValidation=Strict", item)
+
+    def clears(self, path):
+        """Names a collection that controllers fill, so that `clear` empties it too."""
+        self._collections.add(path)
 
     def clear(self):
         """Removes what the test made, and what controllers made of that. Owners go first."""

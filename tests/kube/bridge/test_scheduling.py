@@ -56,7 +56,7 @@ def test_gates_unjudged_constraints_and_queues(cluster, bridge, client):
         pod("plain"),
     )
     with bridge():
-        cluster.await_reason("stateful", "cannot judge volume data (persistentVolumeClaim)")
+        cluster.await_reason("stateful", "volume default/data was not found")
         cluster.await_reason("queued", "research")
         cluster.await_node("plain")
         assert list(cluster.bound()) == ["plain"]
