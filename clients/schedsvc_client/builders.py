@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, Assignment, Placement
 from schedsvc.v1.device_pb2 import Device, DeviceGrant, DeviceList, DeviceRequest, DeviceShare
 from schedsvc.v1.disruption_pb2 import DisruptionBudget
 from schedsvc.v1.job_pb2 import JOB_TYPE_BATCH, JOB_TYPE_SERVICE, Job, JobGroup
 from schedsvc.v1.node_pb2 import Node
-from schedsvc.v1.queue_pb2 import Queue
+from schedsvc.v1.queue_pb2 import Queue, QueueOrder
 from schedsvc.v1.scheduler_service_pb2 import Group, Operation, Stop
 from schedsvc.v1.task_pb2 import Subgroup, SucceededTask, Task, TaskSpec, Terms, Topology, Workload
 from schedsvc_client.calls import many
@@ -130,6 +130,7 @@ def queue(
     limit: Mapping[str, Quantity] | None = None,
     user_limit: Mapping[str, Quantity] | None = None,
     drivers: Iterable[str] = (GPU,),
+    order: Literal["arrival", "shortest"] | None = None,
     **fields: Any,
 ) -> Queue:
     """A queue. Amounts are quantities. A key that names one of `drivers` counts devices:
@@ -149,6 +150,7 @@ def queue(
         quota=amounts(quota),
         limit=amounts(limit),
         user_limit=amounts(user_limit),
+        order=QueueOrder.Value(f"QUEUE_ORDER_{(order or 'unspecified').upper()}"),
         **fields,
     )
 

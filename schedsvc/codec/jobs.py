@@ -79,7 +79,8 @@ def _read_group(message: pb.JobGroup, shape: Shape, batch: bool) -> GroupSpec:
         if getattr(terms, field) is not None:
             raise InvalidArgumentError(f"terms.{field}", "must be absent: replicas are not a gang")
     if terms.requeue:
-        raise InvalidArgumentError("terms.requeue", "must be absent: a job replaces its replicas")
+        field = "requeue" if terms.resume_cost_ms is None else "resume_cost_ms"
+        raise InvalidArgumentError(f"terms.{field}", "must be absent: a job replaces its replicas")
     update = fields.inside("update", _read_update, message.update)
     if batch and update != UpdatePolicy():
         raise InvalidArgumentError("update", "is for services: a batch job has no rollouts")

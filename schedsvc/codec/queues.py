@@ -12,8 +12,9 @@ from schedsvc.codec.replies import bytes_in_list
 from schedsvc.codec.tasks import terms_bytes, write_plan
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
+from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Plan
-from schedsvc.model.workload import Queue, Workload
+from schedsvc.model.workload import Order, Queue, Workload
 from schedsvc.placement.quota import shown_use
 from schedsvc.placement.supply import device_supply
 from schedsvc.planning.shares import Account
@@ -29,6 +30,7 @@ _BYTES_BESIDE_PENDING_TASKS = 2**16
 
 def read_queue(message: pb.Queue) -> Queue:
     weight = message.weight if message.HasField("weight") else 1
+    order = fields.member(Order, message.order or Order.ARRIVAL, "order")
     return Queue(
         fields.optional_name(fields.name(message.name, "name"), "name"),
         fields.optional_name(message.parent, "parent"),
@@ -41,7 +43,17 @@ def read_queue(message: pb.Queue) -> Queue:
         message.max_priority if message.HasField("max_priority") else None,
         fields.amounts(message.user_limit, "user_limit", limits.MAX_QUEUE_AMOUNT),
         message.skip_user_turns,
+        order,
+        _read_suspend_after(message, order),
     )
+
+
+def _read_suspend_after(message: pb.Queue, order: Order) -> int | None:
+    if not message.HasField("suspend_after_ms"):
+        return None
+    if order is not Order.SHORTEST:
+        raise InvalidArgumentError("suspend_after_ms", "needs the order QUEUE_ORDER_SHORTEST")
+    return fields.duration(message.suspend_after_ms, "suspend_after_ms", 1000)
 
 
 def write_queue(out: pb.Queue, queue: Queue) -> None:
@@ -54,6 +66,10 @@ def write_queue(out: pb.Queue, queue: Queue) -> None:
         out.max_priority = queue.max_priority
     out.user_limit.update(queue.user_limit)
     out.skip_user_turns = queue.skip_user_turns
+    if queue.order is Order.SHORTEST:
+        out.order = pb.QUEUE_ORDER_SHORTEST
+    if queue.suspend_after_ms is not None:
+        out.suspend_after_ms = queue.suspend_after_ms
 
 
 def write_queue_status(out: pb.QueueStatus, account: Account, cluster: Cluster) -> None:

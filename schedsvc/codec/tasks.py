@@ -206,7 +206,10 @@ def _parse_terms(data: bytes) -> Terms:
         gang_grace_ms=fields.duration(message.gang_grace_ms, "gang_grace_ms", 0)
         if has("gang_grace_ms")
         else None,
-        requeue=message.requeue,
+        requeue=message.requeue or has("resume_cost_ms"),
+        resume_cost_ms=fields.duration(message.resume_cost_ms, "resume_cost_ms", 0)
+        if has("resume_cost_ms")
+        else None,
     )
     return fields.or_default(terms, DEFAULT_TERMS)
 
@@ -227,6 +230,7 @@ def terms_bytes(terms: Terms) -> bytes:
         exit_deadline_ms=terms.exit_deadline_ms,
         gang_grace_ms=terms.gang_grace_ms,
         requeue=terms.requeue,
+        resume_cost_ms=terms.resume_cost_ms,
     ).SerializeToString()
 
 

@@ -89,6 +89,10 @@ class Allocation(Record, frozen=True):
     """It is STOPPING and past its exit deadline, so no plan counts on its room."""
     volumes: tuple[VolumeBinding, ...] = ()
     """For those of its volumes that had a request when it was placed."""
+    expected_ms: int | None = None
+    """How long it was expected to stay when it was placed. See `placement.runtimes`."""
+    served_ms: int = 0
+    """How long the task had run before it resumed here."""
 
     @property
     def key(self) -> str:

@@ -180,6 +180,8 @@ class Terms(Value, frozen=True):
     """How long it may stay under its minimum. None: the server's setting, if enqueued."""
     requeue: bool = False
     """An enqueued task that is evicted waits again."""
+    resume_cost_ms: int | None = None
+    """If set, a requeued task takes so long to resume, and carries on where it was stopped."""
 
 
 DEFAULT_TERMS = Terms()

@@ -1,5 +1,7 @@
 """Workloads, the queues that they wait in, and the nodes held for them."""
 
+import enum
+
 from schedsvc.model.base import DEFAULT, Amounts, Record, Value
 from schedsvc.model.gang import Subgroups, SucceededTask, Topology
 from schedsvc.model.rejection import Rejection, Summary
@@ -60,7 +62,9 @@ class PendingTask(Record, frozen=True):
     declined_on: tuple[str, ...] = ()
     """The nodes on which its latest placements were declined, oldest first."""
     queue: str = DEFAULT
-    """Its workload's."""
+    """That of its workload."""
+    served_ms: int = 0
+    """How long it has run, if it was evicted and can resume."""
 
     @property
     def key(self) -> str:
@@ -70,6 +74,13 @@ class PendingTask(Record, frozen=True):
     def key_of(task: Task) -> str:
         """A canary may wait beside the regular task whose name it borrows."""
         return task.key + CANARY_SUFFIX if task.canary else task.key
+
+
+class Order(enum.IntEnum):
+    """How a queue orders its work of one priority."""
+
+    ARRIVAL = 1
+    SHORTEST = 2
 
 
 class Queue(Record, frozen=True):
@@ -87,6 +98,9 @@ class Queue(Record, frozen=True):
     user_limit: Amounts = ()
     """What each user may have in it and the queues below it."""
     skip_user_turns: bool = False
+    order: Order = Order.ARRIVAL
+    suspend_after_ms: int | None = None
+    """The least that resumable work runs between suspensions. None means no suspensions."""
 
     @property
     def key(self) -> str:

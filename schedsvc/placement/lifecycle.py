@@ -30,6 +30,7 @@ from typing import Any, NamedTuple
 from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.task import Task
 from schedsvc.model.workload import PendingTask
+from schedsvc.placement.runtimes import served_ms
 from schedsvc.state.draft import Draft
 
 
@@ -190,4 +191,7 @@ def wait_again(draft: Draft, allocation: Allocation, declined: bool = False) -> 
         backoff_ms = min(FIRST_BACKOFF_MS << len(declined_on), MAX_BACKOFF_MS)
         declined_on = (*declined_on, allocation.node)[-_MAX_DECLINES_REMEMBERED:]
         not_before_ms = draft.now_ms + backoff_ms
-    draft.put(PendingTask(task, workload.name, not_before_ms, declined_on, workload.terms.queue))
+    resumes = allocation.evicted and allocation.terms.resume_cost_ms is not None
+    served = served_ms(allocation, draft.now_ms) if resumes else allocation.served_ms
+    queue = workload.terms.queue
+    draft.put(PendingTask(task, workload.name, not_before_ms, declined_on, queue, served))

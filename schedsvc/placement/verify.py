@@ -17,6 +17,7 @@ from schedsvc.placement.gang_domains import domain_checks
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import bounds_of, first_passed, missing_queue, quota_charge
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.runtimes import expected_stay_ms
 from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.placement.volumes import bind_volumes
 from schedsvc.state.cluster import Cluster
@@ -58,6 +59,7 @@ def place(
     if isinstance(grants, Rejection):
         return grants
     pending = lifecycle.take_pending(draft, task, manager) if cluster.pending else None
+    served_ms = pending.served_ms if pending else 0
     if task.shape.claims:
         _allocate_claims(draft, task.shape, assignment.node, grants)
     return draft.put(
@@ -77,6 +79,8 @@ def place(
             volumes=bind_volumes(cluster, task.shape, assignment.node)
             if task.shape.volumes
             else (),
+            expected_ms=expected_stay_ms(cluster, task, terms, served_ms),
+            served_ms=served_ms,
             revision=cluster.revision,
         )
     )

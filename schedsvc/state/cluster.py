@@ -19,6 +19,7 @@ from schedsvc.model.job import Exit, Job, JobVersion, Progress
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.nomination import Age, Nomination, Obstacle
 from schedsvc.model.note import Note
+from schedsvc.model.runtimes import RunHistory
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
@@ -61,6 +62,7 @@ class Cluster(msgspec.Struct, eq=False):
     scheduled_gangs: "Map[str, ScheduledGang]" = EMPTY
     succeeded: "Map[str, SucceededTask]" = EMPTY
     holds: "Map[str, Hold]" = EMPTY
+    run_histories: "Map[str, RunHistory]" = EMPTY
     jobs: "Map[str, Job]" = EMPTY
     job_versions: "Map[str, JobVersion]" = EMPTY
     progress: "Map[str, Progress]" = EMPTY
@@ -226,6 +228,7 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Cluster, Any, Any], None] | Non
     ScheduledGang: ("scheduled_gangs", None),
     SucceededTask: ("succeeded", derive.from_success),
     Hold: ("holds", derive.from_hold),
+    RunHistory: ("run_histories", None),
     Job: ("jobs", None),
     JobVersion: ("job_versions", None),
     Progress: ("progress", None),

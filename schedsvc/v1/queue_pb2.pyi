@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from schedsvc.v1 import common_pb2 as _common_pb2
 from schedsvc.v1 import task_pb2 as _task_pb2
 import builtins as _builtins
@@ -19,6 +20,30 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _QueueOrder:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _QueueOrderEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_QueueOrder.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    QUEUE_ORDER_UNSPECIFIED: _QueueOrder.ValueType  # 0
+    """As QUEUE_ORDER_ARRIVAL."""
+    QUEUE_ORDER_ARRIVAL: _QueueOrder.ValueType  # 1
+    """The oldest first."""
+    QUEUE_ORDER_SHORTEST: _QueueOrder.ValueType  # 2
+    """The shortest expected runtime first. Waiting makes up for length, so nothing starves."""
+
+class QueueOrder(_QueueOrder, metaclass=_QueueOrderEnumTypeWrapper):
+    """How a queue orders its work of one priority."""
+
+QUEUE_ORDER_UNSPECIFIED: QueueOrder.ValueType  # 0
+"""As QUEUE_ORDER_ARRIVAL."""
+QUEUE_ORDER_ARRIVAL: QueueOrder.ValueType  # 1
+"""The oldest first."""
+QUEUE_ORDER_SHORTEST: QueueOrder.ValueType  # 2
+"""The shortest expected runtime first. Waiting makes up for length, so nothing starves."""
+Global___QueueOrder: _TypeAlias = QueueOrder  # noqa: Y015
 
 @_typing.final
 class Queue(_message.Message):
@@ -100,6 +125,8 @@ class Queue(_message.Message):
     MAX_PRIORITY_FIELD_NUMBER: _builtins.int
     USER_LIMIT_FIELD_NUMBER: _builtins.int
     SKIP_USER_TURNS_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
+    SUSPEND_AFTER_MS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the service."""
     parent: _builtins.str
@@ -121,6 +148,13 @@ class Queue(_message.Message):
     skip_user_turns: _builtins.bool
     """Its work of one priority goes in the queue's order, whoever's it is. Otherwise its users take
     turns, and the one who has least goes first.
+    """
+    order: Global___QueueOrder.ValueType
+    """The order in which its own work of one priority is served."""
+    suspend_after_ms: _builtins.int
+    """With QUEUE_ORDER_SHORTEST: its work that has `Terms.resume_cost_ms` may be suspended for much
+    shorter work of the same priority, once it has run this long since it last started. Absent
+    means that nothing is suspended.
     """
     @_builtins.property
     def quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -148,17 +182,23 @@ class Queue(_message.Message):
         max_priority: _builtins.int | None = ...,
         user_limit: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         skip_user_turns: _builtins.bool = ...,
+        order: Global___QueueOrder.ValueType = ...,
+        suspend_after_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_weight", b"_weight", "max_priority", b"max_priority", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_suspend_after_ms", b"_suspend_after_ms", "_weight", b"_weight", "max_priority", b"max_priority", "suspend_after_ms", b"suspend_after_ms", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_weight", b"_weight", "limit", b"limit", "max_priority", b"max_priority", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "parent", b"parent", "priority", b"priority", "quota", b"quota", "skip_user_turns", b"skip_user_turns", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_suspend_after_ms", b"_suspend_after_ms", "_weight", b"_weight", "limit", b"limit", "max_priority", b"max_priority", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "order", b"order", "parent", b"parent", "priority", b"priority", "quota", b"quota", "skip_user_turns", b"skip_user_turns", "suspend_after_ms", b"suspend_after_ms", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
     _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015
+    _WhichOneofReturnType__suspend_after_ms: _TypeAlias = _typing.Literal["suspend_after_ms"]  # noqa: Y015
+    _WhichOneofArgType__suspend_after_ms: _TypeAlias = _typing.Literal["_suspend_after_ms", b"_suspend_after_ms"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_priority) -> _WhichOneofReturnType__max_priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__suspend_after_ms) -> _WhichOneofReturnType__suspend_after_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
@@ -356,7 +396,7 @@ class WorkloadStatus(_message.Message):
 
     @_builtins.property
     def held_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Nodes that are kept for it as they empty. Not set in watch events."""
+        """Nodes on which room is kept for it as it comes free. Not set in watch events."""
 
     @_builtins.property
     def subgroups(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.Subgroup]:

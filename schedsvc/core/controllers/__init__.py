@@ -11,6 +11,7 @@ from schedsvc.core.controllers.relocations import Relocations
 from schedsvc.core.controllers.replacements import ReplacementSearches
 from schedsvc.core.controllers.reservations import Nominations, Reservations
 from schedsvc.core.controllers.retention import Retention
+from schedsvc.core.controllers.run_histories import RunHistories
 from schedsvc.core.facts.inferred_devices import Guesses
 from schedsvc.core.options import EngineOptions
 from schedsvc.placement.rules import Rules
@@ -30,6 +31,7 @@ def standard_controllers(rules: Rules, options: EngineOptions) -> list[Controlle
         PendingQueue(rules, options),
         Gangs(options),
         Overdue(),
+        RunHistories(),
         Heartbeats(),
         Retention(options),
     ]

@@ -1,0 +1,196 @@
+"""When each node will have how much room, if work ends when it is expected to.
+
+Room is counted by resource name, and by driver in thousandths of a device. A device counts as
+taken for as long as anything uses it. Stopping work counts as gone, and waiting work as there.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from immutables import Map
+
+from schedsvc.model.allocation import Allocation, Presence
+from schedsvc.model.device import WHOLE, DeviceKey
+from schedsvc.model.quota_key import amount_of, device_amounts
+from schedsvc.model.runtimes import NEVER_MS
+from schedsvc.model.workload import Queue
+from schedsvc.placement.quota import Bound, BoundKind
+from schedsvc.placement.runtimes import end_of
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Ints
+
+_AT_ONCE = (0, NEVER_MS)
+"""As `end_of` would give it."""
+_MOST = 2**61
+
+
+class Openings(NamedTuple):
+    """From each time on, a node can take so many more tasks. They are in order of time."""
+
+    times: Ints
+    rows: Ints
+    counts: Ints
+
+
+class Timeline:
+    """The room of some nodes from now on. It is a copy: later changes do not show in it.
+
+    Matrices have a line for each of `rows`, and a column for each of `names`.
+    """
+
+    def __init__(self, cluster: Cluster, now_ms: int, names: Sequence[str], rows: Ints) -> None:
+        """`rows` are the table's. There must be at least one."""
+        self.names, self.rows = tuple(names), rows
+        chunks = _packed(cluster, ("room", self.names), partial(_releases, self.names))[rows]
+        times, amounts = _unpacked(chunks, len(names), now_ms)
+        # A node's entries lie together: first what is free now, then what each exit will free.
+        counts = np.fromiter(map(len, chunks), np.int64, len(rows)) // (8 * (2 + len(names)))
+        self._firsts = counts.cumsum() - counts
+        self._owners = np.arange(len(rows)).repeat(counts)
+        order = np.lexsort((times, self._owners))
+        totals = amounts[order].cumsum(axis=0)
+        before = totals[self._firsts] - amounts[self._firsts]
+        self._times: Ints = times[order]
+        self._room: Ints = totals - before[self._owners]
+
+    def room_at(self, time_ms: int) -> Ints:
+        """What each node will have free at a time that is not in the past."""
+        past = np.add.reduceat(self._times <= time_ms, self._firsts)
+        room: Ints = self._room[self._firsts + past - 1]
+        return room
+
+    def ready_ms(self, needs: Ints) -> Ints:
+        """When each node will have its line of `needs` free, or `NEVER_MS`."""
+        own = needs[self._owners]
+        enough = ((self._room >= own) | (own == 0)).all(axis=1)
+        return np.minimum.reduceat(np.where(enough, self._times, NEVER_MS), self._firsts)
+
+    def openings(self, need: Ints, most: Ints) -> Openings:
+        """For tasks that each need so much of every name, with at most `most` on each node."""
+        slots = np.minimum(slots_in(self._room, need), most[self._owners])
+        gained = slots.copy()
+        gained[1:] -= slots[:-1]
+        gained[self._firsts] = slots[self._firsts]
+        found = gained.nonzero()[0]
+        found = found[self._times[found].argsort(kind="stable")]
+        return Openings(self._times[found], self.rows[self._owners[found]], gained[found])
+
+
+def slots_in(room: Ints, need: Ints) -> Ints:
+    """How many tasks fit in each line of a matrix."""
+    slots: Ints = np.maximum((room // need).min(axis=1, initial=_MOST), 0)
+    return slots
+
+
+def room_on(node: NodeState, names: tuple[str, ...], now_ms: int, time_ms: int) -> list[int]:
+    """One node's line of `Timeline.room_at`."""
+    entries = _releases(names, node)
+    past = [each[2:] for each in entries if max(each[0], 2 * now_ms - each[1]) <= time_ms]
+    return [sum(column) for column in zip(*past, strict=True)]
+
+
+def staying(node: NodeState) -> Iterator[Allocation]:
+    """The work that takes up a node's room later."""
+    return (each for each in node.allocations.values() if each.presence & Presence.LATER)
+
+
+def _releases(names: tuple[str, ...], node: NodeState) -> list[tuple[int, ...]]:
+    """What is free now, then what each allocation will free, each after its `end_of`."""
+    load = node.later
+    devices = _working_devices(node, names)
+    idle = Counter(key[0] for key in devices - load.devices.keys())
+    free = (node.capacity.get(n, 0) - load.resources.get(n, 0) + WHOLE * idle[n] for n in names)
+    entries = [(*_AT_ONCE, *(max(amount, -_MOST) for amount in free))]
+    ends = sorted([(end_of(each), each.id, each) for each in staying(node)], reverse=True)
+    for end, _, allocation in ends:  # The last to leave a shared device frees it.
+        freed = dict(allocation.task.shape.resources)
+        for grant in allocation.devices:
+            if grant.key in devices:
+                devices.remove(grant.key)
+                freed[grant.driver] = freed.get(grant.driver, 0) + WHOLE
+        if end[0] != NEVER_MS:
+            entries.append((*end, *[freed.get(name, 0) for name in names]))
+    return entries
+
+
+def _working_devices(node: NodeState, drivers: tuple[str, ...]) -> set[DeviceKey]:
+    return {
+        (each.driver, device.id)
+        for each in node.node.device_lists
+        if each.driver in drivers
+        for device in each.devices
+        if not device.unhealthy
+    }
+
+
+class BoundTimeline:
+    """How much will be left under one of a queue's bounds, from now on."""
+
+    def __init__(self, cluster: Cluster, now_ms: int, bound: Bound) -> None:
+        queues = _queues_under(cluster.queues, bound.queue)
+        counted = (queues, bound.user, bound.kind is BoundKind.QUOTA, bound.key)
+        chunks = _packed(cluster, ("charges", counted), partial(_charges, *counted))
+        self._times, amounts = _unpacked(chunks, 1, now_ms)
+        self._amounts, self._left, self._now_ms = amounts[:, 0], bound.left, now_ms
+
+    def left_at(self, time_ms: int) -> int:
+        freed: list[int] = self._amounts[self._times <= time_ms].tolist()
+        return self._left + sum(freed)
+
+    def ready_ms(self, needed: int) -> int:
+        """When so much will be left, or `NEVER_MS`."""
+        if needed <= self._left:
+            return self._now_ms
+        order = self._times.argsort()
+        enough = self._amounts[order].cumsum(dtype=np.float64) >= needed - self._left
+        return int(self._times[order[enough.argmax()]]) if enough.any() else NEVER_MS
+
+
+@lru_cache(maxsize=64)
+def _queues_under(queues: "Map[str, Queue]", top: str) -> frozenset[str]:
+    found = {top}
+    while more := {name for name, each in queues.items() if each.parent in found} - found:
+        found |= more
+    return frozenset(found)
+
+
+def _charges(
+    queues: frozenset[str], user: str, pinned_only: bool, key: str, node: NodeState
+) -> list[tuple[int, ...]]:
+    entries: list[tuple[int, ...]] = []
+    for each in staying(node):
+        terms, end = each.terms, end_of(each)
+        counts = terms.queue in queues and user in ("", terms.user)
+        if counts and terms.non_preemptible >= pinned_only and end[0] != NEVER_MS:
+            charge = _summed((*each.task.shape.resources, *device_amounts(each.devices)))
+            entries.append((*end, amount_of(key, charge)))
+    return sorted(entries)
+
+
+def _summed(amounts: Iterable[tuple[str, int]]) -> Mapping[str, int]:
+    total: Counter[str] = Counter()
+    for name, amount in amounts:
+        total[name] += amount
+    return total
+
+
+def _packed(
+    cluster: Cluster, key: Hashable, read: Callable[[NodeState], list[tuple[int, ...]]]
+) -> Ints:
+    """Each node's entries as bytes, so that those of a whole fleet join into one array at once."""
+
+    def pack(node: NodeState) -> bytes:
+        return array("q", [number for entry in read(node) for number in entry]).tobytes()
+
+    return cluster.table().column(key, pack, object)
+
+
+def _unpacked(chunks: Ints, width: int, now_ms: int) -> tuple[Ints, Ints]:
+    """The entries' times, as `expected_end_ms` gives them, and their amounts."""
+    entries = np.frombuffer(b"".join(chunks.tolist()), np.int64).reshape(-1, 2 + width)
+    return np.maximum(entries[:, 0], 2 * now_ms - entries[:, 1]).clip(now_ms), entries[:, 2:]
