@@ -23,6 +23,7 @@ COMMANDS: dict[str, str] = {
     "drain": "schedsvc.cli.job:drain",
     "demo": "schedsvc.cli.demo:demo",
     "replay": "schedsvc.cli.replay:replay",
+    "simulate-trace": "schedsvc.cli.simulate_trace:simulate_trace",
     "loadtest": "schedsvc.cli.loadtest:loadtest",
     "apply": "schedsvc.cli.manifests:apply",
     "explain": "schedsvc.cli.manifests:explain",

@@ -614,6 +614,7 @@ class Terms(_message.Message):
     EXIT_DEADLINE_MS_FIELD_NUMBER: _builtins.int
     GANG_GRACE_MS_FIELD_NUMBER: _builtins.int
     REQUEUE_FIELD_NUMBER: _builtins.int
+    RESUME_COST_MS_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     """The queue that is charged. Empty means "default", which exists without being created."""
     priority: _builtins.int
@@ -629,7 +630,9 @@ class Terms(_message.Message):
     never_preempts: _builtins.bool
     """It waits for room and never evicts."""
     max_runtime_ms: _builtins.int
-    """A promise to end within this time, which lets it backfill held nodes. It is not enforced."""
+    """A promise to end within this time, which holds and backfill rely on. It is not enforced.
+    Absent, a runtime is guessed from its user's finished work.
+    """
     user: _builtins.str
     """Whose work it is, for its queue's `user_limit` and for turns among the queue's users. Any
     printable text. Work without a user is bound by no user limit.
@@ -654,6 +657,10 @@ class Terms(_message.Message):
     """
     requeue: _builtins.bool
     """Once enqueued, a task that is evicted waits again when it has exited, with its workload's age."""
+    resume_cost_ms: _builtins.int
+    """Its tasks resume from a checkpoint, and each resumption takes this long. It implies `requeue`,
+    and lets a queue with `suspend_after_ms` suspend it for much shorter work.
+    """
     def __init__(
         self,
         *,
@@ -670,10 +677,11 @@ class Terms(_message.Message):
         exit_deadline_ms: _builtins.int | None = ...,
         gang_grace_ms: _builtins.int | None = ...,
         requeue: _builtins.bool = ...,
+        resume_cost_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_gang_grace_ms", b"_gang_grace_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "exit_deadline_ms", b"exit_deadline_ms", "gang_grace_ms", b"gang_grace_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_gang_grace_ms", b"_gang_grace_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "_resume_cost_ms", b"_resume_cost_ms", "exit_deadline_ms", b"exit_deadline_ms", "gang_grace_ms", b"gang_grace_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks", "resume_cost_ms", b"resume_cost_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_gang_grace_ms", b"_gang_grace_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "critical", b"critical", "exit_deadline_ms", b"exit_deadline_ms", "gang_grace_ms", b"gang_grace_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks", "never_preempts", b"never_preempts", "never_reclaimed", b"never_reclaimed", "non_preemptible", b"non_preemptible", "preemption_delay_ms", b"preemption_delay_ms", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms", "_gang_grace_ms", b"_gang_grace_ms", "_max_runtime_ms", b"_max_runtime_ms", "_min_tasks", b"_min_tasks", "_resume_cost_ms", b"_resume_cost_ms", "critical", b"critical", "exit_deadline_ms", b"exit_deadline_ms", "gang_grace_ms", b"gang_grace_ms", "max_runtime_ms", b"max_runtime_ms", "min_tasks", b"min_tasks", "never_preempts", b"never_preempts", "never_reclaimed", b"never_reclaimed", "non_preemptible", b"non_preemptible", "preemption_delay_ms", b"preemption_delay_ms", "priority", b"priority", "queue", b"queue", "requeue", b"requeue", "resume_cost_ms", b"resume_cost_ms", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_deadline_ms: _TypeAlias = _typing.Literal["exit_deadline_ms"]  # noqa: Y015
     _WhichOneofArgType__exit_deadline_ms: _TypeAlias = _typing.Literal["_exit_deadline_ms", b"_exit_deadline_ms"]  # noqa: Y015
@@ -683,6 +691,8 @@ class Terms(_message.Message):
     _WhichOneofArgType__max_runtime_ms: _TypeAlias = _typing.Literal["_max_runtime_ms", b"_max_runtime_ms"]  # noqa: Y015
     _WhichOneofReturnType__min_tasks: _TypeAlias = _typing.Literal["min_tasks"]  # noqa: Y015
     _WhichOneofArgType__min_tasks: _TypeAlias = _typing.Literal["_min_tasks", b"_min_tasks"]  # noqa: Y015
+    _WhichOneofReturnType__resume_cost_ms: _TypeAlias = _typing.Literal["resume_cost_ms"]  # noqa: Y015
+    _WhichOneofArgType__resume_cost_ms: _TypeAlias = _typing.Literal["_resume_cost_ms", b"_resume_cost_ms"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_deadline_ms) -> _WhichOneofReturnType__exit_deadline_ms | None: ...
     @_typing.overload
@@ -691,6 +701,8 @@ class Terms(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_runtime_ms) -> _WhichOneofReturnType__max_runtime_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_tasks) -> _WhichOneofReturnType__min_tasks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__resume_cost_ms) -> _WhichOneofReturnType__resume_cost_ms | None: ...
 
 Global___Terms: _TypeAlias = Terms  # noqa: Y015
 

@@ -43,11 +43,11 @@ def write_placements(path: Path, outcome: Outcome) -> None:
         writer.writerow(["name", "node", "gpus"])
         for pod in outcome.pods:
             spot = outcome.spots.get(pod.name)
-            where = [_as_text(spot.node), "|".join(map(str, spot.gpus))] if spot else ["", ""]
-            writer.writerow([_as_text(pod.name), *where])
+            where = [as_text(spot.node), "|".join(map(str, spot.gpus))] if spot else ["", ""]
+            writer.writerow([as_text(pod.name), *where])
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """Keeps a spreadsheet from running a name as a formula."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@")) else cell
 

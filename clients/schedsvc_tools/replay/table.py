@@ -1,10 +1,12 @@
 """Reads a CSV file as people really save it, or says on which line it cannot be trusted."""
 
 import csv
+import gzip
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -16,6 +18,8 @@ MAX_FILE_BYTES = 128 * 2**20
 MAX_ROWS = 1_000_000
 _MAX_LINES_ABOVE_HEADER = 50
 _MAX_HEADER_LENGTH = 2**16
+_MAX_NAME_LENGTH = 253
+_TOTALS = {"total", "totals", "grand total", "subtotal", "sum"}
 _SEPARATORS = ",;\t| "
 _ARCHIVES = {b"PK\x03\x04": "a spreadsheet or zip file", b"\x1f\x8b": "compressed with gzip"}
 # How data frames and databases write an empty cell.
@@ -65,7 +69,7 @@ class Row:
 
 def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Row]:
     """The rows below the header, with the cells of the wanted columns."""
-    lines = io.StringIO(_read_text(path), newline="")
+    lines = io.StringIO(read_text(path), newline="")
     header_line, separator, header = _find_header(path, lines, required)
     columns = {name: _key(name) for name in (*required, *optional) if _key(name) in header}
     if twice := [name for name, key in columns.items() if header.count(key) > 1]:
@@ -87,6 +91,26 @@ def read_table(path: Path, required: Sequence[str], optional: Sequence[str] = ()
         yield Row(path, line, {name: cells[at] for name, at in positions.items()})
 
 
+def named_rows(path: Path, rows: Iterable[Row], column: str) -> Iterator[tuple[str, Row]]:
+    """Each row with its name, which must be unique and fit to be shown."""
+    lines: dict[str, int] = {}
+    for row in rows:
+        name = row.cells[column]
+        if not 0 < len(name) <= _MAX_NAME_LENGTH:
+            raise row.error(
+                f"{column} must have 1 to {_MAX_NAME_LENGTH} characters, not {len(name)}"
+            )
+        if re.search(r"[\x00-\x1f\x7f-\x9f]", name):
+            raise row.error(f"{column} has a control character: {name!r}")
+        if name.lower().rstrip(":") in _TOTALS:
+            raise row.error(f"{name!r} looks like a row of totals: remove it, or rename it")
+        if lines.setdefault(name, row.line) != row.line:
+            raise row.error(f"{name!r} is also on line {lines[name]}")
+        yield name, row
+    if not lines:
+        raise ToolError(f"{path} has no rows below its header")
+
+
 def _ragged(path: Path, line: int, expected: int, found: int) -> ToolError:
     return ToolError(f"{path}, line {line}: the header has {expected} cells, this row {found}")
 
@@ -95,9 +119,12 @@ def _key(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).lower()
 
 
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
+def read_text(path: Path, gzipped: bool = False) -> str:
+    with gzip.open(path) if gzipped else path.open("rb") as file:
+        try:
+            content = file.read(MAX_FILE_BYTES + 1)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ToolError(f"{path} is not a whole gzip file: {error}") from None
     if len(content) > MAX_FILE_BYTES:
         raise ToolError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB")
     if not content.strip():

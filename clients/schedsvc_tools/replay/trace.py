@@ -1,7 +1,7 @@
 """The nodes and pods of a trace, and their form in the contract."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,19 +9,16 @@ from schedsvc.v1.device_pb2 import DeviceShare
 from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.task_pb2 import Task, TaskSpec
 from schedsvc_client import GPU, node
-from schedsvc_tools.errors import ToolError
-from schedsvc_tools.replay.table import Row, read_table
+from schedsvc_tools.replay.table import Row, named_rows, read_table
 
 WHOLE_GPU = 1000
 MAX_GPUS = 1024
 _MAX_AMOUNT = 2**32
 _MAX_TIME = 10**18
-_MAX_NAME_LENGTH = 253
 _MIB = 2**20
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu", "model")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 _TIME_COLUMNS = ("creation_time", "deletion_time")
-_TOTALS = {"total", "totals", "grand total", "subtotal", "sum"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,14 +81,14 @@ def read_nodes(path: Path) -> list[TraceNode]:
             row.number("gpu", MAX_GPUS),
             row.text("model"),
         )
-        for name, row in _named(path, read_table(path, _NODE_COLUMNS), "sn")
+        for name, row in named_rows(path, read_table(path, _NODE_COLUMNS), "sn")
     ]
 
 
 def read_pods(path: Path, *, timed: bool = False) -> list[Pod]:
     """In file order. The time columns are read, and needed, only if `timed`."""
     rows = read_table(path, _POD_COLUMNS + _TIME_COLUMNS * timed, ["gpu_spec"])
-    return [_pod(name, row, timed) for name, row in _named(path, rows, "name")]
+    return [_pod(name, row, timed) for name, row in named_rows(path, rows, "name")]
 
 
 def _pod(name: str, row: Row, timed: bool) -> Pod:
@@ -106,22 +103,3 @@ def _pod(name: str, row: Row, timed: bool) -> Pod:
     if deleted is not None and deleted < created:
         raise row.error(f"deletion_time {deleted} is before creation_time {created}")
     return Pod(name, cpu, memory, gpus, gpu_milli, tuple(sorted(models - {""})), created, deleted)
-
-
-def _named(path: Path, rows: Iterable[Row], column: str) -> Iterator[tuple[str, Row]]:
-    lines: dict[str, int] = {}
-    for row in rows:
-        name = row.cells[column]
-        if not 0 < len(name) <= _MAX_NAME_LENGTH:
-            raise row.error(
-                f"{column} must have 1 to {_MAX_NAME_LENGTH} characters, not {len(name)}"
-            )
-        if re.search(r"[\x00-\x1f\x7f-\x9f]", name):
-            raise row.error(f"{column} has a control character: {name!r}")
-        if name.lower().rstrip(":") in _TOTALS:
-            raise row.error(f"{name!r} looks like a row of totals: remove it, or rename it")
-        if lines.setdefault(name, row.line) != row.line:
-            raise row.error(f"{name!r} is also on line {lines[name]}")
-        yield name, row
-    if not lines:
-        raise ToolError(f"{path} has no rows below its header")

@@ -1,0 +1,1 @@
+"""Traces of batch jobs, and the schedules that policies make of them."""
