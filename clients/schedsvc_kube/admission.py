@@ -10,7 +10,7 @@ from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.file_storage import FileStorage, templated_volume
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Controller, Pod, PriorityClass, ResourceClaim
-from schedsvc_kube.objects.base import Metadata
+from schedsvc_kube.objects.base import Metadata, Owner
 from schedsvc_kube.objects.pod import ClaimReference, Container, PodSpec, Toleration
 from schedsvc_kube.translate.pods import SYSTEM_PRIORITY, Surroundings
 
@@ -187,7 +187,15 @@ def _replica(controller: Controller, name: str) -> Pod:
         volumes[claim.metadata.name] = templated_volume(claim, name)
     labels = _added_labels(controller) | template.metadata.labels
     namespace = controller.metadata.namespace
+    kind = "ReplicaSet" if controller.kind == "Deployment" else controller.kind
+    owners = (Owner(kind, controller.metadata.name, controller=True),)
     return Pod(
-        replace(template.metadata, name=name, namespace=namespace, labels=labels),
+        replace(
+            template.metadata,
+            name=name,
+            namespace=namespace,
+            labels=labels,
+            owner_references=owners,
+        ),
         replace(template.spec, volumes=tuple(volumes.values())),
     )

@@ -14,6 +14,7 @@ from schedsvc_kube.objects import storage
 
 _COUNTED_AS_GIVEN: tuple[type[objects.Object], ...] = (
     objects.Namespace,
+    objects.PodDisruptionBudget,
     objects.DeviceClass,
     objects.ResourceSlice,
     storage.PersistentVolume,
@@ -61,7 +62,7 @@ def apply(
         inventory.send(client)
     send_all(to_remember, client.put_notes)
     _end_namesakes(client, bound, {report.id for _, report in inventory.reports})
-    send_all(workloads(ready), client.enqueue)
+    send_all(workloads(ready, manifests), client.enqueue)
 
     counts = {
         "node": len(inventory.nodes),

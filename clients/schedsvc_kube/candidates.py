@@ -9,7 +9,7 @@ from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.loading import Sourced
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Pod
-from schedsvc_kube.translate import pods
+from schedsvc_kube.translate import gangs, pods
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +52,20 @@ def candidate(given: Pod, manifests: Manifests, admission: Admission) -> Candida
         )
 
 
-def workloads(candidates: Iterable[Candidate]) -> list[Sourced[Workload]]:
+def workloads(candidates: Iterable[Candidate], manifests: Manifests) -> list[Sourced[Workload]]:
+    """A gang's pods that have succeeded are looked for in `manifests`."""
     members: dict[str, list[Candidate]] = {}
     for each in candidates:
         members.setdefault(pods.workload_name(each.pod), []).append(each)
-    return [
-        Sourced(group[0].origin, pods.workload(name, [(each.task, each.terms) for each in group]))
-        for name, group in members.items()
-    ]
+    known: dict[str, list[Pod]] = {}
+    for pod in filter(pods.group_key, manifests.of(Pod).values()):
+        known.setdefault(pods.workload_name(pod), []).append(pod)
+    found = []
+    for name, group in members.items():
+        workload = pods.workload(name, [(each.task, each.terms) for each in group])
+        if succeeded := [*filter(gangs.has_succeeded, known.get(name, ()))]:
+            live = [each.pod for each in group] + [pod for pod in known[name] if not pod.finished]
+            done = gangs.done_members(live, succeeded, {}, workload.terms.min_tasks)
+            workload.succeeded_tasks.extend(done)
+        found.append(Sourced(group[0].origin, workload))
+    return found

@@ -16,7 +16,7 @@ from schedsvc_kube.batches import batches
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Object, Pod
-from schedsvc_kube.translate import dra, nodes, pods
+from schedsvc_kube.translate import budgets, dra, nodes, pods
 from schedsvc_kube.translate.amounts import PODS, whole_amount
 from schedsvc_kube.translate.storage import pools
 
@@ -91,6 +91,8 @@ class Inventory:
         offers = list(admission.storage.pools())
         self.pools = [Sourced(manifests.origin(item), pool) for item, pool in offers if pool]
         self._spent_pools = [pools.name_of(item) for item, pool in offers if pool is None]
+        with_effect = filter(budgets.has_effect, manifests.of(objects.PodDisruptionBudget).values())
+        self.budgets = translated(manifests, with_effect, budgets.budget)
         self.namespaces = translated(
             manifests,
             manifests.of(objects.Namespace).values(),
@@ -106,6 +108,7 @@ class Inventory:
     def send(self, client: Client) -> None:
         send_all(self.classes, client.put_device_classes)
         send_all(self.namespaces, client.put_namespaces)
+        send_all(self.budgets, client.put_disruption_budgets)
         send_all(self.nodes, client.register_nodes)
         self._reach_other_nodes(client)
         send_all(self.claims, client.put_claims)
@@ -125,6 +128,7 @@ class Inventory:
             namespaces=_messages(self.namespaces),
             volumes=_messages(self.volumes),
             storage_pools=_messages(self.pools),
+            disruption_budgets=_messages(self.budgets),
         )
         return sum(len(difference.removed) for difference in reply.differences)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from schedsvc.v1.cluster_service_pb2 import Namespace
 from schedsvc.v1.device_pb2 import Claim, DeviceClass
+from schedsvc.v1.disruption_pb2 import DisruptionBudget
 from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.scheduler_service_pb2 import Definitions
 from schedsvc.v1.volume_pb2 import StoragePool, Volume
@@ -17,6 +18,7 @@ from schedsvc_kube.loading import Inventory, Sourced, blame
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Pod, ResourceClaim
 from schedsvc_kube.objects.storage import PersistentVolumeClaim
+from schedsvc_kube.translate.pods import as_nominee
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Supposed:
     namespaces: Sequence[Sourced[Namespace]] = ()
     volumes: Sequence[Sourced[Volume]] = ()
     storage_pools: Sequence[Sourced[StoragePool]] = ()
+    budgets: Sequence[Sourced[DisruptionBudget]] = ()
 
     def for_pods(self, candidates: Sequence[Candidate]) -> Definitions:
         return Definitions(
@@ -36,6 +39,7 @@ class Supposed:
             namespaces=[each.message for each in self.namespaces],
             volumes=[each.message for each in self._volumes_of(candidates)],
             storage_pools=[each.message for each in self.storage_pools],
+            disruption_budgets=[each.message for each in self.budgets],
         )
 
     def blame(self, error: InvalidArgumentError, candidates: Sequence[Candidate]) -> Exception:
@@ -48,6 +52,8 @@ class Supposed:
             return blame(error, self._volumes_of(candidates))
         if error.field.startswith("supposed.storage_pools"):
             return blame(error, self.storage_pools)
+        if error.field.startswith("supposed.disruption_budgets"):
+            return blame(error, self.budgets)
         return blame(error, self.namespaces)
 
     def _volumes_of(self, candidates: Sequence[Candidate]) -> list[Sourced[Volume]]:
@@ -71,6 +77,8 @@ class Stage:
     """Nodes that were given with the pods, and that the service does not have."""
     supposed: Supposed
     notes: list[str]
+    manifests: Manifests
+    """All that is known of the cluster, with what was given."""
 
 
 def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replicas: bool) -> Stage:
@@ -89,8 +97,9 @@ def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replica
     nodes = {key: pod.spec.node_name for key, pod in running.items() if not pod.terminating}
     asked = _asked_about(given, all_replicas)
     candidates, already_bound = _sort_out(asked, nodes, given, admission)
-    inventory = Inventory(manifests, admission, running.values())
-    inventory.imply_namespaces([*running.values(), *asked], ())
+    nominees = _nominees(dump, asked, candidates)
+    inventory = Inventory(manifests, admission, [*running.values(), *nominees])
+    inventory.imply_namespaces([*running.values(), *nominees, *asked], ())
     # A dump has no queues, so priority alone decides.
     for each in candidates:
         each.terms.ClearField("queue")
@@ -99,11 +108,19 @@ def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replica
     inventory.send(client)
     notes = [*dump.notes, *given.notes, *inventory.notes]
     notes += (
-        f"{pod.title} is nominated for {pod.status.nominated_node_name}; no room is kept for it"
-        for pod in dump.of(Pod).values()
-        if pod.status.nominated_node_name and not pod.spec.node_name
+        f"room is kept on {pod.spec.node_name} for the nominated {pod.title}" for pod in nominees
     )
-    return Stage(client, candidates, already_bound, [], Supposed(), notes)
+    return Stage(client, candidates, already_bound, [], Supposed(), notes, manifests)
+
+
+def _nominees(dump: Manifests, asked: list[Pod], candidates: list[Candidate]) -> list[Pod]:
+    """As in kube-scheduler, a nomination binds only the pods of no higher priority."""
+    keys = {pod.key for pod in asked}
+    lowest = min((each.terms.priority for each in candidates), default=0)
+    others = (pod for pod in dump.of(Pod).values() if pod.key not in keys)
+    return [
+        pod for pod in filter(None, map(as_nominee, others)) if (pod.spec.priority or 0) >= lowest
+    ]
 
 
 def stage_live(client: Client, given: Manifests, *, all_replicas: bool) -> Stage:
@@ -126,9 +143,10 @@ def stage_live(client: Client, given: Manifests, *, all_replicas: bool) -> Stage
         [each for each in inventory.namespaces if known.get(each.message.name) != each.message],
         volumes=inventory.volumes,
         storage_pools=inventory.pools,
+        budgets=inventory.budgets,
     )
     notes = given.notes + inventory.notes
-    return Stage(client, candidates, already_bound, inventory.nodes, supposed, notes)
+    return Stage(client, candidates, already_bound, inventory.nodes, supposed, notes, manifests)
 
 
 def _claims_to_suppose(

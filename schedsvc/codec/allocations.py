@@ -23,6 +23,7 @@ def write_allocation(out: pb.Allocation, allocation: Allocation) -> None:
     out.workload = allocation.workload
     out.manager = allocation.manager
     out.evicted = allocation.evicted
+    out.nomination = allocation.nomination
     out.message = allocation.message
     out.start_time_unix_ms = allocation.start_ms
     out.update_revision = allocation.revision

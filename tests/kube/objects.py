@@ -90,3 +90,8 @@ def claim_template(name, count=1):
 
 def using(*claims):
     return [{"name": f"c{i}", "resourceClaimName": name} for i, name in enumerate(claims)]
+
+
+def disruption_budget(app, **spec):
+    spec = {"selector": {"matchLabels": {"app": app}}} | spec
+    return thing("policy/v1", "PodDisruptionBudget", app, spec=spec)

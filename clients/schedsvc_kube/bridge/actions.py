@@ -1,4 +1,4 @@
-"""Carries out the service's decisions: binds pods, and evicts them.
+"""Carries out the service's placements: binds pods.
 
 Every bind is conditional on the pod's resource version. So when the outcome of one is unknown, any
 change to the pod settles it: either the bind came first and the pod shows it, or it can never be
@@ -14,7 +14,7 @@ import structlog
 
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc_kube.bridge import facts
-from schedsvc_kube.bridge.api import Api, ApiError, decode, insist, pod_path
+from schedsvc_kube.bridge.api import Api, ApiError, decode, insist, pod_path, read_again
 from schedsvc_kube.bridge.claims import ClaimError, Claims
 from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.node_lock import NodeLocks
@@ -24,7 +24,6 @@ from schedsvc_kube.objects import Pod
 from schedsvc_kube.translate import gpu_nodes, gpu_pods
 
 BIND_ATTEMPTS = 4
-EVICTION_ATTEMPTS = 4
 _MAX_LABEL_LENGTH = 63
 _log = structlog.get_logger()
 
@@ -38,6 +37,8 @@ class NotBound:
 
 
 class Actions:
+    """Binds a pod with all that it needs, or undoes what was begun."""
+
     def __init__(self, api: Api, cluster: Cluster, reporter: Reporter) -> None:
         self._api, self._cluster, self._reporter = api, cluster, reporter
         self._claims = Claims(api, cluster)
@@ -77,32 +78,6 @@ class Actions:
             await self._undo(pod, node, self._hami_grants(node, grants))
         return outcome
 
-    async def evict(self, pod: Pod, why: str) -> str:
-        """Returns the reason if the eviction is refused."""
-        metadata = pod.metadata
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": metadata.name, "namespace": metadata.namespace},
-            "deleteOptions": {"preconditions": {"uid": metadata.uid}},
-        }
-        for attempt in range(EVICTION_ATTEMPTS):
-            await asyncio.sleep(attempt / 2)
-            try:
-                await self._api.post(f"{pod_path(pod.key)}/eviction", eviction)
-            except ApiError as error:
-                refusal = str(error)
-                current = await self._read_again(pod)
-                if current is None or current.terminating:
-                    return ""
-                if error.by_disruption_budget or not (error.transient or error.status == 409):
-                    break
-            else:
-                self._reporter.event(pod, "Preempted", why or "evicted for other work")
-                return ""
-        _log.info("an eviction was refused", pod=pod.key, error=refusal)
-        return refusal
-
     def _hami_grants(self, name: str, grants: Sequence[DeviceGrant]) -> list[DeviceGrant]:
         node = self._cluster.nodes.objects.get(name)
         if node is None or not gpu_nodes.has_hami(node):
@@ -121,7 +96,7 @@ class Actions:
                 failure = NotBound(f"binding to {node} failed: {error}")
                 if error.outcome_unknown:
                     await self._fence(pod, failure.why)
-                current = await self._read_again(pod)
+                current = await read_again(self._api, pod)
                 if current is not None and current.spec.node_name:
                     return None
                 if current is None or current.terminating:
@@ -148,10 +123,10 @@ class Actions:
 
     async def _give_up(self, pod: Pod, outcome: NotBound) -> NotBound | None:
         """Makes sure that no bind, not even an earlier process's, can still be made."""
-        current = await self._read_again(pod)
+        current = await read_again(self._api, pod)
         if current is not None and not current.spec.node_name:
             await self._fence(current, outcome.why)
-            current = await self._read_again(pod)
+            current = await read_again(self._api, pod)
         if current is not None and current.spec.node_name:
             return None
         if current is not None and outcome.node_to_blame:
@@ -168,16 +143,12 @@ class Actions:
             if error.status not in (404, 409):
                 raise
 
-    async def _read_again(self, pod: Pod) -> Pod | None:
-        current = await insist(lambda: self._api.read(pod_path(pod.key), Pod))
-        return current if current and current.metadata.uid == pod.metadata.uid else None
-
     async def _undo(self, pod: Pod, node: str, shares: Sequence[DeviceGrant]) -> None:
         try:
             await self._claims.unreserve(pod)
             if shares:
                 await self._locks.release(node, pod)
-                if current := await self._read_again(pod):
+                if current := await read_again(self._api, pod):
                     await self._label_for_hami(current, None)
         except (ApiError, ClaimError) as error:
             _log.warning("cannot release a pod's claims or lock", pod=pod.key, error=str(error))

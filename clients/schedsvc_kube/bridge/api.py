@@ -19,7 +19,7 @@ from kubernetes_asyncio.client.rest import RESTClientObject
 
 from schedsvc_kube.bridge import metrics
 from schedsvc_kube.bridge.kubeconfig import ConfigurationError, Credentials
-from schedsvc_kube.objects import Object
+from schedsvc_kube.objects import Object, Pod
 from schedsvc_kube.objects.older import V1BETA1, from_v1beta1
 
 T = TypeVar("T")
@@ -243,6 +243,12 @@ async def insist(request: Callable[[], Awaitable[T]]) -> T:
         with attempt:
             result = await request()
     return result
+
+
+async def read_again(api: Api, pod: Pod) -> Pod | None:
+    """The pod as it is now. None if it is gone, even if it has a namesake."""
+    current = await insist(lambda: api.read(pod_path(pod.key), Pod))
+    return current if current and current.metadata.uid == pod.metadata.uid else None
 
 
 def pod_path(key: str) -> str:

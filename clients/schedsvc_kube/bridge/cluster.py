@@ -7,10 +7,11 @@ from schedsvc_kube.bridge.api import Api
 from schedsvc_kube.bridge.informer import Informer
 from schedsvc_kube.bridge.storage.informers import StorageInformers
 from schedsvc_kube.objects.resource import RESOURCE_VERSIONS
+from schedsvc_kube.translate.gangs import has_succeeded
 from schedsvc_kube.translate.pods import Surroundings
 
-# A pod that finishes leaves this view as if it had been deleted.
-_UNFINISHED = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
+# A pod that fails leaves the view as if it had been deleted.
+_NOT_FAILED = {"fieldSelector": "status.phase!=Failed"}
 
 
 def _resource_paths(plural: str) -> list[str]:
@@ -20,9 +21,18 @@ def _resource_paths(plural: str) -> list[str]:
 class Cluster:
     """An informer for each kind that bears on scheduling."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, scheduler_name: str = "") -> None:
         self.nodes = Informer(api, "/api/v1/nodes", objects.Node)
-        self.pods = Informer(api, "/api/v1/pods", objects.Pod, query=_UNFINISHED)
+        pods = Informer(api, "/api/v1/pods", objects.Pod, query=_NOT_FAILED)
+        self.succeeded = pods.where(has_succeeded)
+        self.pods = pods.where(lambda pod: not pod.finished)
+        self.jobs = Informer(api, "/apis/batch/v1/jobs", objects.Job, dispensable=True)
+        self.budgets = Informer(
+            api,
+            "/apis/policy/v1/poddisruptionbudgets",
+            objects.PodDisruptionBudget,
+            dispensable=True,
+        )
         self.namespaces = Informer(api, "/api/v1/namespaces", objects.Namespace)
         self.groups = Informer(
             api, "/apis/scheduling.x-k8s.io/v1alpha1/podgroups", objects.PodGroup, optional=True
@@ -39,7 +49,9 @@ class Cluster:
         self.storage = StorageInformers(api)
         self.informers: tuple[Informer[Any], ...] = (
             self.nodes,
-            self.pods,
+            pods,
+            self.jobs,
+            self.budgets,
             self.namespaces,
             self.groups,
             self.classes,
@@ -47,4 +59,6 @@ class Cluster:
             self.claims,
             *self.storage.all,
         )
-        self.around = Surroundings(self.claims.objects, self.groups.objects, self.storage.catalog)
+        self.around = Surroundings(
+            self.claims.objects, self.groups.objects, self.storage.catalog, scheduler_name
+        )

@@ -23,6 +23,11 @@ def new_allocation_id(pod: Pod) -> str:
     return f"{pod.metadata.uid}.{secrets.token_hex(4)}"
 
 
+def stand_in(pod: Pod, around: pods.Surroundings) -> Pod | None:
+    """What keeps the room of a pod that another scheduler has nominated."""
+    return None if around.is_ours(pod) else pods.as_nominee(pod)
+
+
 def fact(pod: Pod, around: pods.Surroundings, allocation_id: str) -> AllocationReport | None:
     """A fault in the pod's annotations or affinity must not hide the room that it takes."""
     try:

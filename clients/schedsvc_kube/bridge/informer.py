@@ -40,8 +40,38 @@ class _Status(msgspec.Struct):
     message: str = ""
 
 
-class Informer(Generic[K]):
-    """Calls each listener with an object's old and new value, either of which may be None.
+class View(Generic[K]):
+    """Objects by key. Each listener is called with an old and a new value; either may be None."""
+
+    def __init__(self) -> None:
+        self.objects: dict[str, K] = {}
+        self.listeners: list[Callable[[K | None, K | None], None]] = []
+
+    def where(self, test: Callable[[K], bool]) -> "View[K]":
+        """The objects that pass the test, from now on."""
+        part = View[K]()
+
+        def follow(old: K | None, new: K | None) -> None:
+            if changed := new or old:
+                part._change(changed.key, new if new and test(new) else None)
+
+        self.listeners.append(follow)
+        return part
+
+    def _change(self, key: str, new: K | None) -> None:
+        old = self.objects.get(key)
+        if old == new:
+            return
+        if new is None:
+            del self.objects[key]
+        else:
+            self.objects[key] = new
+        for listener in self.listeners:
+            listener(old, new)
+
+
+class Informer(View[K]):
+    """A view that is kept equal to the API server's objects.
 
     A kind with several API versions has a path for each, and the first that is served is used.
     An `optional` kind may be absent. A `dispensable` one may be forbidden too, as it is by the
@@ -58,8 +88,7 @@ class Informer(Generic[K]):
         optional: bool = False,
         dispensable: bool = False,
     ) -> None:
-        self.objects: dict[str, K] = {}
-        self.listeners: list[Callable[[K | None, K | None], None]] = []
+        super().__init__()
         self.listed = asyncio.Event()
         self.failure = ""
         """Why the objects may be out of date, if they may."""
@@ -185,14 +214,3 @@ class Informer(Generic[K]):
             metrics.LEFT_OUT.inc()
             return key, metadata.resource_version, self.objects.get(key)
         return item.key, item.metadata.resource_version, item
-
-    def _change(self, key: str, new: K | None) -> None:
-        old = self.objects.get(key)
-        if old == new:
-            return
-        if new is None:
-            del self.objects[key]
-        else:
-            self.objects[key] = new
-        for listener in self.listeners:
-            listener(old, new)

@@ -1,4 +1,4 @@
-"""Keeps the service's nodes, namespaces, device classes and claims equal to the cluster's."""
+"""Keeps the service's nodes and definitions, such as claims and budgets, equal to the cluster's."""
 
 import collections
 import re
@@ -9,6 +9,7 @@ import structlog
 from msgspec.structs import replace
 
 from schedsvc.v1 import cluster_service_pb2, device_pb2, node_pb2
+from schedsvc.v1.disruption_pb2 import DisruptionBudget
 from schedsvc_client import AsyncClient, SchedsvcError
 from schedsvc_kube.bridge import metrics
 from schedsvc_kube.bridge.cluster import Cluster
@@ -16,7 +17,7 @@ from schedsvc_kube.bridge.feed import Feed, namespaced_name
 from schedsvc_kube.bridge.storage.feeds import StorageFeeds
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Node, Object, ResourceSlice
-from schedsvc_kube.translate import dra, nodes
+from schedsvc_kube.translate import budgets, dra, nodes
 from schedsvc_kube.translate.gpu_nodes import GPU
 
 _log = structlog.get_logger()
@@ -36,6 +37,7 @@ class Inventory:
         self.nodes = Feed(self._node, client.register_nodes, client.remove_nodes, _drop_devices)
         self.claims = Feed(self._claim, client.put_claims, self._remove_claims, _drop_selectors)
         self._storage = StorageFeeds(cluster, client, self.nodes, wake)
+        self.budgets = Feed(self._budget, client.put_disruption_budgets, self._remove_budgets)
         self._slices: dict[tuple[str, str], dict[str, ResourceSlice]] = {}
         self._node_pools: dict[str, set[tuple[str, str]]] = collections.defaultdict(set)
         self._lately_removed: collections.deque[str] = collections.deque(maxlen=1000)
@@ -43,6 +45,7 @@ class Inventory:
         cluster.classes.listeners.append(self._toucher(self.classes))
         cluster.nodes.listeners.append(self._toucher(self.nodes))
         cluster.claims.listeners.append(self._toucher(self.claims))
+        cluster.budgets.listeners.append(self._toucher(self.budgets))
         cluster.slices.listeners.append(self._slice_changed)
 
     @property
@@ -50,6 +53,7 @@ class Inventory:
         """In the order in which they are sent."""
         return {
             "namespaces": self.namespaces,
+            "disruption_budgets": self.budgets,
             "device_classes": self.classes,
             "claims": self.claims,
             "storage_pools": self._storage.pools,
@@ -96,6 +100,13 @@ class Inventory:
     def _claim(self, key: str) -> device_pb2.Claim | None:
         found = self._cluster.claims.objects.get(key)
         return dra.claim(found) if found and dra.is_known_to_service(found) else None
+
+    def _budget(self, key: str) -> DisruptionBudget | None:
+        found = self._cluster.budgets.objects.get(key)
+        return budgets.budget(found) if found and budgets.has_effect(found) else None
+
+    async def _remove_budgets(self, keys: list[str]) -> None:
+        await self._client.remove_disruption_budgets(map(namespaced_name, keys))
 
     async def _remove_claims(self, keys: list[str]) -> None:
         await self._client.remove_claims(map(namespaced_name, keys))

@@ -58,7 +58,8 @@ class Election:
                     leading.cancel()
             except asyncio.CancelledError:
                 with contextlib.suppress(ApiError, TimeoutError):
-                    await asyncio.wait_for(self._renew(_HANDOVER_SECONDS), self._interval)
+                    async with asyncio.timeout(self._interval):
+                        await self._renew(_HANDOVER_SECONDS)
                 raise
             _log.warning("no longer leading", identity=self._identity)
 
@@ -66,7 +67,8 @@ class Election:
         while True:
             began = time.monotonic()
             try:
-                generation = await asyncio.wait_for(self._take_if_free(), self._patience)
+                async with asyncio.timeout(self._patience):
+                    generation = await self._take_if_free()
             except (ApiError, TimeoutError) as error:
                 self.failure = f"cannot take the Lease: {str(error) or 'timed out'}"
                 _log.warning(self.failure)

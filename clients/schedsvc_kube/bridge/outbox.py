@@ -7,12 +7,15 @@ from schedsvc.v1.task_pb2 import Task, Terms
 from schedsvc_client import AsyncClient
 from schedsvc_kube.batches import batches
 from schedsvc_kube.bridge.feed import namespaced_name
+from schedsvc_kube.bridge.gangs import Gangs
 from schedsvc_kube.bridge.sending import send_each
 from schedsvc_kube.translate import pods
 
 
 @dataclasses.dataclass
 class Receipt:
+    """What the service answered."""
+
     cancelled_at: int = 0
     refused_reports: dict[str, str] = dataclasses.field(default_factory=dict)
     """Why, by allocation id."""
@@ -21,13 +24,15 @@ class Receipt:
 
 @dataclasses.dataclass
 class Outbox:
+    """Writes that wait to be sent."""
+
     cancels: list[str] = dataclasses.field(default_factory=list)
     refused_evictions: dict[str, AllocationReport] = dataclasses.field(default_factory=dict)
     """Apart from `reports`, where other news of the same allocation would replace them."""
     reports: dict[str, AllocationReport] = dataclasses.field(default_factory=dict)
     workloads: dict[str, list[tuple[Task, Terms]]] = dataclasses.field(default_factory=dict)
 
-    async def send(self, client: AsyncClient) -> Receipt:
+    async def send(self, client: AsyncClient, gangs: Gangs) -> Receipt:
         """Cancels go by name, so they come first: the name may be about to get a new holder."""
         receipt = Receipt()
         for keys in batches(self.cancels, len):
@@ -38,9 +43,12 @@ class Outbox:
         reports = dict(sorted(self.reports.items(), key=lambda item: _frees_room(item[1])))
         receipt.refused_reports = await send_each(reports, client.report_allocations)
         workloads = {name: pods.workload(name, tasks) for name, tasks in self.workloads.items()}
+        for workload in workloads.values():
+            gangs.add_done_members(workload)
+        workloads = {each.name: each for each in gangs.take_news()} | workloads
         receipt.refused_workloads = await send_each(workloads, client.enqueue)
         return receipt
 
 
 def _frees_room(report: AllocationReport) -> bool:
-    return report.event in (AllocationReport.EVENT_EXITED, AllocationReport.EVENT_DECLINED)
+    return report.event not in (AllocationReport.EVENT_RUNNING, AllocationReport.EVENT_STOPPING)

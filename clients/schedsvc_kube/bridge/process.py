@@ -98,7 +98,8 @@ class Bridge:
         if self._synced is None:
             return "not synced"
         try:
-            await asyncio.wait_for(api.unqueued().get("/api"), _PROBE_SECONDS)
+            async with asyncio.timeout(_PROBE_SECONDS):
+                await api.unqueued().get("/api")
         except (ApiError, TimeoutError) as error:
             return f"cannot reach the API server: {str(error) or 'timed out'}"
         return "; ".join(each.failure for each in self._synced.informers if each.failure)

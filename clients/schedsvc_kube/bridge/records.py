@@ -24,8 +24,14 @@ class Placed:
     size: Size | None = None
     """What room was found for. A pod can be resized while it waits."""
     revision: int = 0
+    evicted: bool = False
     eviction: str | None = None
     """Why it is evicted, until that has been tried."""
+    nomination: str = ""
+    """The same for all the victims of one decision, and for the tasks that wait for them."""
+    in_gang: bool = False
+    stand_in: bool = False
+    """It only keeps the room that another scheduler has nominated its pod for."""
     launched: bool = False
     """Its pod is bound, though the cluster's watch may not show that yet."""
     doubtful: bool = False
@@ -33,6 +39,8 @@ class Placed:
     described_by: Pod | None = None
     """The version of the pod that the service's task was made from."""
     reported: AllocationReport.Event.ValueType = AllocationReport.EVENT_UNSPECIFIED
+    ready: bool | None = None
+    """The pod's readiness, as last reported."""
 
     def update(self, allocation: Allocation) -> None:
         self.node, self.state = allocation.node, allocation.state
@@ -41,7 +49,10 @@ class Placed:
         self.revision = allocation.update_revision
         # Copies, since a part of a message keeps the whole message alive.
         self.devices = [DeviceGrant.FromString(g.SerializeToString()) for g in allocation.devices]
-        self.eviction = allocation.message if allocation.evicted else None
+        if allocation.evicted != self.evicted:  # Other news must not repeat a refused eviction.
+            self.evicted = allocation.evicted
+            self.eviction = allocation.message if allocation.evicted else None
+        self.nomination = allocation.nomination
 
 
 @dataclasses.dataclass(slots=True)
@@ -57,11 +68,15 @@ class Queued:
 
 @dataclasses.dataclass(slots=True)
 class Entry:
+    """All that belongs to one pod's name."""
+
     placed: dict[str, Placed] = dataclasses.field(default_factory=dict)
     queued: Queued | None = None
+    displaced: tuple[str, str] | None = None
+    """The uid and node of another scheduler's nomination that gave way to a higher priority."""
     busy: bool = False
     """A request to the API server is under way. Nothing is decided until it ends."""
 
     @property
     def idle(self) -> bool:
-        return not (self.placed or self.queued or self.busy)
+        return not (self.placed or self.queued or self.displaced or self.busy)

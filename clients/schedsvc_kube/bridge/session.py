@@ -19,6 +19,7 @@ from schedsvc_kube.bridge import facts
 from schedsvc_kube.bridge.actions import Actions
 from schedsvc_kube.bridge.api import Api
 from schedsvc_kube.bridge.cluster import Cluster
+from schedsvc_kube.bridge.evictions import Evictions
 from schedsvc_kube.bridge.inventory import Inventory
 from schedsvc_kube.bridge.reporter import Reporter
 from schedsvc_kube.bridge.sending import is_refusal, send_each
@@ -49,13 +50,14 @@ class _Session:
         self._client, self._tasks = client, tasks
         self._manager = client.caller.manager or "default"
         self._woken = asyncio.Event()
-        self._cluster = cluster = Cluster(api)
+        self._cluster = cluster = Cluster(api, scheduler_name)
         self._inventory = Inventory(cluster, client, self._woken.set)
         self._reporter = Reporter(api, cluster, scheduler_name)
         actions = Actions(api, cluster, self._reporter)
+        evictions = Evictions(api, cluster, self._reporter)
         claims = self._inventory.claims
         self._tracker = Tracker(
-            cluster, claims, actions, self._reporter, tasks, scheduler_name, self._woken.set
+            cluster, claims, actions, evictions, self._reporter, tasks, self._woken.set
         )
 
     async def run(self, on_synced: Callable[[Cluster], None]) -> None:
@@ -83,8 +85,17 @@ class _Session:
             on_synced(self._cluster)
             self._tasks.create_task(self._reporter.run())
             self._tasks.create_task(self._write_changes())
-            async for event in watch.events():
-                self._tracker.hear(event)
+            await self._follow(watch)
+
+    async def _follow(self, watch: AsyncWatch) -> None:
+        """A commit is heard whole, so that its victims are evicted together."""
+        events: list[pb.Event] = []
+        async for message in watch:
+            events += message.events
+            if message.end_of_commit:
+                for event in events:
+                    self._tracker.hear(event)
+                events.clear()
 
     async def _write_changes(self) -> None:
         """The session's one writer, so the service hears of things in the order decided."""
@@ -94,7 +105,9 @@ class _Session:
             await self._inventory.flush()
             await self._tracker.flush(self._client)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), _TICK_SECONDS)
+                # Python 3.11's wait_for loses a cancellation that comes with the wake-up.
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await self._woken.wait()
             await asyncio.sleep(_GATHER_SECONDS)
             if time.monotonic() - retried > _RETRY_REFUSED_SECONDS:
                 retried = time.monotonic()
@@ -106,8 +119,8 @@ class _Session:
         ids = {(each.task.reference, each.node): each.id for each in known}
         synced = {
             ids.get((pod.metadata.uid, pod.spec.node_name)) or facts.new_allocation_id(pod): pod
-            for pod in self._cluster.pods.objects.values()
-            if pod.spec.node_name
+            for each in self._cluster.pods.objects.values()
+            if (pod := each if each.spec.node_name else facts.stand_in(each, self._cluster.around))
         }
         truth = {
             name: feed.take_changes()[0] for name, feed in self._inventory.by_sync_field.items()

@@ -8,7 +8,7 @@ import asyncio
 import collections
 import functools
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import structlog
 
@@ -28,7 +28,9 @@ from schedsvc_kube.batches import taking_turns
 from schedsvc_kube.bridge import facts, metrics
 from schedsvc_kube.bridge.actions import Actions, NotBound
 from schedsvc_kube.bridge.cluster import Cluster
+from schedsvc_kube.bridge.evictions import Evictions, Victim
 from schedsvc_kube.bridge.feed import Feed
+from schedsvc_kube.bridge.gangs import Gangs
 from schedsvc_kube.bridge.outbox import Outbox, Receipt
 from schedsvc_kube.bridge.records import Entry, Placed, Queued
 from schedsvc_kube.bridge.reporter import Reporter
@@ -41,22 +43,27 @@ _log = structlog.get_logger()
 
 
 class Tracker:
+    """Decides, for each pod, what to tell the service and what to do in the cluster."""
+
     def __init__(
         self,
         cluster: Cluster,
         claims: Feed[Claim],
         actions: Actions,
+        evictions: Evictions,
         reporter: Reporter,
         tasks: asyncio.TaskGroup,
-        scheduler_name: str,
         wake: Callable[[], None],
     ) -> None:
         self._pods, self._around = cluster.pods.objects, cluster.around
         self._claims, self._actions, self._reporter = claims, actions, reporter
-        self._tasks, self._scheduler_name, self._wake = tasks, scheduler_name, wake
+        self._evictions, self._tasks, self._wake = evictions, tasks, wake
+        self._succeeded, self._gangs = cluster.succeeded.objects, Gangs(cluster)
         self._entries: dict[str, Entry] = collections.defaultdict(Entry)
         self._stale: dict[str, None] = {}
         self._outbox = Outbox()
+        # The victims that this pass has found, by the decision that chose them.
+        self._victims: dict[str, list[tuple[Entry, Placed, Victim]]] = {}
         # What the bridge has ended, by id or by name and revision, though late events may show it.
         self._released: set[str] = set()
         self._cancelled: collections.OrderedDict[str, int] = collections.OrderedDict()
@@ -73,16 +80,25 @@ class Tracker:
 
     def inherit(
         self,
-        allocations: Iterable[Allocation],
+        allocations: Sequence[Allocation],
         workloads: Iterable[WorkloadStatus],
         synced: dict[str, Pod],
         changed_nodes: set[str],
     ) -> None:
         """Takes over after a sync. `synced` has the pods that it reported, by allocation id."""
+        awaited = {each.nomination for each in allocations if self._still_waits(each)}
         for allocation in allocations:
             key, placed = _key(allocation), self._record(allocation)
             if pod := synced.get(allocation.id):
                 placed.described_by, placed.reported = pod, pods.running_event(pod)
+                placed.ready = pod.ready
+                placed.stand_in = not self._pods.get(key, pod).spec.node_name
+                if (
+                    allocation.evicted
+                    and allocation.nomination not in awaited
+                    and not pod.terminating
+                ):
+                    self._refuse_eviction(placed, "it was decided while the bridge was away")
             else:
                 placed.doubtful = allocation.node in changed_nodes
                 self._entries[key].queued = Queued(allocation.workload, placed.uid)
@@ -92,6 +108,16 @@ class Tracker:
                 key = f"{task.namespace}/{task.name}"
                 self._entries[key].queued = Queued(workload.name, task.reference)
         self._touch(self._entries)
+        self._gangs.touch_all()
+
+    def _still_waits(self, allocation: Allocation) -> bool:
+        pod = self._pods.get(_key(allocation))
+        return (
+            allocation.state == ALLOCATION_STATE_WAITING
+            and pod is not None
+            and pod.metadata.uid == allocation.task.reference
+            and self._is_ours_to_place(pod)
+        )
 
     def hear(self, event: Event) -> None:
         if event.HasField("allocation"):
@@ -125,6 +151,7 @@ class Tracker:
             Placed(allocation.id, allocation.task.reference, allocation.node, allocation.state),
         )
         placed.update(allocation)
+        placed.in_gang = allocation.workload != _key(allocation)
         return placed
 
     def _note_reason(self, workload: WorkloadStatus) -> None:
@@ -181,8 +208,10 @@ class Tracker:
         stale, self._stale = self._stale, {}
         async for key in taking_turns(stale):
             self._reconcile(key)
+        while self._victims:
+            self._tasks.create_task(self._evict(self._victims.popitem()[1]))
         outbox, self._outbox = self._outbox, Outbox()
-        self._take_receipt(outbox, await outbox.send(client))
+        self._take_receipt(outbox, await outbox.send(client, self._gangs))
 
     def retry_refused(self) -> None:
         """A workload may have been refused for want of a queue that has been made since."""
@@ -220,22 +249,37 @@ class Tracker:
         entry, pod = self._entries[key], self._pods.get(key)
         if entry.busy:
             return
-        placed = None
+        stand_in = self._stand_in(entry, pod)
+        pod, placed = stand_in or pod, None
         for each in list(entry.placed.values()):
             if placed is None and pod and _belongs_to(each, pod):
                 placed = each
             else:
-                self._release(entry, each, AllocationReport.EVENT_EXITED)
+                self._release(entry, each, self._end_of(key, each))
         if entry.queued and not (placed or self._may_stay_queued(entry.queued, pod)):
             self._cancel(key, entry)
         if pod and pod.spec.node_name:
-            self._reconcile_bound(entry, pod, placed)
+            self._reconcile_bound(entry, pod, placed, stand_in is not None)
         elif pod and placed:
             self._reconcile_placed(entry, pod, placed)
         elif pod and self._is_ours_to_place(pod):
             self._reconcile_waiting(entry, pod)
         if entry.idle:
             del self._entries[key]
+
+    def _stand_in(self, entry: Entry, pod: Pod | None) -> Pod | None:
+        found = pod and facts.stand_in(pod, self._around)
+        if found and entry.displaced == (found.metadata.uid, found.spec.node_name):
+            return None
+        entry.displaced = None
+        return found
+
+    def _end_of(self, key: str, placed: Placed) -> AllocationReport.Event.ValueType:
+        """The service counts an exit towards a gang's minimum, so only a success is one."""
+        succeeded = self._succeeded.get(key)
+        if not placed.in_gang or (succeeded and succeeded.metadata.uid == placed.uid):
+            return AllocationReport.EVENT_EXITED
+        return AllocationReport.EVENT_FAILED
 
     def _reconcile_waiting(self, entry: Entry, pod: Pod) -> None:
         workload = pods.workload_name(pod)
@@ -284,10 +328,10 @@ class Tracker:
             work = self._actions.launch(pod, placed.node, placed.devices, placed.pools, wanted)
         else:
             work = self._actions.withdraw(pod, placed.node, placed.devices)
-        self._start(pod.key, entry, self._finish_launch(entry, placed, work))
+        self._start(pod.key, entry, self._finish_launch(pod.key, entry, placed, work))
 
     async def _finish_launch(
-        self, entry: Entry, placed: Placed, work: Awaitable[NotBound | None]
+        self, key: str, entry: Entry, placed: Placed, work: Awaitable[NotBound | None]
     ) -> None:
         began = time.monotonic()
         outcome = await work
@@ -300,34 +344,56 @@ class Tracker:
         elif outcome.node_to_blame:
             self._release(entry, placed, AllocationReport.EVENT_DECLINED, outcome.why)
         else:
-            self._release(entry, placed, AllocationReport.EVENT_EXITED, outcome.why)
+            self._release(entry, placed, self._end_of(key, placed), outcome.why)
 
-    def _reconcile_bound(self, entry: Entry, pod: Pod, placed: Placed | None) -> None:
+    def _reconcile_bound(
+        self, entry: Entry, pod: Pod, placed: Placed | None, stand_in: bool
+    ) -> None:
         entry.queued = None
         if placed is None:
             allocation_id = facts.new_allocation_id(pod)
             placed = entry.placed[allocation_id] = Placed(
                 allocation_id, pod.metadata.uid, pod.spec.node_name, ALLOCATION_STATE_RUNNING
             )
-        event = pods.running_event(pod)
+            placed.in_gang = bool(pods.group_key(pod))
+        if placed.stand_in != stand_in:
+            placed.stand_in, placed.described_by = stand_in, None
+        self._report_changes(pod, placed)
+        if placed.eviction is None or pod.terminating:
+            return
+        why, placed.eviction = placed.eviction, None
+        if stand_in:
+            entry.displaced = (placed.uid, placed.node)
+            self._release(entry, placed, self._end_of(pod.key, placed), why)
+        else:
+            entry.busy = True
+            decision = placed.nomination or pods.workload_name(pod)
+            self._victims.setdefault(decision, []).append((entry, placed, Victim(pod, why)))
+
+    def _report_changes(self, pod: Pod, placed: Placed) -> None:
+        event, ready = pods.running_event(pod), pod.ready
         if not (placed.described_by and facts.same_footprint(placed.described_by, pod)):
             if report := facts.fact(pod, self._around, placed.id):
                 self._outbox.reports[placed.id] = report
-        elif placed.reported != event:
-            self._outbox.reports.setdefault(placed.id, AllocationReport(id=placed.id, event=event))
-        placed.described_by, placed.reported = pod, event
-        if placed.eviction is not None and not pod.terminating:
-            why, placed.eviction = placed.eviction, None
-            self._start(pod.key, entry, self._evict(pod, placed, why))
+        elif (placed.reported, placed.ready) != (event, ready):
+            report = AllocationReport(id=placed.id, event=event, healthy=ready)
+            self._outbox.reports.setdefault(placed.id, report).MergeFrom(report)
+        placed.described_by, placed.reported, placed.ready = pod, event, ready
 
-    async def _evict(self, pod: Pod, placed: Placed, why: str) -> None:
-        refusal = await self._actions.evict(pod, why)
-        metrics.EVICTIONS.labels("refused" if refusal else "evicted").inc()
-        if refusal:
-            self._outbox.refused_evictions[placed.id] = AllocationReport(
-                id=placed.id, event=AllocationReport.EVENT_EVICTION_REFUSED, message=refusal[:1000]
-            )
-            self._wake()
+    async def _evict(self, chosen: list[tuple[Entry, Placed, Victim]]) -> None:
+        refusals = await self._evictions.evict_together([victim for _, _, victim in chosen])
+        for entry, placed, (pod, _) in chosen:
+            if pod.key in refusals:
+                self._refuse_eviction(placed, refusals[pod.key])
+            entry.busy = False
+            self._touch([pod.key], urgent=False)
+
+    def _refuse_eviction(self, placed: Placed, why: str) -> None:
+        placed.eviction = None
+        self._outbox.refused_evictions[placed.id] = AllocationReport(
+            id=placed.id, event=AllocationReport.EVENT_EVICTION_REFUSED, message=why[:1000]
+        )
+        self._wake()
 
     def _start(self, key: str, entry: Entry, work: Awaitable[None]) -> None:
         async def run() -> None:
@@ -353,7 +419,7 @@ class Tracker:
 
     def _is_ours_to_place(self, pod: Pod) -> bool:
         spec = pod.spec
-        return spec.scheduler_name == self._scheduler_name and not (
+        return self._around.is_ours(pod) and not (
             spec.node_name or spec.scheduling_gates or pod.terminating
         )
 
@@ -384,4 +450,6 @@ def _key(allocation: Allocation) -> str:
 def _belongs_to(placed: Placed, pod: Pod) -> bool:
     if placed.uid != pod.metadata.uid:
         return False
-    return placed.node == pod.spec.node_name if pod.spec.node_name else not pod.terminating
+    if pod.spec.node_name:
+        return placed.node == pod.spec.node_name
+    return not (pod.terminating or placed.stand_in)

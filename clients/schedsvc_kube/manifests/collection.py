@@ -28,6 +28,7 @@ _KINDS: dict[str, tuple[type[Object], tuple[str, ...]]] = {
     "PriorityClass": (objects.PriorityClass, ("scheduling.k8s.io/v1",)),
     "RuntimeClass": (objects.RuntimeClass, ("node.k8s.io/v1",)),
     "PodGroup": (objects.PodGroup, ("scheduling.x-k8s.io/v1alpha1",)),
+    "PodDisruptionBudget": (objects.PodDisruptionBudget, ("policy/v1",)),
     "DeviceClass": (objects.DeviceClass, RESOURCE_VERSIONS),
     "ResourceSlice": (objects.ResourceSlice, RESOURCE_VERSIONS),
     "ResourceClaim": (objects.ResourceClaim, RESOURCE_VERSIONS),

@@ -6,9 +6,11 @@ Everything else is skipped when they are decoded, which is what makes a large cl
 from schedsvc_kube.objects.base import Object
 from schedsvc_kube.objects.cluster import (
     Controller,
+    Job,
     LimitRange,
     Namespace,
     Node,
+    PodDisruptionBudget,
     PodGroup,
     PriorityClass,
     RuntimeClass,
@@ -24,11 +26,13 @@ from schedsvc_kube.objects.resource import (
 __all__ = [
     "Controller",
     "DeviceClass",
+    "Job",
     "LimitRange",
     "Namespace",
     "Node",
     "Object",
     "Pod",
+    "PodDisruptionBudget",
     "PodGroup",
     "PriorityClass",
     "ResourceClaim",

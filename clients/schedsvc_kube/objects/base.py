@@ -20,14 +20,13 @@ class Part(msgspec.Struct, rename="camel", gc=False):
 class Owner(Part):
     irrelevant = None
     kind: str = ""
+    name: str = ""
     uid: str = ""
     controller: bool = False
 
 
 class Metadata(Part):
-    irrelevant = (
-        "selfLink generation creationTimestamp deletionGracePeriodSeconds managedFields clusterName"
-    )
+    irrelevant = "selfLink deletionGracePeriodSeconds managedFields clusterName"
     name: str = ""
     generate_name: str = ""
     namespace: str = "default"
@@ -38,6 +37,8 @@ class Metadata(Part):
     annotations: dict[str, str] = {}
     finalizers: tuple[str, ...] = ()
     owner_references: tuple[Owner, ...] = ()
+    creation_timestamp: str = ""
+    generation: Int64 = 0
 
 
 class Object(Part):
@@ -70,6 +71,15 @@ class Expression(Part):
 class LabelSelector(Part):
     match_labels: dict[str, str] = {}
     match_expressions: tuple[Expression, ...] = ()
+
+    def matches(self, labels: dict[str, str]) -> bool:
+        def holds(rule: Expression) -> bool:
+            found = labels.get(rule.key) in rule.values if rule.values else rule.key in labels
+            return found is (rule.operator in ("In", "Exists"))
+
+        return self.match_labels.items() <= labels.items() and all(
+            map(holds, self.match_expressions)
+        )
 
 
 class NodeSelectorTerm(Part):

@@ -1,9 +1,11 @@
 """Nodes, and the objects that set the terms for pods."""
 
+from typing import Any
+
 from msgspec import field
 
-from schedsvc_kube.objects.base import Int32, Metadata, Object, Part
-from schedsvc_kube.objects.pod import PodSpec, Toleration
+from schedsvc_kube.objects.base import Int32, Int64, LabelSelector, Metadata, Object, Part
+from schedsvc_kube.objects.pod import Pod, PodSpec, Toleration
 from schedsvc_kube.objects.storage import PersistentVolumeClaim
 
 
@@ -87,6 +89,48 @@ class LimitRangeSpec(Part):
 class LimitRange(Object):
     namespaced = True
     spec: LimitRangeSpec = field(default_factory=LimitRangeSpec)
+
+
+class BudgetSpec(Part):
+    selector: LabelSelector | None = None
+    min_available: Any = None
+    """A number, or a percentage such as "25%". So is the next."""
+    max_unavailable: Any = None
+    unhealthy_pod_eviction_policy: str = "IfHealthyBudget"
+
+
+class BudgetStatus(Part):
+    irrelevant = "conditions currentHealthy desiredHealthy disruptedPods"
+    observed_generation: Int64 = 0
+    expected_pods: Int32 = 0
+    disruptions_allowed: Int32 = 0
+
+
+class PodDisruptionBudget(Object):
+    namespaced = True
+    spec: BudgetSpec = field(default_factory=BudgetSpec)
+    status: BudgetStatus = field(default_factory=BudgetStatus)
+
+    def covers(self, pod: Pod) -> bool:
+        selector = self.spec.selector
+        return (
+            selector is not None
+            and pod.metadata.namespace == self.metadata.namespace
+            and selector.matches(pod.metadata.labels)
+        )
+
+
+class JobStatus(Part):
+    irrelevant = None
+    failed_indexes: str = ""
+    """Such as "1,3-5"."""
+
+
+class Job(Object):
+    """A Job as the bridge follows it. In files it is a `Controller`."""
+
+    namespaced = True
+    status: JobStatus = field(default_factory=JobStatus)
 
 
 class LeaseSpec(Part):

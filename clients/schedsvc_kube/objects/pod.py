@@ -6,10 +6,12 @@ from msgspec import field
 
 from schedsvc_kube.objects.base import (
     Int32,
+    Int64,
     LabelSelector,
     NodeSelector,
     NodeSelectorTerm,
     Object,
+    Owner,
     Part,
 )
 
@@ -120,7 +122,7 @@ class Gate(Part):
 
 class PodSpec(Part):
     irrelevant = (
-        "ephemeralContainers restartPolicy terminationGracePeriodSeconds activeDeadlineSeconds "
+        "ephemeralContainers restartPolicy activeDeadlineSeconds "
         "dnsPolicy serviceAccountName serviceAccount automountServiceAccountToken hostPID hostIPC "
         "shareProcessNamespace securityContext imagePullSecrets hostname subdomain hostAliases "
         "dnsConfig readinessGates enableServiceLinks setHostnameAsFQDN os "
@@ -142,6 +144,7 @@ class PodSpec(Part):
     preemption_policy: str = ""
     runtime_class_name: str = ""
     scheduler_name: str = ""
+    termination_grace_period_seconds: Int64 | None = None
     scheduling_gates: tuple[Gate, ...] = ()
     scheduling_group: dict[str, str] = {}
     workload_ref: dict[str, str] = {}
@@ -208,6 +211,21 @@ class Pod(Object):
     @property
     def terminating(self) -> bool:
         return bool(self.metadata.deletion_timestamp)
+
+    @property
+    def ready(self) -> bool | None:
+        """None until it has started. A hand-written pod that gives no status is taken as ready."""
+        if not (self.status.phase or self.admitted):
+            return True
+        if self.status.phase in ("", "Pending"):
+            return None
+        found = self.condition("Ready")
+        return found.status == "True" if found else not self.admitted
+
+    @property
+    def owner(self) -> Owner | None:
+        """The controller that made it."""
+        return next((each for each in self.metadata.owner_references if each.controller), None)
 
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.status.conditions if each.type == kind), None)

@@ -46,6 +46,15 @@ _PROTOCOLS = {
 }
 _HONORED = {"Honor": True, "Ignore": False}
 _CORDON_TAINT = "node.kubernetes.io/unschedulable"
+_SPREAD_OWNERS = ("ReplicaSet", "ReplicationController", "StatefulSet")
+_SPREAD_WEIGHTS = {"kubernetes.io/hostname": 2, "topology.kubernetes.io/zone": 1}
+_TEMPLATE_HASH = "pod-template-hash"
+# The labels that differ among a StatefulSet's pods.
+_OWN_LABELS = (
+    "statefulset.kubernetes.io/pod-name",
+    "apps.kubernetes.io/pod-index",
+    "controller-revision-hash",
+)
 _DECIMAL = re.compile(r"[-+]?[0-9]{1,63}")
 
 
@@ -67,6 +76,23 @@ def add_node_constraints(spec: TaskSpec, pod: Pod) -> None:
         spec.spread.append(_spread(spread, pod, f"spec.topologySpreadConstraints[{index}]"))
     if pod.spec.affinity:
         _add_node_affinity(spec, pod.spec.affinity.node_affinity)
+
+
+def add_default_spread(spec: TaskSpec, pod: Pod) -> None:
+    """An owner's replicas prefer other nodes and zones than each other's, unless they say more.
+
+    It is a preferred anti-affinity, because its pull is bounded: a preferred spread would outweigh
+    the pod's own node preferences, and taints to avoid, after a few replicas.
+    """
+    owner, labels = pod.owner, pod.metadata.labels
+    if not owner or owner.kind not in _SPREAD_OWNERS or spec.spread or spec.preferred_affinity:
+        return
+    shared = {key: value for key, value in labels.items() if key not in _OWN_LABELS}
+    if _TEMPLATE_HASH in labels:
+        shared = {_TEMPLATE_HASH: labels[_TEMPLATE_HASH]}
+    for key, weight in _SPREAD_WEIGHTS.items() if shared else ():
+        term = AffinityTerm(topology_key=key, selector=Selector(labels=shared))
+        spec.preferred_affinity.add(weight=-weight, term=term)
 
 
 def unjudged_tolerations(pod: Pod) -> Iterator[str]:

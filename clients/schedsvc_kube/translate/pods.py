@@ -5,11 +5,13 @@ import dataclasses
 import datetime
 from collections.abc import Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from schedsvc.v1.allocation_pb2 import AllocationReport, Assignment
 from schedsvc.v1.task_pb2 import Task, TaskSpec, Terms, Workload
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Pod, PodGroup, ResourceClaim
-from schedsvc_kube.translate import constraints, dra, gpu_pods
+from schedsvc_kube.translate import constraints, dra, gangs, gpu_pods
 from schedsvc_kube.translate.amounts import pod_resources
 from schedsvc_kube.translate.storage import mounts
 from schedsvc_kube.translate.storage.catalog import Catalog
@@ -18,6 +20,11 @@ GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
 QUEUE_LABEL = "schedsvc.io/queue"
 PREEMPTIBLE_LABEL = "schedsvc.io/preemptible"
 SYSTEM_PRIORITY = 2_000_000_000
+# After its grace period, a kubelet still has to kill a pod, unmount its volumes and say so.
+_CLEAN_UP_SECONDS = 30
+_MAX_GRACE_SECONDS = 10**9
+# The Job controller may wait ten minutes before it replaces a pod that keeps failing.
+_JOB_GANG_GRACE_MS = 15 * 60_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +34,11 @@ class Surroundings:
     claims: Mapping[str, ResourceClaim]
     groups: Mapping[str, PodGroup]
     storage: Catalog
+    scheduler_name: str = ""
+    """Empty for files, whose pods are all judged as ours."""
+
+    def is_ours(self, pod: Pod) -> bool:
+        return self.scheduler_name in ("", pod.spec.scheduler_name)
 
 
 def claim_names(pod: Pod) -> list[str]:
@@ -57,24 +69,52 @@ def task(pod: Pod, around: Surroundings) -> Task:
     spec = _footprint(pod, around)
     constraints.add_node_constraints(spec, pod)
     spec.node_name = pod.spec.node_name
+    if not (spec.devices or spec.claims or group_key(pod)):
+        constraints.add_default_spread(spec, pod)
     return Task(name=pod.metadata.name, spec=spec, reference=pod.metadata.uid)
 
 
 def terms(pod: Pod, around: Surroundings) -> Terms:
     group = around.groups.get(group_key(pod))
-    return Terms(
+    priority, grace = pod.spec.priority or 0, pod.spec.termination_grace_period_seconds
+    found = Terms(
         queue=pod.metadata.labels.get(QUEUE_LABEL, ""),
-        priority=pod.spec.priority or 0,
+        priority=priority,
         min_tasks=max(group.spec.min_member, 1) if group else 1,
         non_preemptible=_is_protected(pod),
         never_preempts=pod.spec.preemption_policy == "Never",
+        critical=priority >= SYSTEM_PRIORITY,
+        never_reclaimed=not around.is_ours(pod),
     )
+    if grace is not None:
+        found.exit_deadline_ms = (min(max(grace, 0), _MAX_GRACE_SECONDS) + _CLEAN_UP_SECONDS) * 1000
+    if group and gangs.job_key(pod):
+        found.gang_grace_ms = _JOB_GANG_GRACE_MS
+    return found
 
 
 def workload(name: str, members: Sequence[tuple[Task, Terms]]) -> Workload:
     """A gang has one set of terms: those of its member with the highest priority."""
     _, best = min(members, key=lambda member: (-member[1].priority, member[0].name))
-    return Workload(name=name, tasks=[task for task, _ in members], terms=best)
+    built = Workload(name=name, tasks=[task for task, _ in members], terms=best)
+    if slowest := max(terms.exit_deadline_ms for _, terms in members):
+        built.terms.exit_deadline_ms = slowest
+    return built
+
+
+def as_nominee(pod: Pod) -> Pod | None:
+    """A pod that waits for its victims to leave a node, as a stand-in that holds its room there.
+
+    Its claims and volumes are left out: its scheduler has yet to choose them.
+    """
+    node = pod.status.nominated_node_name
+    if not node or pod.spec.node_name or pod.terminating or pod.finished:
+        return None
+    return replace(
+        pod,
+        spec=replace(pod.spec, node_name=node, resource_claims=(), volumes=()),
+        status=replace(pod.status, phase="Pending"),
+    )
 
 
 def report(pod: Pod, around: Surroundings, allocation_id: str) -> AllocationReport:
@@ -87,6 +127,7 @@ def report(pod: Pod, around: Surroundings, allocation_id: str) -> AllocationRepo
     return AllocationReport(
         id=allocation_id,
         event=running_event(pod),
+        healthy=pod.ready,
         assignment=Assignment(
             task=Task(name=pod.metadata.name, spec=spec, reference=pod.metadata.uid),
             node=pod.spec.node_name,
@@ -162,7 +203,7 @@ def _footprint(pod: Pod, around: Surroundings) -> TaskSpec:
 
 
 def _is_protected(pod: Pod) -> bool:
-    """Reclaim takes no notice of priority, and evicting a node's own pods frees nothing."""
+    """The cluster needs its critical pods, and evicting a node's own pods frees nothing."""
     return (
         pod.metadata.labels.get(PREEMPTIBLE_LABEL) == "false"
         or (pod.spec.priority or 0) >= SYSTEM_PRIORITY

@@ -92,9 +92,9 @@ class Cluster:
         self._collections = set()
 
     def create(self, *items):
-        """Pods with no node are for the bridge, unless they name another scheduler."""
+        """Pods are the bridge's, unless they name another scheduler."""
         for item in items:
-            if item["kind"] == "Pod" and "nodeName" not in item["spec"]:
+            if item["kind"] == "Pod":
                 item["spec"].setdefault("schedulerName", "schedsvc")
             self._collections.add(collection_of(item))
             self.api.call("POST", f"{collection_of(item)}?fieldValidation=Strict", item)
@@ -112,7 +112,9 @@ class Cluster:
 
     def _remove_all(self, path):
         options = {"gracePeriodSeconds": 0, "propagationPolicy": "Background"}
-        found = self.api.call("DELETE", path, options).get("items") or []
+        spared = "?fieldSelector=metadata.name!=system-node-critical,"
+        spared += "metadata.name!=system-cluster-critical"
+        found = self.api.call("DELETE", path + spared, options).get("items") or []
         for metadata in (item["metadata"] for item in found if item["metadata"].get("finalizers")):
             with contextlib.suppress(RequestError):
                 patch = {"metadata": {"finalizers": None}}
@@ -137,6 +139,10 @@ class Cluster:
     def bound(self):
         pods = (pod for pod in self.pods() if "nodeName" in pod["spec"])
         return {pod["metadata"]["name"]: pod["spec"]["nodeName"] for pod in pods}
+
+    def terminating(self):
+        found = (pod["metadata"] for pod in self.pods())
+        return {each["name"] for each in found if "deletionTimestamp" in each}
 
     def running(self, app):
         """The node of each pod of `app` that runs, and is not terminating."""

@@ -110,8 +110,7 @@ def test_a_pod_that_grows_during_its_bind_is_placed_anew(cluster, bridge, proxy)
 
 
 def test_a_pod_that_grew_while_it_waited_for_its_victim_is_placed_anew(cluster, bridge):
-    path = "/apis/scheduling.k8s.io/v1/priorityclasses"
-    cluster.api.call("POST", path, priority_class("growing", 9))
+    cluster.create(priority_class("growing", 9))
     cluster.create(node("a"), pod("victim", {"cpu": 4}, nodeName="a"))
     with bridge():
         cluster.create(pod("p", {"cpu": 1}, priorityClassName="growing"))
@@ -122,8 +121,7 @@ def test_a_pod_that_grew_while_it_waited_for_its_victim_is_placed_anew(cluster, 
 
 
 def test_a_refused_eviction_is_heard_though_its_pod_changed_meanwhile(cluster, bridge, proxy):
-    path = "/apis/scheduling.k8s.io/v1/priorityclasses"
-    cluster.api.call("POST", path, priority_class("insistent", 9))
+    cluster.create(priority_class("insistent", 9))
     cluster.create(node("a"), pod("victim", {"cpu": 4}, nodeName="a"))
     came, go_on = threading.Event(), threading.Event()
 
