@@ -56,6 +56,7 @@ class Engine:
 
     async def stop(self) -> None:
         if self._task is not None:
+            self._leadership.is_stopping = True
             self._task.cancel()
             await asyncio.gather(self._task, return_exceptions=True)
 

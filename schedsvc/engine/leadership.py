@@ -22,6 +22,8 @@ class Leadership:
         self._store, self._journal, self._advertise = store, journal, advertise
         self.settled = asyncio.Event()
         """Set once this server has either started serving or found that another leads."""
+        self.is_stopping = False
+        """Set it before cancelling `run`: a store's error at that moment swallows the request."""
         self._leader = ""
         self._failure = ""
 
@@ -41,8 +43,8 @@ class Leadership:
         return UnavailableError(f"this server is not serving: {why}")
 
     async def run(self, serve: Callable[[], Awaitable[None]]) -> None:
-        """Ends only by cancellation, or by a store that can never be served."""
-        while True:
+        """Ends only when it is stopped, or by a store that can never be served."""
+        while not self.is_stopping:
             try:
                 await self._stand_by()
                 await self._lead(serve)

@@ -70,8 +70,13 @@ class Cell:
         return next((each for each in self.replicas if each.engine.serving), None)
 
     async def add_replica(self):
-        self.replicas.append(_Replica(self))
-        await self.replicas[-1].engine.start()
+        self.replicas.append(replica := _Replica(self))
+        await replica.engine.start()
+        asyncio.ensure_future(replica.engine.wait_failed()).add_done_callback(self._ended)
+
+    def _ended(self, task):
+        if not task.cancelled() and task.exception():
+            self.fail(task.exception())
 
     async def stop(self):
         for replica in self.replicas:

@@ -30,7 +30,7 @@ class Machines:
                 used.update(each.task.spec.resources)
                 for grant in each.devices:
                     if not grant.claim or (grant.claim, grant.device_id) not in claimed:
-                        cards[grant.device_id] += grant.compute_milli
+                        cards[grant.device_id] += 1000 if grant.exclusive else grant.compute_milli
                     claimed.add((grant.claim, grant.device_id))
         for name, amount in used.items():
             assert amount <= node.resources[name], f"{name} of {node.name} is double-booked"

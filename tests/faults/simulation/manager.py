@@ -42,6 +42,8 @@ class Manager:
         self.name, self.client = name, CellClient(cell, name)
         self._pick, self._machines, self._checks = cell.random, machines, checks
         self._numbers, self._nodes, self._enqueued = itertools.count(), [], []
+        self.asked = {}
+        """Every workload that it has enqueued."""
 
     async def start(self):
         for _ in range(3):
@@ -171,6 +173,7 @@ class Manager:
     async def enqueue(self):
         workloads = self._workloads()
         await self.client.enqueue(workloads)
+        self.asked |= {each.name: each for each in workloads}
         self._enqueued += [each.name for each in workloads]
         if self._pick.random() < 0.3:  # At once, while a pass may be placing it.
             await self.cancel(-1)

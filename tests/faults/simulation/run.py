@@ -5,7 +5,6 @@ from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
 
-from schedsvc_client import workload
 from tests.faults.simulation.cell import Cell
 from tests.faults.simulation.checks import Checks
 from tests.faults.simulation.machines import Machines
@@ -61,7 +60,7 @@ async def _story(cell, managers, checks):
         *(_repeat(each.tend, cell.random, 0.2, 2 * _ROUNDS) for each in managers),
         *(_repeat(each.ask, cell.random, 0.5) for each in 2 * managers),
     )
-    await _wind_down(cell, managers)
+    await _wind_down(managers)
     checks.nothing_was_lost(cell.leader.engine.durable)
 
 
@@ -71,7 +70,7 @@ async def _repeat(step, random, seconds, rounds=_ROUNDS):
         await asyncio.sleep(random.choice((0, 0.01, 2)) * random.random() * seconds)
 
 
-async def _wind_down(cell, managers):
+async def _wind_down(managers):
     """Once all that runs has ended, no work waits that would fit."""
     client = managers[0].client
     for _ in range(100):
@@ -79,19 +78,16 @@ async def _wind_down(cell, managers):
             await manager.wind_down()
         asyncio.get_running_loop().seconds += 15
         await asyncio.sleep(1)
-        if not await client.list_allocations() and not await _fitting(cell, client):
+        if not await client.list_allocations() and not await _fitting(client, managers):
             return
-    raise AssertionError(f"work waits beside room: {await _fitting(cell, client)}")
+    raise AssertionError(f"work waits beside room: {await _fitting(client, managers)}")
 
 
-async def _fitting(cell, client):
-    fitting = []
-    for status in await client.list_workloads(pending_only=True):
-        asked = [each.task for each in (await client.get_workload(status.name)).pending_tasks]
-        probe = workload("probe", asked)
-        probe.terms.CopyFrom(status.terms)
-        if status.HasField("topology"):
-            probe.topology.CopyFrom(status.topology)
-        if (await client.simulate(probe)).placements:
-            fitting.append((status.name, status.reason.message))
-    return fitting
+async def _fitting(client, managers):
+    asked = {name: each for manager in managers for name, each in manager.asked.items()}
+    return [
+        (status.name, status.reason.message)
+        for status in await client.list_workloads(pending_only=True)
+        if len(status.pending_tasks) == len(asked[status.name].tasks)
+        and (await client.simulate(asked[status.name])).placements
+    ]

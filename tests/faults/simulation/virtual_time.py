@@ -5,15 +5,19 @@ import selectors
 
 from schedsvc.core.clock import Clock
 
+_MAX_TURNS = 300_000
+
 
 class _SkippingSelector(selectors.DefaultSelector):
     def __init__(self, loop):
         super().__init__()
-        self._loop = loop
+        self._loop, self._turns = loop, 0
 
     def select(self, timeout=None):
         assert timeout is not None, "every task waits for another"
         self._loop.seconds += timeout
+        self._turns += 1
+        assert self._turns % _MAX_TURNS, "the story never ends"
         return []
 
 
