@@ -86,3 +86,12 @@ def test_deadlines_fall_due_by_their_last_time_and_then_in_the_order_of_setting(
         deadlines.set(key, time_ms)
     assert list(deadlines.pop_due(998)) == ["early", "b", "a"]
     assert deadlines.next_ms == 999
+
+
+def test_a_server_whose_clock_is_ahead_still_knows_a_retry(server, client, clock):
+    client.register_nodes(node("n"))
+    first = client.schedule(task("t"), request_id="r")
+    clock.step_wall(5 * HOUR_MS)
+    server.restart()
+    pass_time(server, clock, 60_000)
+    assert client.schedule(task("t"), request_id="r") == first

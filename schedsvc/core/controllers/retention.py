@@ -15,6 +15,9 @@ from schedsvc.state.draft import Draft
 _SLACK = 1.02
 _SLACK_MS = 10_000
 _LARGE_REPLY_BYTES = 2**20
+_GRACE_MS = 600_000
+"""No receipt expires this soon after a start: its caller may have waited for the server, whose
+clock may also be ahead of the last one's."""
 
 
 def _revision(record: Record) -> int:
@@ -65,6 +68,8 @@ class Retention(Controller):
         self._small, self._large = _Receipts(self._options), _Receipts(self._options)
         for receipt in sorted(cluster.receipts.values(), key=_revision):
             self._keep(receipt)
+        self._kept_until_ms = now_ms + min(_GRACE_MS, self._options.receipt_retention_ms)
+        self._receipts = deque(sorted(cluster.receipts.values(), key=_revision))
         self._tombstones = deque(sorted(cluster.tombstones.values(), key=_revision))
         self._set_alarm()
 
@@ -78,6 +83,16 @@ class Retention(Controller):
 
     def _keep(self, receipt: Receipt) -> None:
         (self._large if len(receipt.reply) > _LARGE_REPLY_BYTES else self._small).add(receipt)
+    def _too_many_receipts(self, slack: float) -> bool:
+        """The newest is kept whatever its size: its caller may be about to retry."""
+        return len(self._receipts) > 1 and (
+            len(self._receipts) > slack * self._options.max_receipts
+            or self._receipt_bytes > slack * self._options.max_receipt_bytes
+        )
+
+    def _expiry_ms(self) -> int:
+        expiry_ms = self._receipts[0].time_ms + self._options.receipt_retention_ms
+        return max(expiry_ms, self._kept_until_ms)
 
     def _set_alarm(self) -> None:
         if len(self._tombstones) > _SLACK * self._options.max_tombstones:

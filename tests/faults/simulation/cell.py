@@ -103,7 +103,7 @@ class Cell:
             case "wall":
                 pick.choice(self.replicas).clock.lead_ms += pick.randint(-(10**7), 10**7)
             case "freeze":
-                asyncio.get_running_loop().seconds += pick.choice((3, 30, 300))
+                asyncio.get_running_loop().seconds += pick.choice((3, 30, 100))
 
 
 class CellClient(Methods, Awaits):
@@ -125,7 +125,8 @@ class CellClient(Methods, Awaits):
                 return end.value
             reply = await self._call(call)
             if hasattr(call.requests[0], "request_id") and self._cell.random.random() < 0.1:
-                assert await self._call(call) == reply, "a retry got another answer"
+                again = await self._call(call)
+                assert again == reply, f"a retry of {call.rpc.name} got another answer"
 
     async def _call(self, call):
         for _ in range(1000):

@@ -21,7 +21,8 @@ class Machines:
 
     def kill(self, name):
         del self.nodes[name]
-        self.running = {key: each for key, each in self.running.items() if each.node != name}
+        for each in [each for each in self.running.values() if each.node == name]:
+            del self.running[each.id]
 
     def _check_room(self, node):
         used, cards, claimed = Counter(), Counter(), set()
