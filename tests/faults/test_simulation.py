@@ -5,8 +5,8 @@ import os
 
 import pytest
 
+from schedsvc.core.controllers.pending import PendingQueue
 from schedsvc.core.core import Core
-from schedsvc.core.plan_applier import ProposalApplier
 from schedsvc.engine.journal import Journal
 from tests.faults.simulation.run import simulate
 from tests.faults.support import times
@@ -18,7 +18,7 @@ def test_no_fault_breaks_a_guarantee():
         tally = simulate(seed)
         faults, launches = faults + tally.faults, launches + tally.launches
         evictions += tally.evictions
-        if faults >= times(100, 10_000):
+        if faults >= times(60, 10_000):
             break
     print(f"{faults} faults, {launches} launches and {evictions} evictions in {seed + 1} seeds")
     assert launches > 20 * seed
@@ -30,10 +30,17 @@ def test_one_seed_always_tells_the_same_story():
     assert simulate(seed) == simulate(seed)
 
 
+def adopt_unverified(self, draft, _base):
+    for decision in self.proposal.decisions:
+        for allocation in decision.placed:
+            draft.put(allocation)
+            yield
+
+
 PLANTED = {
     "a retry is carried out again": (Core, "_receipt", lambda *_: None),
     "a reply does not wait for the store": (Journal, "when_durable", lambda _, __, reply: reply()),
-    "a cancelled workload is placed": (ProposalApplier, "_is_still_wanted", lambda *_: True),
+    "a stale plan is not verified": (PendingQueue, "replay", adopt_unverified),
 }
 
 

@@ -1,17 +1,16 @@
 """The victim search and the pending queue, on a full fleet of 8-GPU nodes."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from schedsvc.v1.task_pb2 import Task, Workload
 from schedsvc_client import GPU, Client, node, queue, report, task, workload
+from schedsvc_tools.bench.processor import busy_share
 from schedsvc_tools.bench.rates import audit
 from schedsvc_tools.bench.sidecar import sidecar
-from schedsvc_tools.bench.suite import CannotRunError, Row, Run
+from schedsvc_tools.bench.suite import Row, Run
 from schedsvc_tools.errors import ToolError
 from schedsvc_tools.local_server import LocalServer
 
@@ -58,7 +57,8 @@ def backlog(run: Run) -> Iterator[Row]:
                 yield Row(f"{title}: each has its reason", f"{time.perf_counter() - started:.1f} s")
                 pause_ms = 1000 * float(probe.communicate()[0])
             yield _pause_row(f"{title}: longest pause", pause_ms)
-            share = _busy_share(server)
+            time.sleep(1)
+            share = busy_share(server, _IDLE_SECONDS)
             yield Row(f"{title}: CPU while none can run", f"{share:.1%}", "under 1%", share < 0.01)
             yield Row(f"{title}: from an exit to a placement", f"{_refill_ms(client):.0f} ms")
 
@@ -96,22 +96,6 @@ def _until(condition: Callable[[], bool]) -> None:
 
 def _pause_row(title: str, pause_ms: float) -> Row:
     return Row(title, f"{pause_ms:.0f} ms", "under 100 ms", pause_ms < 100, _PAUSE_NOTE)
-
-
-def _busy_share(server: LocalServer) -> float:
-    """The part of one core that the server uses while nobody calls it."""
-    stat = Path(f"/proc/{server.pid}/stat")
-    if not stat.exists():
-        raise CannotRunError("reading a process's CPU time needs /proc")
-
-    def seconds() -> float:
-        user, system = stat.read_text().rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-    time.sleep(1)
-    before = seconds()
-    time.sleep(_IDLE_SECONDS)
-    return (seconds() - before) / _IDLE_SECONDS
 
 
 def _refill_ms(client: Client) -> float:

@@ -25,6 +25,8 @@ BENCHMARKS = {
     "tracing": "throughput:tracing",
     "reclaim": "queues:reclaim",
     "backlog": "queues:backlog",
+    "stalls": "stalls:exit_waits",
+    "growth": "growth:growth",
     "packing": "packing:packing",
     "mixes": "packing:other_mixes",
     "departures": "packing:departures",

@@ -27,8 +27,9 @@ def _revision(record: Record) -> int:
 class _Receipts:
     """Some receipts, oldest first, and the limits on them."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, start_ms: int) -> None:
         self._options = options
+        self._kept_until_ms = start_ms + min(_GRACE_MS, options.receipt_retention_ms)
         self._kept: deque[Receipt] = deque()
         self._bytes = 0
 
@@ -51,7 +52,9 @@ class _Receipts:
     @property
     def expiry_ms(self) -> int | None:
         """Of the oldest."""
-        return self._kept[0].time_ms + self._options.receipt_retention_ms if self._kept else None
+        if not self._kept:
+            return None
+        return max(self._kept[0].time_ms + self._options.receipt_retention_ms, self._kept_until_ms)
 
     def must_drop_one(self, now_ms: int) -> bool:
         return self.are_too_many(1) or (self.expiry_ms is not None and self.expiry_ms <= now_ms)
@@ -65,11 +68,9 @@ class Retention(Controller):
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         # Apart, so that one large reply does not push out the request ids of all other callers.
-        self._small, self._large = _Receipts(self._options), _Receipts(self._options)
+        self._small, self._large = (_Receipts(self._options, now_ms) for _ in range(2))
         for receipt in sorted(cluster.receipts.values(), key=_revision):
             self._keep(receipt)
-        self._kept_until_ms = now_ms + min(_GRACE_MS, self._options.receipt_retention_ms)
-        self._receipts = deque(sorted(cluster.receipts.values(), key=_revision))
         self._tombstones = deque(sorted(cluster.tombstones.values(), key=_revision))
         self._set_alarm()
 
@@ -83,16 +84,6 @@ class Retention(Controller):
 
     def _keep(self, receipt: Receipt) -> None:
         (self._large if len(receipt.reply) > _LARGE_REPLY_BYTES else self._small).add(receipt)
-    def _too_many_receipts(self, slack: float) -> bool:
-        """The newest is kept whatever its size: its caller may be about to retry."""
-        return len(self._receipts) > 1 and (
-            len(self._receipts) > slack * self._options.max_receipts
-            or self._receipt_bytes > slack * self._options.max_receipt_bytes
-        )
-
-    def _expiry_ms(self) -> int:
-        expiry_ms = self._receipts[0].time_ms + self._options.receipt_retention_ms
-        return max(expiry_ms, self._kept_until_ms)
 
     def _set_alarm(self) -> None:
         if len(self._tombstones) > _SLACK * self._options.max_tombstones:
