@@ -1,7 +1,7 @@
 """A compiled task: it judges and ranks the nodes of any cluster, any number of times."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -72,6 +72,19 @@ class CompiledTask:
             elif rejection := check.reject(cluster, node):
                 return rejection
         return grants
+
+    def device_choices(
+        self, cluster: Cluster, node: NodeState, rivals: Iterable["CompiledTask"]
+    ) -> Iterator[tuple[DeviceGrant, ...]]:
+        """The devices that it could get on a node that fits, as far as its rivals would mind."""
+        if self._devices is None:
+            return iter([()])
+        others = filter(None, (rival._devices for rival in rivals))
+        return self._devices.choices(cluster, node, self.scores, others)
+
+    @property
+    def choice_of_devices_matters(self) -> bool:
+        return self._devices is not None and self._devices.choice_matters
 
     def rate(self, cluster: Cluster, node: NodeState) -> float:
         """The score of a node that fits."""

@@ -65,6 +65,14 @@ class Check(ABC):
         """What planners may assume of this check. The default is safe for any check."""
         return Traits(reads_other_nodes=not self.local)
 
+    def labels_read(self, cluster: Cluster) -> Iterable[str] | None:
+        """If it reads tasks' labels: the only keys that it looks at, or None for any."""
+        return None
+
+    def exclusive_levels(self, cluster: Cluster) -> Iterable[str]:
+        """Node labels in each of whose domains it lets at most one task of this shape run."""
+        return ()
+
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         """The work whose eviction could help, once the node is rejected with `Remedy.EVICTION`.
 

@@ -1,13 +1,15 @@
 """Quick bounds on what could fit. They may promise too much, but never too little."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 import numpy as np
 
 from schedsvc.model.base import Amounts
+from schedsvc.model.device import WHOLE, DeviceRequest, Share
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import inventory
+from schedsvc.placement.devices.asks import MIB, inventory, share_memory
+from schedsvc.placement.devices.columns import DeviceRoom, device_layout, device_room
 from schedsvc.placement.plugins.resources import free_column
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -17,17 +19,85 @@ from schedsvc.state.table import Floats, Ints, NodeTable
 WHOLE_DEVICES = ""
 """In place of a resource's name, which is never empty."""
 
+DEVICE_MEMORY, DEVICE_COMPUTE = "\nmemory", "\ncompute"
+"""The same for the sums over a node's devices, in MiB and in thousandths. Names are printable."""
+
 _MAX_SLOTS = 2**20
 
 
 @lru_cache(maxsize=8192)
 def size_of(shape: Shape) -> Amounts:
     """The least that a task takes of any node."""
-    whole = sum(
-        min((each.count or 1) * (each.share is None and not each.startup_step) for each in choices)
-        for choices in (request.first_available or (request,) for request in shape.devices)
-    )
+    whole = whole_devices(shape.devices)
     return ((WHOLE_DEVICES, whole), *shape.resources) if whole else shape.resources
+
+
+def whole_devices(requests: Iterable[DeviceRequest]) -> int:
+    """The fewest that these requests take for themselves while the task proper runs."""
+    return sum(
+        min((each.count or 1) * (each.share is None and not each.startup_step) for each in choices)
+        for choices in (request.first_available or (request,) for request in requests)
+    )
+
+
+def _shares(shape: Shape) -> Iterator[tuple[Share, int]]:
+    """The shares that a task is sure to hold while it runs, each with its number of devices."""
+    for request in shape.devices:
+        if request.share and not (request.first_available or request.startup_step):
+            yield request.share, request.count or 1
+
+
+def asks_for_shares(shape: Shape) -> bool:
+    return any(_shares(shape))
+
+
+def shares_without_compute(shape: Shape) -> bool:
+    """Such a share cannot join a device whose compute is all taken, though others can join it."""
+    return any(not share.compute_milli for share, _ in _shares(shape))
+
+
+def device_size(table: NodeTable, shape: Shape) -> Amounts:
+    """The least memory and compute that a task takes of the devices of any node."""
+    empty = device_room(table, Horizon.EMPTY).values
+    if not (shape.devices and empty.size):
+        return ()
+    smallest_bytes, whole = int(empty[DeviceRoom.SIZE].min()), whole_devices(shape.devices)
+    memory = whole * (smallest_bytes // MIB)
+    compute = whole * int(empty[DeviceRoom.COMPUTE].min())
+    for share, count in _shares(shape):
+        memory += count * (share_memory(share, smallest_bytes) // MIB)
+        compute += count * share.compute_milli
+    return (DEVICE_MEMORY, memory), (DEVICE_COMPUTE, compute)
+
+
+def _device_free(table: NodeTable, horizon: Horizon) -> tuple[Ints, Ints]:
+    """Each device's bytes, which are -1 if it takes no more shares, and its compute."""
+    room = device_room(table, horizon).values
+    # `DeviceRoom` keeps a used device's compute under the whole of it.
+    compute = room[DeviceRoom.COMPUTE] + (room[DeviceRoom.IDLE] == 0)
+    return room[DeviceRoom.MEMORY], compute * (room[DeviceRoom.MEMORY] >= 0)
+
+
+def share_slots(table: NodeTable, shape: Shape, horizon: Horizon) -> Ints | None:
+    """How many tasks each node's devices have room for, by the task's shares if it has any."""
+    slots = None
+    for share, count in _shares(shape):
+        memory, compute = _device_free(table, horizon)
+        sizes = device_room(table, horizon).values[DeviceRoom.SIZE]
+        asked = share.memory_bytes or sizes * share.memory_milli // (WHOLE * MIB) * MIB
+        each = np.where(asked > 0, memory // np.maximum(asked, 1), _MAX_SLOTS).clip(0, _MAX_SLOTS)
+        if share.compute_milli:
+            each = np.minimum(each, compute // share.compute_milli)
+        own = device_layout(table).per_node(each) // count
+        slots = own if slots is None else np.minimum(slots, own)
+    return slots
+
+
+def is_full(cluster: Cluster, shape: Shape) -> bool:
+    """Whether no node has room now for any task that asks for these resources and devices."""
+    room = slots(cluster.table(), shape, Horizon.NOW)
+    shares = share_slots(cluster.table(), shape, Horizon.NOW)
+    return not (room if shares is None else np.minimum(room, shares)).any()
 
 
 def smallest(shapes: Iterable[Shape]) -> Amounts:
@@ -38,6 +108,10 @@ def smallest(shapes: Iterable[Shape]) -> Amounts:
 
 
 def free(table: NodeTable, name: str, horizon: Horizon) -> Ints:
+    if name in (DEVICE_MEMORY, DEVICE_COMPUTE):
+        memory, compute = _device_free(table, horizon)
+        each = -(-memory.clip(0) // MIB) if name == DEVICE_MEMORY else compute
+        return device_layout(table).per_node(each)
     if name != WHOLE_DEVICES:
         return free_column(table, name, horizon)
 

@@ -75,7 +75,7 @@ def hold_nodes(
         return
     placer = placer.inside(Barred(draft.cluster.table().named(draft.cluster.held_nodes)))
     domains: list[tuple[float, int, Placer, list[int]]] = []
-    for domain in topology.bounds(draft.cluster, placer, work.topology, work.live):
+    for domain in topology.bounds(draft.cluster, placer, work):
         rows = _emptiest_first(draft, domain, kinds)
         if _capacity(draft.cluster, kinds, rows) >= work.needed:
             domains.append((-_room_now(draft.cluster, kinds, rows), len(domains), domain, rows))

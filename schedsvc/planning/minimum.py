@@ -79,6 +79,14 @@ class Tally:
         cheapest = sorted(map(self.needed, unmet))[:lacking] if lacking else ()
         return max(self.tasks_lacking(name), sum(cheapest))
 
+    def shortage(self, name: str = ROOT) -> str:
+        """In words, the first thing that keeps it from being met. Empty if it is."""
+        if self.subgroups_lacking(name):
+            return next(filter(None, map(self.shortage, self.tree.children[name])))
+        where = f" in subgroup {name}" if name else ""
+        here = f"{self.count(name)} of {self.min_tasks(name)} are here{where}"
+        return here if self.tasks_lacking(name) else ""
+
     def outermost_unmet(self, subgroup: str) -> str | None:
         """Of a subgroup and those that hold it."""
         return next((g for g in reversed(self.tree.path(subgroup)) if not self.is_met(g)), None)

@@ -1,10 +1,13 @@
 """Finds one task its best node."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.budget import Budget
+from schedsvc.model.device import DeviceGrant
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.placement.affordability import bound_checks
 from schedsvc.placement.compiled_task import CompiledTask
@@ -29,6 +32,14 @@ class Barred(Check):
     def __init__(self, rows: Mask, rejection: Rejection = RULED_OUT) -> None:
         self.rows, self._rejection = rows, rejection
 
+    @staticmethod
+    def joined(fences: Iterable["Barred | None"]) -> "Barred | None":
+        """Bars what any of them does, with the reason of the last."""
+        present = [fence for fence in fences if fence]
+        if len(present) < 2:
+            return present[0] if present else None
+        return Barred(np.logical_or.reduce([each.rows for each in present]), present[-1]._rejection)
+
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         return self._rejection if self.rows[cluster.table().rows[node.name]] else None
 
@@ -38,6 +49,8 @@ class Barred(Check):
 
 @dataclass(frozen=True, slots=True)
 class Placer:
+    """Places single tasks for one manager, under the rules and within some fences."""
+
     rules: Rules
     manager: str
     budget: Budget
@@ -81,8 +94,10 @@ class Placer:
         node = node or compiled.best(cluster, checks)
         return node.node.name if node else None
 
-    def put(self, draft: Draft, member: Assignment, node: str) -> Allocation | Rejection:
-        assignment = Assignment(member.task, node, (), member.workload, member.terms)
+    def put(
+        self, draft: Draft, member: Assignment, node: str, devices: tuple[DeviceGrant, ...] = ()
+    ) -> Allocation | Rejection:
+        assignment = Assignment(member.task, node, devices, member.workload, member.terms)
         state = State.WAITING if self.nomination else State.ASSIGNED
         self.budget.spend()
         return place(draft, self.rules, assignment, self.manager, state, self.nomination)

@@ -104,5 +104,6 @@ def conclude(attempt: Attempt, failure: Failure | None, outcome: Outcome) -> Ste
     yield from attempt.place_extras()
     outcome.placed += attempt.placed
     outcome.evicted += attempt.evicted
-    outcome.unplaced += (Unplaced(member.task, reason) for member, reason in attempt.left_over)
+    for members, reason in attempt.left_over:
+        outcome.unplaced += (Unplaced(member.task, reason) for member in members)
     yield

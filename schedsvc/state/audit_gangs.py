@@ -61,7 +61,7 @@ def _similar_pending_holds(cluster: Cluster, name: str) -> bool:
             tasks,
             len(tasks),
             dict(Counter(each.task.shape for each in tasks)),
-            {each.key: each for each in tasks if each.declined_on or each.not_before_ms},
+            {each.key: each for each in tasks if each.declined_on},
         )
         for key, tasks in groups.items()
     }

@@ -13,7 +13,7 @@ from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Amounts
 from schedsvc.model.device import DeviceRequest
 from schedsvc.model.gang import RankKey, SucceededTask, rank_order
-from schedsvc.model.task import Shape
+from schedsvc.model.task import Shape, Task
 from schedsvc.model.workload import PendingTask
 from schedsvc.state.maps import EMPTY, Index, added, link, unlink
 
@@ -107,6 +107,10 @@ class SimilarTasks(msgspec.Struct, frozen=True, gc=False):
     def __iter__(self) -> Iterator[PendingTask]:
         return map(itemgetter(1), chain.from_iterable(self.chunks))
 
+    @property
+    def first_rank(self) -> RankKey:
+        return self.chunks[0][0][0]
+
     def changed(self, pending: PendingTask, sign: int) -> "SimilarTasks":
         """With the task added, or taken out."""
         key, chunks = rank_order(pending.task), self.chunks or ((),)
@@ -118,13 +122,17 @@ class SimilarTasks(msgspec.Struct, frozen=True, gc=False):
         cut = len(chunk) // 2 if len(chunk) > _MAX_CHUNK else 0
         chunks = (*chunks[:at], *filter(None, (chunk[:cut], chunk[cut:])), *chunks[at + 1 :])
         declined, name = self.declined, pending.key
-        if pending.declined_on or pending.not_before_ms:
+        if pending.declined_on:
             declined = declined.set(name, pending) if sign > 0 else declined.delete(name)
         shapes = _counted(self.shapes, pending.task.shape, sign)
         return SimilarTasks(self.count + sign, shapes, declined, chunks)
 
 
 Similar: TypeAlias = "Map[SimilarKey, SimilarTasks]"
+
+
+def similar_key(task: Task) -> SimilarKey:
+    return task.subgroup, task.shape.resources, task.shape.devices
 
 
 def group_similar(tasks: Iterable[PendingTask]) -> Similar:
@@ -147,7 +155,6 @@ def regroup_pending(
 
 
 def _regrouped(groups: Similar, pending: PendingTask, sign: int) -> Similar:
-    task = pending.task
-    key = task.subgroup, task.shape.resources, task.shape.devices
+    key = similar_key(pending.task)
     similar = groups.get(key, SimilarTasks()).changed(pending, sign)
     return groups.set(key, similar) if similar.count else groups.delete(key)

@@ -22,8 +22,9 @@ from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.plugins.task_affinity import NOT_NEAR
 from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning.attempt import Attempt
-from schedsvc.planning.gangs import minds_neighbours
+from schedsvc.planning.likeness import traits_of
 from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions
 from schedsvc.planning.preemption.pool import Budget, cost_of
 from schedsvc.planning.schedule import conclude, place_work
@@ -149,7 +150,7 @@ class BatchPlanner:
                 for at, (work, step) in enumerate(turns[:placed])
                 if work.needed
                 and not step.placed
-                and (at < evicted or any(minds_neighbours(m.task.shape) for m in work.members))
+                and (at < evicted or self._needs_neighbours(trial, work))
             ]
             if not again:
                 return
@@ -158,9 +159,14 @@ class BatchPlanner:
             stale = set(again)
             turns[:] = [turn for at, turn in enumerate(turns) if at not in stale]
 
+    def _needs_neighbours(self, draft: Draft, work: Work) -> bool:
+        traits = traits_of(draft.cluster, self._rules, (each.task.shape for each in work.members))
+        return traits.relents_on is ClusterEvent.ARRIVAL
+
     def _regrouped(self, draft: Draft, given: Arrangement) -> Steps[Arrangement]:
-        kinds = {(work.terms.queue, work.topology) for work, _ in given.turns}
-        if len(given.turns) < 2 or len(kinds) > 1 or given.turns[0].work.topology:
+        queues = {work.terms.queue for work, _ in given.turns}
+        structured = any(work.topology or work.subgroups for work, _ in given.turns)
+        if len(given.turns) < 2 or len(queues) > 1 or structured:
             return given
         hopeful = list(filter(_came_close, given.turns))
         if len(hopeful) > 1 and (joint := (yield from self._as_one(draft, given, hopeful))):
@@ -228,14 +234,14 @@ def _has_its_neighbours(draft: Draft, rules: Rules, placed: Allocation) -> bool:
 def _split_off_extras(attempt: Attempt) -> list[Work]:
     """Each as work of its own, which may wait for room but evicts nobody."""
     work = attempt.work
+    if not attempt.extras or work.subgroups:  # A subgroup's extras may have to start together.
+        return []
     terms = replace(work.terms, min_tasks=1, never_preempts=True)
-    live = [*work.live, *attempt.placed]
-    extras = [
+    live = work.live + len(attempt.placed)
+    return [
         dataclasses.replace(work, members=[member], needed=1, terms=terms, live=live)
-        for member in attempt.extras
+        for member in attempt.extras.take_all()
     ]
-    attempt.extras.clear()
-    return extras
 
 
 def _unplaced_part(turn: Turn) -> Turn:

@@ -62,11 +62,9 @@ class Simulation:
             evicted=[lifecycle.stop(draft, resident, message, not terms.non_preemptible)]
         )
         work = Work([Assignment(task, "", (), name, terms)], 1, terms, resident.manager, name)
-        if (record := record_of(draft.cluster, name, work.manager)) and record.topology:
-            work.topology, work.live = (
-                record.topology,
-                members_of(draft.cluster, name, work.manager),
-            )
+        if record := record_of(draft.cluster, name, work.manager):
+            work.topology, work.subgroups = record.topology, record.subgroups
+            work.goal = work.tree.path(task.subgroup)[0]
         yield from place_work(
             draft, self._rules, work, step, self._rights, Proposal().budget_for(1)
         )

@@ -1,6 +1,6 @@
 """The devices plugin."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -86,6 +86,34 @@ class DeviceCheck(Check):
         order = device_order(self._shape.device_policy, scores, cluster, node)
         picks = attempt.picks(naming, order)
         return picks if isinstance(picks, Rejection) else needs.grants(picks)
+
+    def choices(
+        self,
+        cluster: Cluster,
+        node: NodeState,
+        scores: Sequence[Score],
+        rivals: Iterable["DeviceCheck"],
+    ) -> Iterator[tuple[DeviceGrant, ...]]:
+        """Each set of grants that leaves other room for the rivals, the preferred one first.
+
+        It raises `BudgetSpentError` if there are too many to list.
+        """
+        needs = needs_of(cluster, self._shape)
+        fit = needs if isinstance(needs, Rejection) else self._attempt(cluster, node, needs)
+        if isinstance(needs, Rejection) or isinstance(fit, Rejection):
+            return iter(())
+        wants = (needs_of(cluster, rival._shape) for rival in rivals)
+        demands = list({each.demand for each in wants if not isinstance(each, Rejection)})
+        order = device_order(self._shape.device_policy, scores, cluster, node)
+        return map(needs.grants, fit.every_way(order, demands))
+
+    @property
+    def choice_matters(self) -> bool:
+        """Whether a poor choice of devices could leave room for fewer tasks of this shape."""
+        if self._shape.claims or len(self._shape.devices) != 1:
+            return True
+        [request] = self._shape.devices
+        return bool(request.first_available or (request.share and request.count != 1))
 
     def failures(self, cluster: Cluster) -> Failures:
         table, needs = cluster.table(), needs_of(cluster, self._shape)

@@ -103,23 +103,43 @@ class DeviceSearch:
                 if not any(device.owed for device in state.devices.values()):
                     return state.picks
                 continue
-            devices = frozenset(Counter(state.devices.values()).items())
-            if (mark := (depth, devices, frozenset(state.bound.items()))) not in seen:
+            if (mark := _mark(state)) not in seen:
                 seen.add(mark)
                 deepest = max(deepest, depth)
                 stack.append(self._successors(state, requests[depth]))
         return self._shortfall(start, requests[deepest][0])
+
+    def every_way(self, told_apart: Mapping[DeviceKey, Hashable]) -> Iterator[tuple[Pick, ...]]:
+        """Each choice that leaves the node in another state, the preferred one first.
+
+        Devices are interchangeable only if they also have equal values in `told_apart`.
+        """
+        requests = self._demand.requests
+        stack, seen = [iter([self._start(told_apart)])], set[Hashable]()
+        while stack:
+            state = next(stack[-1], None)
+            if state is None:
+                stack.pop()
+                continue
+            self._spend(len(state.devices))
+            if (mark := _mark(state)) not in seen:
+                seen.add(mark)
+                if len(state.picks) == len(requests):
+                    yield state.picks
+                else:
+                    stack.append(self._successors(state, requests[len(state.picks)]))
 
     def _spend(self, steps: int) -> None:
         self._steps_left -= steps + 1
         if self._steps_left < 0:
             raise BudgetSpentError
 
-    def _start(self) -> _State:
+    def _start(self, told_apart: Mapping[DeviceKey, Hashable] | None = None) -> _State:
         codes: dict[Hashable, int] = {}
         devices, named, steps = {}, self._named, len(self._demand.steps)
         for key, kind in device_kinds(self._demand, self._lists).items():
-            code = codes.setdefault((kind, named and named.labels.get(key)), len(codes))
+            marks = named and named.labels.get(key), told_apart and told_apart.get(key)
+            code = codes.setdefault((kind, *marks), len(codes))
             owed = named.owed.get(key, frozenset()) if named else frozenset()
             devices[key] = _Device(code, (self._uses.get(key, UNUSED),) * steps, owed)
         return _State(devices, {}, ())
@@ -221,6 +241,11 @@ class DeviceSearch:
             devices[candidate.key] = _Device(kind, uses, owed)
         bound = {**state.bound, **_values(option, candidates[0])}
         return _State(devices, bound, (*state.picks, (option, candidates)))
+
+
+def _mark(state: _State) -> Hashable:
+    devices = frozenset(Counter(state.devices.values()).items())
+    return len(state.picks), devices, frozenset(state.bound.items())
 
 
 def _values(option: Option, candidate: Candidate) -> dict[Binding, Hashable | None]:

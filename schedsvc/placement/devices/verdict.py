@@ -1,10 +1,18 @@
 """Whether a demand fits a node and, if not, which obstacle to name."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 from schedsvc.model.rejection import Rejection
-from schedsvc.placement.devices.asks import Ask, DeviceLists, Offer, Uses, closed_drivers, offer_of
+from schedsvc.placement.devices.asks import (
+    Ask,
+    DeviceLists,
+    Offer,
+    Uses,
+    closed_drivers,
+    inventory,
+    offer_of,
+)
 from schedsvc.placement.devices.choice import DeviceOrder
 from schedsvc.placement.devices.demand import Demand
 from schedsvc.placement.devices.named import Named
@@ -56,6 +64,18 @@ class DeviceFit:
         # The preferred order may run out of steps where the plain one did not.
         best = self._solve(None, order)
         return self._solve(None, None) if isinstance(best, Rejection) else best
+
+    def every_way(self, order: DeviceOrder, rivals: Sequence[Demand]) -> Iterator[tuple[Pick, ...]]:
+        """The choices that could make a difference to the rivals, or to a queue's charge."""
+        kinds = [device_kinds(rival, self._lists) for rival in rivals]
+        told_apart = {
+            key: (device.model, *(each.get(key) for each in kinds))
+            for key, device in inventory(self._lists).items()
+        }
+        search = DeviceSearch(
+            self._demand, self._lists, self._uses, closed=self._closed, order=order
+        )
+        return search.every_way(told_apart)
 
     def _solve(
         self, named: Named | None, order: DeviceOrder | None

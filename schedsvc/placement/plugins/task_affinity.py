@@ -12,7 +12,7 @@ import numpy as np
 from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.nomination import ANYTHING, Obstacle
 from schedsvc.model.rejection import Rejection, Remedy
-from schedsvc.model.task import Shape
+from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.placement.plugin import Check, Failures, one_of
 from schedsvc.placement.topology_counts import (
     CountKey,
@@ -53,6 +53,10 @@ def repellers(cluster: Cluster, shape: Shape) -> list[CountKey]:
     return [count_key for _, count_key in _AntiAffinity(shape, Horizon.LATER).count_keys(cluster)]
 
 
+def _keys_in(terms: Iterable[AffinityTerm]) -> list[str]:
+    return [each.key for term in terms if term.selector for each in term.selector.requirements]
+
+
 class _Affinity(Check):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape = shape
@@ -60,6 +64,9 @@ class _Affinity(Check):
         self._count_keys = [CountKey(self._matcher, term.topology_key) for term in shape.affinity]
         anyone = Matching(_REPELLING[horizon], shape.affinity)
         self._with_waiting = [CountKey(anyone, term.topology_key) for term in shape.affinity]
+
+    def labels_read(self, cluster: Cluster) -> Iterable[str]:
+        return _keys_in(self._shape.affinity)
 
     def _attractions(self, cluster: Cluster) -> list[TopologyCounts]:
         """What it must be near. The first task of a group that is drawn to itself has nobody."""
@@ -122,6 +129,13 @@ class _AntiAffinity(Check):
     def _residents_terms(self, cluster: Cluster) -> list[tuple[Rejection, CountKey]]:
         return [
             (REPELLED, CountKey(Repelling(self._presences, term), term.topology_key))
+            for term in self._repelling(cluster)
+        ]
+
+    def _repelling(self, cluster: Cluster) -> list[AffinityTerm]:
+        """The residents' terms that match the task."""
+        return [
+            term
             for anchor in (*self._shape.labels, None)
             for term in cluster.repelling_terms.get(anchor, EMPTY)
             if term_matches(cluster, term, self._shape)
@@ -145,9 +159,16 @@ class _AntiAffinity(Check):
         ]
 
     def planning_traits(self, cluster: Cluster) -> Traits:
-        if self._own or cluster.repelling_terms:
+        if self._own or (cluster.repelling_terms and self.count_keys(cluster)):
             return Traits(relents_on=ClusterEvent.DEPARTURE)
         return OF_ROOM
+
+    def labels_read(self, cluster: Cluster) -> Iterable[str]:
+        return _keys_in((*self._shape.anti_affinity, *self._repelling(cluster)))
+
+    def exclusive_levels(self, cluster: Cluster) -> Iterable[str]:
+        terms = self._shape.anti_affinity
+        return [term.topology_key for term in terms if term_matches(cluster, term, self._shape)]
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         return [each for _, key in self.count_keys(cluster) for each in key.near(cluster, node)]

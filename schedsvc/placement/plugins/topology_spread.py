@@ -43,6 +43,7 @@ class CompiledSpread:
     def __init__(self, shape: Shape, spread: Spread, keys: tuple[str, ...]) -> None:
         key = spread.topology_key
         selector = spread.selector if spread.selector and spread.selector.requirements else None
+        self.label_keys = [each.key for each in selector.requirements] if selector else []
         scope = _SpreadScope(
             keys,
             None if spread.ignore_node_affinity else (shape.node_selector, shape.node_affinity),
@@ -102,6 +103,9 @@ class _Spread(Check):
 
     def planning_traits(self, cluster: Cluster) -> Traits:
         return Traits() if self._counted else OF_NODE_FACTS
+
+    def labels_read(self, cluster: Cluster) -> Iterable[str]:
+        return [key for spread in self._counted for key in spread.label_keys]
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         return [each for spread in self._counted for each in spread.count_key.near(cluster, node)]

@@ -137,15 +137,14 @@ class SchedulingPass:
             attempt, ready_ms = self._under_way.pop(name)
             before = len(attempt.placed)
             while attempt.extras and len(attempt.placed) == before:
-                attempt.place_extra()
-                yield
+                yield from attempt.place_extra()
             self._proposal.expect(1)
             self._proposal.decisions.append(Decision(name, attempt.placed[before:]))
         else:
             work, ready_ms = pending_work(
                 draft.cluster, draft.cluster.workloads[name], draft.now_ms
             )
-            if ready_ms is not None and len(work.members) < max(work.needed, 1):
+            if ready_ms is not None and (work.shortage() or not work.members):
                 return Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
             attempt = Attempt(
                 draft, self._rules, work, self._proposal.budget_for(max(work.needed, 1))

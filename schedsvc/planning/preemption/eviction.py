@@ -136,8 +136,7 @@ class Eviction:
         )
 
     def _domains(self) -> Iterator[Placer]:
-        work = self._work
-        return topology.bounds(self._draft.cluster, self._placer, work.topology, work.live)
+        return topology.bounds(self._draft.cluster, self._placer, self._work)
 
     def _lowest(self, policy: Policy) -> Steps[Way | None]:
         """The cheapest way under the lowest ceiling on priority that allows any."""

@@ -16,7 +16,7 @@ from schedsvc.model.task import Shape
 from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.demand import demand_of
-from schedsvc.planning.gangs import BUDGET_SPENT, Kind, could_fit, minds_neighbours, place_together
+from schedsvc.planning.gangs import BUDGET_SPENT, Kind, could_fit, place_together
 from schedsvc.planning.preemption.estimates import estimate, least_total
 from schedsvc.planning.preemption.node import NodeSearch, Setting, Way, rehouse, without
 from schedsvc.planning.preemption.policies import tiers_on
@@ -313,5 +313,7 @@ class Search:
 def _scales(shape: Shape) -> bool:
     """Whether room for several is simply several times the room for one."""
     whole = all(r.share is None and r.count and not r.first_available for r in shape.devices)
-    alone = minds_neighbours(shape) or shape.claims or shape.host_ports
+    alone = (
+        shape.affinity or shape.anti_affinity or shape.spread or shape.claims or shape.host_ports
+    )
     return whole and not alone and not any(request.startup_step for request in shape.devices)
