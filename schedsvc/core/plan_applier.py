@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from schedsvc.model.allocation import Allocation, State
+from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
-from schedsvc.model.plan import Group, Refusal, Stop
-from schedsvc.model.rejection import Rejection
+from schedsvc.model.plan import Group, Plan, Refusal, Stop
+from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.workload import PendingTask
 from schedsvc.placement.gangs import note_stated_successes
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.placement.verify import apply_group, place
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.membership import is_in_gang
@@ -22,6 +23,43 @@ from schedsvc.planning.preemption.eviction import assignments_of
 from schedsvc.planning.proposal import Decision
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
+
+NODE_REPLACED = Rejection(APPLIER, "node_replaced", "node registered after the plan was made")
+PLAN_REJECTED = Rejection(APPLIER, "plan_rejected", "another group failed", remedy=Remedy.TIME)
+
+
+def apply_plan(
+    draft: Draft, rules: Rules, plan: Plan, manager: str
+) -> Steps[tuple[list[Allocation], dict[int, Refusal]]]:
+    """Commits a caller's plan. Returns the placements, and the refusals by group."""
+    trial = draft.trial()
+    placed: list[Allocation] = []
+    refused: dict[int, Refusal] = {}
+    for index, group in enumerate(plan.groups):
+        result = _replaced_node(trial.cluster, group, plan) or (
+            yield from apply_group(trial, rules, group, manager)
+        )
+        if isinstance(result, Refusal):
+            refused[index] = result
+        else:
+            placed += result
+        yield
+    if refused and plan.all_at_once:
+        innocent = Refusal(0, PLAN_REJECTED)
+        return [], {index: refused.get(index, innocent) for index in range(len(plan.groups))}
+    draft.adopt(trial)
+    note_arrivals(draft, [allocation.task.shape for allocation in placed])
+    return placed, refused
+
+
+def _replaced_node(cluster: Cluster, group: Group, plan: Plan) -> Refusal | None:
+    if plan.based_on is not None:
+        for index, operation in enumerate(group.operations):
+            if isinstance(operation, Assignment):
+                node = cluster.node_records.get(operation.node)
+                if node is not None and node.create_revision > plan.based_on.number:
+                    return Refusal(index, NODE_REPLACED.because(node.name))
+    return None
 
 
 class ProposalApplier:

@@ -8,7 +8,7 @@ from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.errors import InvalidArgumentError
-from schedsvc.model.plan import Group, Plan, Refusal, Stop
+from schedsvc.model.plan import Group, Refusal, Stop
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.task import Shape, Task
 from schedsvc.placement import disruption, gangs, lifecycle
@@ -18,20 +18,17 @@ from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import bounds_of, first_passed, missing_queue, quota_charge
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.runtimes import expected_stay_ms
-from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.placement.volumes import bind_volumes
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
 NODE_NOT_FOUND = Rejection(APPLIER, "node_not_found", "not registered")
-NODE_REPLACED = Rejection(APPLIER, "node_replaced", "node registered after the plan was made")
 NAME_TAKEN = Rejection(APPLIER, "name_taken", "the name is taken", remedy=Remedy.TIME)
 UNWANTED_DEVICES = Rejection(APPLIER, "devices_not_requested", "the task asks for no devices")
 NO_SUCH_ALLOCATION = Rejection(APPLIER, "allocation_not_found", "no such allocation")
 NOT_OWNER = Rejection(APPLIER, "not_owner", "the allocation belongs to another manager")
 NOT_PREEMPTIBLE = Rejection(APPLIER, "not_preemptible", "the allocation is not preemptible")
-PLAN_REJECTED = Rejection(APPLIER, "plan_rejected", "another group failed", remedy=Remedy.TIME)
 
 
 def name_taken(cluster: Cluster, task: Task) -> Rejection | None:
@@ -192,38 +189,4 @@ def _stop(draft: Draft, stop: Stop, manager: str, nomination: str) -> Rejection 
     if stop.evict and (rejection := disruption.refusal(draft.cluster, [allocation])):
         return rejection
     lifecycle.stop(draft, allocation, stop.message, stop.evict, nomination)
-    return None
-
-
-def apply_plan(
-    draft: Draft, rules: Rules, plan: Plan, manager: str
-) -> Steps[tuple[list[Allocation], dict[int, Refusal]]]:
-    """Returns the placements, and the refusals by the position of their group."""
-    trial = draft.trial()
-    placed: list[Allocation] = []
-    refused: dict[int, Refusal] = {}
-    for index, group in enumerate(plan.groups):
-        result = _replaced_node(trial.cluster, group, plan) or (
-            yield from apply_group(trial, rules, group, manager)
-        )
-        if isinstance(result, Refusal):
-            refused[index] = result
-        else:
-            placed += result
-        yield
-    if refused and plan.all_at_once:
-        innocent = Refusal(0, PLAN_REJECTED)
-        return [], {index: refused.get(index, innocent) for index in range(len(plan.groups))}
-    draft.adopt(trial)
-    note_arrivals(draft, [allocation.task.shape for allocation in placed])
-    return placed, refused
-
-
-def _replaced_node(cluster: Cluster, group: Group, plan: Plan) -> Refusal | None:
-    if plan.based_on is not None:
-        for index, operation in enumerate(group.operations):
-            if isinstance(operation, Assignment):
-                node = cluster.node_records.get(operation.node)
-                if node is not None and node.create_revision > plan.based_on.number:
-                    return Refusal(index, NODE_REPLACED.because(node.name))
     return None

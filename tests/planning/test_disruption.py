@@ -8,13 +8,13 @@ import pytest
 from schedsvc.codec.disruption import read_budget
 from schedsvc.core.facts import definitions
 from schedsvc.core.facts.reports import apply_reports
+from schedsvc.core.plan_applier import apply_plan
 from schedsvc.model.allocation import Event, Report, State
 from schedsvc.model.base import DEFAULT
 from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Group, Plan, Stop
 from schedsvc.placement.disruption import refusal
-from schedsvc.placement.verify import apply_plan
 from schedsvc.state.draft import Draft
 from schedsvc.v1.cluster_service_pb2 import KIND_DISRUPTION_BUDGET
 from schedsvc.v1.common_pb2 import NamespacedName, Requirement, Selector

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from schedsvc.core.plan_applier import apply_plan, place
 from schedsvc.core.simulation.suppositions import Suppositions
 from schedsvc.model.allocation import Assignment, Event, State
 from schedsvc.model.base import DEFAULT
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.placement.plugin import Check
-from schedsvc.placement.verify import apply_plan, place
 from schedsvc.planning.schedule import schedule
 from schedsvc.planning.workloads import cancel, members_of
 from schedsvc.state.draft import Draft

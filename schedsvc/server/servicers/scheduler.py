@@ -12,7 +12,7 @@ from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.tasks import read_terms, workload_name
 from schedsvc.codec.volumes import read_storage_pool, read_volume
 from schedsvc.core.facts.definitions import Definition
-from schedsvc.core.plan_applier import as_committed
+from schedsvc.core.plan_applier import apply_plan, as_committed
 from schedsvc.core.schedule_planner import SchedulePlanner
 from schedsvc.core.simulation.suppositions import Suppositions, simulate, supposing
 from schedsvc.core.write import check_epoch
@@ -27,7 +27,6 @@ from schedsvc.model.rejection import Remedy
 from schedsvc.placement import filtering
 from schedsvc.placement.gang_domains import domain_checks, manager_of
 from schedsvc.placement.plugins.holds import hold_checks
-from schedsvc.placement.verify import apply_plan
 from schedsvc.server.servicers.base import (
     BaseServicer,
     Shared,
