@@ -1,12 +1,13 @@
 """Task specs, which become shapes."""
 
-from functools import lru_cache, partial
+from functools import partial
 
 from schedsvc.codec import common, fields
 from schedsvc.codec.devices import read_requests, request_message
 from schedsvc.model import limits
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.limits import MAX_RULES
+from schedsvc.model.memo import memo
 from schedsvc.model.node import TaintEffect
 from schedsvc.model.selector import Selector
 from schedsvc.model.task import (
@@ -172,7 +173,7 @@ def _toleration_message(toleration: Toleration) -> pb.Toleration:
     )
 
 
-@lru_cache(maxsize=4096)
+@memo(16)
 def shape_bytes(shape: Shape) -> bytes:
     """A serialized TaskSpec that reads back as this shape."""
     protocol = pb.HostPort.Protocol.Value

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import TypeAlias
 
 from schedsvc.model.base import DEFAULT, Record, Value
+from schedsvc.model.memo import memo
 from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
 
 ROOT = ""
@@ -126,7 +126,7 @@ class GangTree:
         return len(self.children[name]) if stated is None else stated
 
 
-tree_of = lru_cache(maxsize=256)(GangTree)
+tree_of = memo(16, lambda tree: 300 * len(tree.groups))(GangTree)
 
 
 def rank_order(task: Task) -> RankKey:

@@ -16,16 +16,16 @@ counts what bears that very name too, such as Slurm's resource `gres/gpu:a100`.
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
 from schedsvc.model.base import Amounts
 from schedsvc.model.device import DeviceGrant, DeviceKey, DeviceUse, peak_use
+from schedsvc.model.memo import memo
 
 _NEXT_DRIVER = re.compile(r"\+(?=[^+:]+:)")
 """Any other plus after a colon belongs to the model, as in the MIG profile `1g.10gb+me`."""
 
 
-@lru_cache(maxsize=4096)
+@memo()
 def model_key(driver: str, model: str) -> str:
     return f"{driver}:{model}"
 
@@ -40,7 +40,7 @@ def driver_of(name: str) -> str:
     return name.partition(":")[0]
 
 
-@lru_cache(maxsize=4096)
+@memo()
 def parts_of(key: str) -> tuple[str, ...]:
     """The base names that a key sums, the key itself last. No device counts under two of them."""
     drivers, colon, models = key.partition(":")
@@ -59,7 +59,7 @@ def amount_of(key: str, amounts: Mapping[str, int]) -> int:
     return sum(amounts.get(part, 0) for part in parts_of(key))
 
 
-@lru_cache(maxsize=4096)
+@memo()
 def includes(key: str, other: str) -> bool:
     """Whether a key counts every device that another key, or a base name, does."""
     own = parts_of(key)

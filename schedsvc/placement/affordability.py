@@ -6,7 +6,7 @@ would cost, and on a node with several kinds of device those that cost too much 
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from schedsvc.model.allocation import Presence
 from schedsvc.model.base import Amounts
 from schedsvc.model.device import WHOLE, DeviceGrant, DeviceKey, DeviceUse
+from schedsvc.model.memo import memo
 from schedsvc.model.quota_key import device_amounts
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Terms
@@ -164,7 +165,7 @@ def _price_on(demand: Demand, node: NodeState) -> Amounts | None:
     return _price(demand, _anonymous(lists))
 
 
-@lru_cache(maxsize=1024)
+@memo(16)
 def _price(demand: Demand, lists: DeviceLists) -> Amounts | None:
     total, depends = Counter[str](), len(demand.steps) > 1
     for options in demand.requests:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,9 +14,10 @@ from schedsvc.placement.devices import DeviceCheck
 from schedsvc.placement.plugin import Check, Score
 from schedsvc.placement.traits import Traits, combined
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Floats, Mask, NodeTable, View
+from schedsvc.state.table import Floats, Mask, NodeTable, RowView, View
 
 UNFIT = -math.inf
 _ROWS_PER_SCALAR_UPDATE = 400
@@ -29,6 +31,7 @@ class CompiledTask:
         self, shape: Shape, horizon: Horizon, checks: Sequence[Check], scores: Sequence[Score]
     ) -> None:
         self.shape, self.horizon = shape, horizon
+        self.made_from = shape
         self.checks, self.scores = tuple(checks), tuple(scores)
         self._local_checks = [check for check in checks if check.local]
         self._other_checks = tuple(check for check in checks if not check.local)
@@ -151,16 +154,18 @@ def summary_of(nodes: int, counts: Sequence[tuple[Rejection, int]]) -> Summary:
     return Summary(nodes, nodes - sum(count for _, count in ordered), ordered)
 
 
-class _Ranking(View):
+class _Ranking(RowView):
     """What the local checks and scores say of every node."""
-
-    reads_forecasts = True
 
     def __init__(self, checks: Sequence[Check], scores: Sequence[Score]) -> None:
         self._checks, self._scores = checks, scores
 
+    def inputs(self, cluster: Ledger) -> object:
+        rules: list[Check | Score] = [*self._checks, *self._scores]
+        return [rule.inputs(cast(Cluster, cluster)) for rule in rules]
+
     def build(self, table: NodeTable) -> None:
-        cluster = table.cluster
+        cluster = cast(Cluster, table.cluster)
         unfit = np.zeros(len(table), np.bool_)
         for check in self._checks:
             for _, mask in check.failures(cluster):
@@ -174,8 +179,9 @@ class _Ranking(View):
         if len(rows) > _MIN_SCALAR_UPDATES + len(table.states) // _ROWS_PER_SCALAR_UPDATE:
             self.build(table)
             return
+        cluster = cast(Cluster, table.cluster)
         for row in rows:
-            self.values[row] = self._rate(table.cluster, table.states[row])
+            self.values[row] = self._rate(cluster, table.states[row])
 
     def _rate(self, cluster: Cluster, node: NodeState) -> float:
         for check in self._checks:

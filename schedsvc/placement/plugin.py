@@ -31,6 +31,10 @@ class Check(ABC):
     """The verdict on a node depends on that node's state alone, so it is cached until the node
     changes. Namespace labels and device classes may be read too."""
 
+    def inputs(self, cluster: Cluster) -> object:
+        """The definitions that a local check reads. Its cached verdicts go when this changes."""
+        return cluster.definitions()
+
     @abstractmethod
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         """Why the task cannot go on this node, or None if it can."""
@@ -97,6 +101,9 @@ class NodeFactCheck(Check):
 
     local = True
 
+    def inputs(self, cluster: Cluster) -> object:
+        return None
+
     def planning_traits(self, cluster: Cluster) -> Traits:
         return OF_NODE_FACTS
 
@@ -105,6 +112,9 @@ class RoomCheck(Check):
     """A check that reads what the node has, and what is taken of it."""
 
     local = True
+
+    def inputs(self, cluster: Cluster) -> object:
+        return None
 
     def planning_traits(self, cluster: Cluster) -> Traits:
         return OF_ROOM
@@ -117,7 +127,11 @@ class Score(ABC):
     """
 
     local = False
-    """As for a check. The forecasts' outlooks may be read too."""
+    """As for a check."""
+
+    def inputs(self, cluster: Cluster) -> object:
+        """As for a check."""
+        return cluster.definitions()
 
     @abstractmethod
     def rate(self, cluster: Cluster, node: NodeState) -> float:

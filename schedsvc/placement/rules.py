@@ -1,8 +1,8 @@
 """The plugins and scorers that are in force."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
+from schedsvc.model.memo import memo, weight
 from schedsvc.model.task import Shape
 from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.devices import devices
@@ -38,10 +38,17 @@ _PREFERENCES: tuple[Scorer, ...] = (
     preferences.preferred_neighbours,
     preferences.preferred_spread,
 )
-_MAX_COMPILED_SHAPES = 8192
+_COMPILED_MIB = 48
+_BYTES_PER_COMPILED_TASK = 4096
+
+
+def _size_of_compiled(task: CompiledTask) -> int:
+    return _BYTES_PER_COMPILED_TASK + weight(task.shape)
 
 
 class Rules:
+    """Compiles a task's shape into the checks and scores that apply to it."""
+
     def __init__(
         self,
         plugins: Sequence[Plugin] = (),
@@ -55,8 +62,8 @@ class Rules:
             known = ", ".join(sorted(self.policies))
             raise ValueError(f"unknown node policy {default_policy!r}; there are {known}")
         self._default = self.policies[default_policy]
-        self.compiled = lru_cache(_MAX_COMPILED_SHAPES)(self._compile)
-        """The cycle of a shape at a horizon."""
+        self.compiled = memo(_COMPILED_MIB, _size_of_compiled)(self._compile)
+        """The `CompiledTask` of a shape at a horizon."""
 
     def _compile(self, shape: Shape, horizon: Horizon) -> CompiledTask:
         # A stored task may name a policy that has since been uninstalled.

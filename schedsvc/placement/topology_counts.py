@@ -2,23 +2,29 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
-from functools import lru_cache
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
 from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.base import Value
+from schedsvc.model.memo import memo
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.rows import NEW
 from schedsvc.state.table import Ints, Mask, NodeTable, View
 
 _MAX_REMEMBERED_SHAPES = 4096
+_BYTES_PER_REMEMBERED_SHAPE = 150
+_ROWS_PER_RECOUNT = 100
+_MIN_RECOUNTS = 16
 
 
-def term_matches(cluster: Cluster, term: AffinityTerm, shape: Shape) -> bool:
+def term_matches(cluster: Ledger, term: AffinityTerm, shape: Shape) -> bool:
     in_scope = shape.namespace in term.namespaces or (
         term.namespace_selector is not None
         and term.namespace_selector.matches(cluster.namespace_labels(shape.namespace))
@@ -31,11 +37,15 @@ class TaskMatcher(Value, frozen=True):
 
     presences: tuple[Presence, ...]
 
-    @abstractmethod
-    def includes(self, cluster: Cluster, shape: Shape) -> bool: ...
+    @property
+    def reads_namespaces(self) -> bool:
+        return False
 
     @abstractmethod
-    def likely_shapes(self, cluster: Cluster) -> Iterable[Shape]:
+    def includes(self, cluster: Ledger, shape: Shape) -> bool: ...
+
+    @abstractmethod
+    def likely_shapes(self, cluster: Ledger) -> Iterable[Shape]:
         """Resident shapes, each once, among which are all that it includes."""
 
 
@@ -44,10 +54,14 @@ class Matching(TaskMatcher, frozen=True, cache_hash=True):
 
     terms: tuple[AffinityTerm, ...]
 
-    def includes(self, cluster: Cluster, shape: Shape) -> bool:
+    @property
+    def reads_namespaces(self) -> bool:
+        return any(term.namespace_selector is not None for term in self.terms)
+
+    def includes(self, cluster: Ledger, shape: Shape) -> bool:
         return all(term_matches(cluster, term, shape) for term in self.terms)
 
-    def likely_shapes(self, cluster: Cluster) -> Iterable[Shape]:
+    def likely_shapes(self, cluster: Ledger) -> Iterable[Shape]:
         selector = self.terms[0].selector
         anchors = selector.anchors() if selector else ()
         if anchors is None:
@@ -60,10 +74,10 @@ class Repelling(TaskMatcher, frozen=True, cache_hash=True):
 
     term: AffinityTerm
 
-    def includes(self, cluster: Cluster, shape: Shape) -> bool:
+    def includes(self, cluster: Ledger, shape: Shape) -> bool:
         return self.term in shape.anti_affinity
 
-    def likely_shapes(self, cluster: Cluster) -> Iterable[Shape]:
+    def likely_shapes(self, cluster: Ledger) -> Iterable[Shape]:
         shapes: Iterable[Shape] = cluster.shapes_by_tag.get(self.term, EMPTY)
         return shapes
 
@@ -81,6 +95,8 @@ class Scope(Value, frozen=True, cache_hash=True):
 
 
 class TopologyCounts(View):
+    """How many matching allocations each node has, and each domain of one topology key."""
+
     values: Ints
     """The count on each node."""
     domains: Ints
@@ -95,16 +111,31 @@ class TopologyCounts(View):
     def __init__(self, matcher: TaskMatcher, key: str, scope: Scope) -> None:
         self._matcher, self._key, self._scope = matcher, key, scope
 
+    def inputs(self, cluster: Ledger) -> object:
+        return cluster.namespaces if self._matcher.reads_namespaces else None
+
     def build(self, table: NodeTable) -> None:
-        cluster, matcher = table.cluster, self._matcher
-        self._included: dict[Shape, bool] = {}
-        counts = [0] * len(table)
+        cluster, matcher, rows = table.cluster, self._matcher, table.rows
+        self._included: dict[ref[Shape], bool] = {}
+        self.values = np.zeros(len(table), np.int64)
         for shape in matcher.likely_shapes(cluster):
             if matcher.includes(cluster, shape):
                 for (node, presence), count in cluster.residents[shape].items():
-                    if presence in matcher.presences and node in table.rows:
-                        counts[table.rows[node]] += count
-        self.values = np.array(counts, np.int64)
+                    if presence in matcher.presences and node in rows:
+                        self.values[rows[node]] += count
+        self._sum_domains(table)
+
+    def _is_quicker_anew(self, table: NodeTable, rows: int) -> bool:
+        """Building reads only the matching allocations; a changed row is read whole."""
+        return rows > _MIN_RECOUNTS + len(table) // _ROWS_PER_RECOUNT + self.total // 4
+
+    def rearrange(self, table: NodeTable, source: Ints) -> None:
+        rows = np.flatnonzero(source == NEW).tolist()
+        if not len(self.values) or self._is_quicker_anew(table, len(rows)):
+            self.build(table)
+            return
+        self.values = self.values[source]
+        self.values[rows] = [self._count(table.cluster, table.states[row]) for row in rows]
         self._sum_domains(table)
 
     def _sum_domains(self, table: NodeTable) -> None:
@@ -120,6 +151,9 @@ class TopologyCounts(View):
         self._least: int | None = None
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
+        if self._is_quicker_anew(table, len(rows)):
+            self.build(table)
+            return
         for row in rows:
             step = self._count(table.cluster, table.states[row]) - self.values.item(row)
             if step:
@@ -131,15 +165,15 @@ class TopologyCounts(View):
         if self._node_clock != table.node_changes.clock:
             self._sum_domains(table)
 
-    def _count(self, cluster: Cluster, node: NodeState) -> int:
+    def _count(self, cluster: Ledger, node: NodeState) -> int:
         if len(self._included) > _MAX_REMEMBERED_SHAPES:
             self._included = {}
         included, presences, count = self._included, self._matcher.presences, 0
         for allocation in node.allocations.values():
             shape = allocation.task.shape
-            counts = included.get(shape)
+            counts = included.get(ref(shape))  # Weak, so that it keeps no shape alive.
             if counts is None:
-                counts = included[shape] = self._matcher.includes(cluster, shape)
+                counts = included[ref(shape)] = self._matcher.includes(cluster, shape)
             if counts and allocation.presence in presences:
                 count += 1
         return count
@@ -159,11 +193,14 @@ class TopologyCounts(View):
     def near_each(self) -> Ints:
         return self.totals.take(self.domains)
 
+    def nbytes(self) -> int:
+        return super().nbytes() + _BYTES_PER_REMEMBERED_SHAPE * len(self._included)
+
     def content(self) -> list[Any]:
         return [self.near_each().tolist(), self.total, len(self.live_domains)]
 
 
-@lru_cache(maxsize=8192)
+@memo(8)
 def _shared(identity: tuple[TaskMatcher, str, Scope]) -> tuple[TaskMatcher, str, Scope]:
     """Equal keys become one object, so that finding a view compares no terms."""
     return identity

@@ -1,12 +1,12 @@
 """Quick bounds on what could fit. They may promise too much, but never too little."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 
 import numpy as np
 
 from schedsvc.model.base import Amounts
 from schedsvc.model.device import WHOLE, DeviceRequest, Share
+from schedsvc.model.memo import memo
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices.asks import MIB, inventory, share_memory
 from schedsvc.placement.devices.columns import DeviceRoom, device_layout, device_room
@@ -25,7 +25,7 @@ DEVICE_MEMORY, DEVICE_COMPUTE = "\nmemory", "\ncompute"
 _MAX_SLOTS = 2**20
 
 
-@lru_cache(maxsize=8192)
+@memo(16)
 def size_of(shape: Shape) -> Amounts:
     """The least that a task takes of any node."""
     whole = whole_devices(shape.devices)

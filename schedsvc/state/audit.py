@@ -1,9 +1,9 @@
 """Recounts everything that is derived, by plain sums that share no state with `derive`."""
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import product
+from operator import is_not
 from typing import Any
 
 import msgspec
@@ -18,7 +18,7 @@ from schedsvc.model.task import AffinityTerm
 from schedsvc.state import volumes
 from schedsvc.state.audit_gangs import gang_drift
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.coverage import Coverage
+from schedsvc.state.coverage_counts import Coverage
 from schedsvc.state.load import Footprint, Load, allocation_footprint, claim_footprint, payer_rank
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.node_state import NodeState
@@ -259,14 +259,15 @@ def _coverage_drift(cluster: Cluster) -> Steps[list[str]]:
 def _table_drift(cluster: Cluster) -> Steps[list[str]]:
     table = cluster.table()
     drift = []
-    if any(cluster.nodes.get(state.name) is not state for state in table.states):
-        drift.append("the node table holds a node that the ledger does not")
-    for key, view in list(table.views.items()):
+    in_order = table.names == sorted(cluster.nodes)
+    if not in_order or any(map(is_not, map(cluster.nodes.get, table.names), table.states)):
+        drift.append("the node table's rows are not the ledger's nodes")
+    for key, view in table.views().items():
         table = cluster.table()
-        if table.views.get(key) is view:
-            fresh = copy.copy(table.view(key, lambda: view))  # noqa: B023
-            fresh.build(table)
-            if fresh.content() != view.content():
-                drift.append(f"the cached view {key!s:.200} differs from a fresh one")
+        kept = table.view(key, view.copy)
+        fresh = kept.copy()
+        fresh.build(table)
+        if fresh.content() != kept.content():
+            drift.append(f"the cached view {key!s:.200} differs from a fresh one")
         yield
     return drift

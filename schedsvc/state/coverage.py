@@ -1,40 +1,17 @@
 """The tasks that each disruption budget covers. Only `Cluster.apply` changes their counts."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
 
-from schedsvc.model.allocation import Allocation, State
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.task import Shape
 from schedsvc.model.workload import PendingTask
+from schedsvc.state.coverage_counts import Coverage
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.maps import EMPTY, link, unlink
 
-if TYPE_CHECKING:
-    from schedsvc.state.cluster import Cluster
 
-
-class Coverage(NamedTuple):
-    """Counts of the tasks that a budget covers."""
-
-    tasks: int = 0
-    """Allocations in any state, and pending tasks. Canaries stand outside the count."""
-    healthy: int = 0
-    """RUNNING, and reported as healthy."""
-    unchecked: int = 0
-    """RUNNING, with no report of their health."""
-
-    @staticmethod
-    def of(record: Allocation | PendingTask) -> "Coverage":
-        tasks = int(not record.task.canary)
-        if isinstance(record, PendingTask) or record.state is not State.RUNNING:
-            return Coverage(tasks)
-        return Coverage(tasks, int(record.healthy is True), int(record.healthy is None))
-
-    def plus(self, other: "Coverage", times: int = 1) -> "Coverage":
-        return Coverage(*(own + times * more for own, more in zip(self, other, strict=True)))
-
-
-def budgets_covering(cluster: "Cluster", shape: Shape) -> list[DisruptionBudget]:
+def budgets_covering(cluster: Ledger, shape: Shape) -> list[DisruptionBudget]:
     """In the order of their names. It looks only at budgets that name one of the shape's labels,
     and at those of its namespace that name none."""
     index, keys = cluster.budgets_by_label, list[str]()
@@ -46,7 +23,7 @@ def budgets_covering(cluster: "Cluster", shape: Shape) -> list[DisruptionBudget]
     return [budgets[key] for key in sorted(keys) if budgets[key].selector.matches(labels)]
 
 
-def count_covered(cluster: "Cluster", record: Allocation | PendingTask, sign: int) -> None:
+def count_covered(cluster: Ledger, record: Allocation | PendingTask, sign: int) -> None:
     """Adds one task to the budgets that cover it, or takes it away."""
     for budget in budgets_covering(cluster, record.task.shape):
         total = cluster.coverage[budget.key].plus(Coverage.of(record), sign)
@@ -54,7 +31,7 @@ def count_covered(cluster: "Cluster", record: Allocation | PendingTask, sign: in
 
 
 def from_budget(
-    cluster: "Cluster", old: DisruptionBudget | None, new: DisruptionBudget | None
+    cluster: Ledger, old: DisruptionBudget | None, new: DisruptionBudget | None
 ) -> None:
     if old and new and old.selector == new.selector:
         return
@@ -73,7 +50,7 @@ def from_budget(
     cluster.budgets_by_label = index
 
 
-def _covered(cluster: "Cluster", budget: DisruptionBudget) -> Iterator[Coverage]:
+def _covered(cluster: Ledger, budget: DisruptionBudget) -> Iterator[Coverage]:
     def matching(shapes: Iterable[Shape]) -> set[Shape]:
         own = (shape for shape in shapes if shape.namespace == budget.namespace)
         return {shape for shape in own if budget.selector.matches(dict(shape.labels))}

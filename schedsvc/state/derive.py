@@ -1,7 +1,5 @@
 """Keeps a cluster's totals and indexes in step with its ledger. Only `Cluster.apply` calls this."""
 
-from typing import TYPE_CHECKING
-
 from schedsvc.model.allocation import Allocation, Presence, State
 from schedsvc.model.base import Record
 from schedsvc.model.device import Claim
@@ -13,21 +11,18 @@ from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.workload import Hold, PendingTask, Queue
 from schedsvc.state import gangs, volumes
 from schedsvc.state.coverage import count_covered
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.load import Footprint, allocation_footprint, claim_footprint, payer_rank
 from schedsvc.state.maps import EMPTY, Index, link, set_or_drop, unlink
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.queue_use import NO_USE, QueueUse
 from schedsvc.state.sorted_set import NO_ITEMS
-from schedsvc.state.table import extend_trail
-
-if TYPE_CHECKING:
-    from schedsvc.state.cluster import Cluster
-
+from schedsvc.state.trail import extend_trail
 
 _INDEXED_STATES = frozenset({State.WAITING, State.RESERVED, State.STOPPING})
 
 
-def from_node(cluster: "Cluster", old: Node | None, new: Node | None) -> None:
+def from_node(cluster: Ledger, old: Node | None, new: Node | None) -> None:
     if new is not None:
         name = new.name
         cluster.nodes = cluster.nodes.set(name, NodeState.of(new, cluster.node_state(name)))
@@ -43,12 +38,12 @@ def from_node(cluster: "Cluster", old: Node | None, new: Node | None) -> None:
     cluster.trail = extend_trail(cluster.trail, name)
 
 
-def from_definition(cluster: "Cluster", _old: Record | None, _new: Record | None) -> None:
-    """A namespace, device class or forecast changes no node, but the table has to look again."""
-    cluster.trail = extend_trail(cluster.trail, "")
+def from_definition(cluster: Ledger, _old: Record | None, _new: Record | None) -> None:
+    """A namespace, device class or forecast changes no node, but views may have read it."""
+    cluster.edition = object()
 
 
-def from_allocation(cluster: "Cluster", old: Allocation | None, new: Allocation | None) -> None:
+def from_allocation(cluster: Ledger, old: Allocation | None, new: Allocation | None) -> None:
     if old is not None:
         _count_allocation(cluster, old, -1)
     if new is not None:
@@ -65,13 +60,13 @@ def from_allocation(cluster: "Cluster", old: Allocation | None, new: Allocation 
                 _recharge_claim(cluster, key)
 
 
-def from_claim(cluster: "Cluster", old: Claim | None, new: Claim | None) -> None:
+def from_claim(cluster: Ledger, old: Claim | None, new: Claim | None) -> None:
     claim = new or old
     assert claim is not None
     _recharge_claim(cluster, claim.key)
 
 
-def from_nomination(cluster: "Cluster", old: Nomination | None, new: Nomination | None) -> None:
+def from_nomination(cluster: Ledger, old: Nomination | None, new: Nomination | None) -> None:
     for record, sign in ((old, -1), (new, 1)):
         if record is not None:
             index, obstacle, place = cluster.obstacles, record.obstacle, record.obstacle.place
@@ -87,7 +82,7 @@ def from_nomination(cluster: "Cluster", old: Nomination | None, new: Nomination 
                 )
 
 
-def from_queue(cluster: "Cluster", old: Queue | None, new: Queue | None) -> None:
+def from_queue(cluster: Ledger, old: Queue | None, new: Queue | None) -> None:
     """A queue that moves takes its use from its old ancestors to its new ones."""
     for queue, sign in ((old, -1), (new, 1)):
         if queue is not None and queue.parent:
@@ -95,7 +90,7 @@ def from_queue(cluster: "Cluster", old: Queue | None, new: Queue | None) -> None
             _charge_queue(cluster, queue.parent, use, sign)
 
 
-def from_pending_task(cluster: "Cluster", old: PendingTask | None, new: PendingTask | None) -> None:
+def from_pending_task(cluster: Ledger, old: PendingTask | None, new: PendingTask | None) -> None:
     if old is not None:
         cluster.pending_by_workload = unlink(cluster.pending_by_workload, old.workload, old.key)
         _count_pending(cluster, old, -1)
@@ -104,7 +99,7 @@ def from_pending_task(cluster: "Cluster", old: PendingTask | None, new: PendingT
         _count_pending(cluster, new, 1)
 
 
-def _count_pending(cluster: "Cluster", pending: PendingTask, sign: int) -> None:
+def _count_pending(cluster: Ledger, pending: PendingTask, sign: int) -> None:
     index, queue, shape = cluster.pending_shapes, pending.queue, pending.task.shape
     count = index.get(queue, EMPTY).get(shape, 0) + sign
     cluster.pending_shapes = (
@@ -119,7 +114,7 @@ def _count_pending(cluster: "Cluster", pending: PendingTask, sign: int) -> None:
     )
 
 
-def from_success(cluster: "Cluster", old: SucceededTask | None, new: SucceededTask | None) -> None:
+def from_success(cluster: Ledger, old: SucceededTask | None, new: SucceededTask | None) -> None:
     index = cluster.succeeded_by_gang
     if old is not None:
         index = unlink(index, (old.workload, old.manager), old.key)
@@ -130,13 +125,13 @@ def from_success(cluster: "Cluster", old: SucceededTask | None, new: SucceededTa
     cluster.succeeded_by_gang = index
 
 
-def from_exit(cluster: "Cluster", old: Exit | None, new: Exit | None) -> None:
+def from_exit(cluster: Ledger, old: Exit | None, new: Exit | None) -> None:
     for record, sign in ((old, -1), (new, 1)):
         if record is not None:
             _count_replica_name(cluster, record.task_key, sign)
 
 
-def from_hold(cluster: "Cluster", old: Hold | None, new: Hold | None) -> None:
+def from_hold(cluster: Ledger, old: Hold | None, new: Hold | None) -> None:
     if old is not None:
         for node in old.nodes:
             cluster.held_nodes = unlink(cluster.held_nodes, node, old.workload)
@@ -145,7 +140,7 @@ def from_hold(cluster: "Cluster", old: Hold | None, new: Hold | None) -> None:
             cluster.held_nodes = link(cluster.held_nodes, node, new.workload, new)
 
 
-def _count_allocation(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
+def _count_allocation(cluster: Ledger, allocation: Allocation, sign: int) -> None:
     footprint = allocation_footprint(allocation)
     shape = allocation.task.shape
     _charge(cluster, footprint, sign, allocation)
@@ -164,7 +159,7 @@ def _count_allocation(cluster: "Cluster", allocation: Allocation, sign: int) -> 
         volumes.count_user(cluster, allocation, sign)
 
 
-def _count_claim_user(cluster: "Cluster", key: str, user: Allocation, sign: int) -> None:
+def _count_claim_user(cluster: Ledger, key: str, user: Allocation, sign: int) -> None:
     cluster.claim_users = _index(cluster.claim_users, key, user, sign)
     if user.state is not State.WAITING:
         count = cluster.claim_users_now.get(key, 0) + sign
@@ -182,7 +177,7 @@ def _index(
     return unlink(index, key, allocation.id)
 
 
-def _index_state(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
+def _index_state(cluster: Ledger, allocation: Allocation, sign: int) -> None:
     if allocation.state is State.WAITING:
         cluster.nominations = _index(cluster.nominations, allocation.nomination, allocation, sign)
         cluster.waiting_on = _index(cluster.waiting_on, allocation.node, allocation, sign)
@@ -193,7 +188,7 @@ def _index_state(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
     setattr(cluster, field, index)
 
 
-def _index_name(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
+def _index_name(cluster: Ledger, allocation: Allocation, sign: int) -> None:
     key = allocation.task.key
     namesakes = cluster.names.get(key, ())
     if sign < 0:
@@ -205,7 +200,7 @@ def _index_name(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
     cluster.names = cluster.names.set(key, namesakes) if namesakes else cluster.names.delete(key)
 
 
-def _count_replica_name(cluster: "Cluster", task_key: str, sign: int) -> None:
+def _count_replica_name(cluster: Ledger, task_key: str, sign: int) -> None:
     """It goes by the name alone, so that a job also finds what was reported under its names."""
     if name := ReplicaName.parse(task_key):
         index, seat = cluster.replica_names, (name.group, name.number)
@@ -215,7 +210,7 @@ def _count_replica_name(cluster: "Cluster", task_key: str, sign: int) -> None:
         )
 
 
-def _recharge_claim(cluster: "Cluster", key: str) -> None:
+def _recharge_claim(cluster: Ledger, key: str) -> None:
     claim, old, new = cluster.claims.get(key), cluster.claim_footprints.get(key), None
     if claim and claim.node:
         first = next(iter(cluster.claim_payers.get(key, ())), None)
@@ -229,7 +224,7 @@ def _recharge_claim(cluster: "Cluster", key: str) -> None:
                 _charge(cluster, footprint, sign, None)
 
 
-def _charge(cluster: "Cluster", footprint: Footprint, sign: int, owner: Allocation | None) -> None:
+def _charge(cluster: Ledger, footprint: Footprint, sign: int, owner: Allocation | None) -> None:
     name = footprint.node
     registered = cluster.nodes.get(name)
     state = registered or cluster.absent_nodes.get(name) or NodeState.of(Node(name))
@@ -247,16 +242,14 @@ def _charge(cluster: "Cluster", footprint: Footprint, sign: int, owner: Allocati
         _charge_queue(cluster, footprint.queue, QueueUse.of(footprint), sign)
 
 
-def _charge_queue(cluster: "Cluster", queue: str, charge: QueueUse, sign: int) -> None:
+def _charge_queue(cluster: Ledger, queue: str, charge: QueueUse, sign: int) -> None:
     for name in cluster.lineage(queue):
         use = cluster.queue_use.get(name, NO_USE).plus(charge, sign)
         uses = cluster.queue_use.set(name, use)
         cluster.queue_use = uses if use.used else uses.delete(name)
 
 
-def _count_resident(
-    cluster: "Cluster", shape: Shape, place: tuple[str, Presence], sign: int
-) -> None:
+def _count_resident(cluster: Ledger, shape: Shape, place: tuple[str, Presence], sign: int) -> None:
     before = cluster.residents.get(shape, EMPTY)
     count = before.get(place, 0) + sign
     after = before.set(place, count) if count else before.delete(place)
@@ -266,7 +259,7 @@ def _count_resident(
         _tag_shape(cluster, shape, sign)
 
 
-def _tag_shape(cluster: "Cluster", shape: Shape, sign: int) -> None:
+def _tag_shape(cluster: Ledger, shape: Shape, sign: int) -> None:
     """Index a shape that has gained its first allocation, or drop one that has lost its last."""
     tags = cluster.shapes_by_tag
     own: set[tuple[str, str] | AffinityTerm] = {*shape.labels, *shape.anti_affinity}

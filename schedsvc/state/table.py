@@ -1,78 +1,43 @@
 """The nodes as numpy columns, so that a plugin answers for all of them at once.
 
-The table is a cache that a cluster and all its forks share. It follows whichever of them asks:
-each keeps a trail of the nodes that it has changed, and the table walks from one trail to the
-other. A view of the table (a column, a tally, a ranking) then catches up on the rows that changed
-since it was last used. Rows are in name order, so the first best row breaks a tie by name.
+A table is a cache with one owner: the writer, the reads, or one search or what-if at a time. It
+follows whichever of its owner's forks asks, by taking over the nodes that differ. A view of the
+table (a column, a count, a ranking) catches up on the rows that changed when it is next used. If it
+is missing or far behind, it starts from a copy of another table's, which is only read.
+
+Rows are always in name order, so the first best row breaks a tie by name, whatever the history.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from schedsvc.model.memo import MIB, weight
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.node_state import NodeState
-
-if TYPE_CHECKING:
-    from schedsvc.state.cluster import Cluster
-
-Mask: TypeAlias = NDArray[np.bool_]
-Ints: TypeAlias = NDArray[np.int64]
-Floats: TypeAlias = NDArray[np.float64]
-Trail: TypeAlias = tuple[str, "Trail | None", int]
-"""The node changed last, the trail before that, and its length."""
+from schedsvc.state.rows import NEW, DirtyRows, NodeRows, RowOrder
+from schedsvc.state.rows import Floats as Floats
+from schedsvc.state.rows import Ints as Ints
+from schedsvc.state.rows import Mask as Mask
 
 H = TypeVar("H", bound=Hashable)
 ViewT = TypeVar("ViewT", bound="View")
 
-_MAX_TRAIL = 4096
-_RECENT_ROWS = 256
-_MAX_VIEWS = 8192
-_MAX_VIEW_CELLS = 12_000_000
+FAR_BEHIND_ROWS = 256
+_VIEW_OVERHEAD_BYTES = 1000
+_BYTES_PER_CLASS = 200
+_CHANGES_PER_MEASURING = 256
 
 
-def extend_trail(trail: Trail, name: str) -> Trail:
-    """A long trail is cut, to bound memory. Crossing the cut costs one look at every node."""
-    return (name, trail, trail[2] + 1) if trail[2] < _MAX_TRAIL else (name, None, 0)
-
-
-def _names_between(one: Trail | None, other: Trail | None) -> set[str] | None:
-    """The nodes changed on either trail since they parted, or None if they never meet."""
-    names = set()
-    while one is not other:
-        if one is None or other is None:
-            return None
-        if one[2] < other[2]:
-            one, other = other, one
-        names.add(one[0])
-        one = one[1]
-    return None if one is None else names
-
-
-class DirtyRows:
-    """Which rows changed when."""
-
-    def __init__(self, size: int) -> None:
-        self.clock = 0
-        self._recent: list[int] = []
-        self._changed_at = np.zeros(size, np.int64)
-
-    def note(self, row: int) -> None:
-        self.clock += 1
-        self._changed_at[row] = self.clock
-        self._recent.append(row)
-        if len(self._recent) > 2 * _RECENT_ROWS:
-            del self._recent[:_RECENT_ROWS]
-
-    def since(self, clock: int) -> Collection[int]:
-        behind = self.clock - clock
-        if behind <= len(self._recent):
-            return set(self._recent[-behind:]) if behind else ()
-        rows: list[int] = np.flatnonzero(self._changed_at > clock).tolist()
-        return rows
+def max_view_bytes(nodes: int) -> int:
+    """What one table's views may hold. The last term is for the device columns of a large fleet."""
+    return min(16 * MIB + 16_384 * nodes, 96 * MIB) + 1024 * nodes
 
 
 class View(ABC):
@@ -81,9 +46,12 @@ class View(ABC):
     values: NDArray[Any]
     static = False
     """It reads only what nodes report, not what is placed on them."""
-    reads_forecasts = False
-    """It is dropped when an outlook changes."""
-    clock = 0
+    portable = False
+    """It is slow to build and quick to `rearrange`, so other tables copy it."""
+
+    def inputs(self, cluster: Ledger) -> object:
+        """The definitions that it reads besides the nodes. It is built again if they change."""
+        return None
 
     @abstractmethod
     def build(self, table: "NodeTable") -> None:
@@ -93,17 +61,53 @@ class View(ABC):
         """Catch up on rows that have changed."""
         self.build(table)
 
+    def rearrange(self, table: "NodeTable", source: Ints) -> None:
+        """Catch up after nodes have come or gone. `source` gives each row's position when the view
+        was last up to date, or NEW for a row that has to be read."""
+        self.build(table)
+
+    def copy(self: ViewT) -> ViewT:
+        """A twin that shares no array, list or dict with it."""
+        twin = copy.copy(self)
+        for name, member in vars(self).items():
+            if isinstance(member, np.ndarray | list | dict):
+                setattr(twin, name, member.copy())
+        return twin
+
+    def nbytes(self) -> int:
+        """About how many bytes it holds."""
+        return sum([each.nbytes for each in vars(self).values() if isinstance(each, np.ndarray)])
+
     def content(self) -> list[Any]:
         """What the audit compares with a fresh build."""
         content: list[Any] = self.values.tolist()
         return content
 
 
-class Column(View):
+class RowView(View):
+    """A view with one value for each node, whose `update` works out any row from nothing."""
+
+    def rearrange(self, table: "NodeTable", source: Ints) -> None:
+        rows = np.flatnonzero(source == NEW).tolist()
+        if 2 * len(rows) >= len(source):
+            self.build(table)
+        else:
+            self.values = self.values[source]
+            self.update(table, rows)
+
+
+class Column(RowView):
     """One number for each node."""
 
-    def __init__(self, read: Callable[[NodeState], Any], dtype: DTypeLike, static: bool) -> None:
-        self._read, self._dtype, self.static = read, dtype, static
+    portable = True
+
+    def __init__(
+        self, read: Callable[[NodeState], Any], dtype: DTypeLike, static: bool, node_only: bool
+    ) -> None:
+        self._read, self._dtype, self.static, self._node_only = read, dtype, static, node_only
+
+    def inputs(self, cluster: Ledger) -> object:
+        return None if self._node_only else cluster.definitions()
 
     def build(self, table: "NodeTable") -> None:
         self.values = np.fromiter(map(self._read, table.states), self._dtype, len(table.states))
@@ -113,12 +117,14 @@ class Column(View):
             self.values[row] = self._read(table.states[row])
 
 
-class Classes(View, Generic[H]):
+class Classes(RowView, Generic[H]):
     """Nodes grouped by a value, so that a test runs once for each distinct value."""
 
+    portable = True
     values: Ints
-    """Each node's index into `distinct`, which may also hold values that no node has any more."""
+    """Each node's index into `distinct`."""
     distinct: list[H]
+    """Its order depends on the table's history, and it may hold values that no node has now."""
 
     def __init__(self, read: Callable[[NodeState], H], static: bool) -> None:
         self._read, self.static = read, static
@@ -146,11 +152,16 @@ class Classes(View, Generic[H]):
         chosen[[self._codes[value] for value in values if value in self._codes]] = True
         return chosen[self.values]
 
+    def nbytes(self) -> int:
+        return self.values.nbytes + _BYTES_PER_CLASS * len(self.distinct)
+
     def content(self) -> list[Any]:
         return [self.distinct[code] for code in self.values.tolist()]
 
 
 class _Derived(View):
+    """An array that is computed whole, by numpy, from static views."""
+
     static = True
 
     def __init__(self, compute: Callable[["NodeTable"], NDArray[Any]]) -> None:
@@ -160,87 +171,127 @@ class _Derived(View):
         self.values = self._compute(table)
 
 
-class NodeTable:
+class _Entry:
+    """A view in a table, and how far it has caught up."""
+
+    __slots__ = ("clock", "edition", "inputs", "key_bytes", "log", "order", "size", "view")
+
+    view: View
+    log: DirtyRows
+    clock: int
+    order: RowOrder
+    edition: object
+    inputs: object
+    key_bytes: int
+    size: int
+
+
+class NodeTable(NodeRows):
     """Arrays that it returns belong to it: read them, and keep none across a change or a pause."""
 
-    cluster: "Cluster" = None  # type: ignore[assignment]  # Set before anyone gets the table.
+    cluster: Ledger = Ledger()
+    """The state that it follows."""
 
     def __init__(self) -> None:
-        self.trail: Trail | None = None
-        self._definitions: tuple[object, object] = (None, None)
-        self._outlooks: dict[str, object] = {}
-        self._reset([])
+        super().__init__()
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._family: WeakSet[NodeTable] = WeakSet([self])
+        self.view_bytes = 0
 
-    def _reset(self, states: list[NodeState]) -> None:
-        self.states = states
-        self.names = [state.node.name for state in states]
-        self.rows = {name: row for row, name in enumerate(self.names)}
-        self.views: OrderedDict[Hashable, View] = OrderedDict()
-        self.changes, self.node_changes = DirtyRows(len(states)), DirtyRows(len(states))
-        self._max_views = min(_MAX_VIEWS, 64 + _MAX_VIEW_CELLS // max(len(states), 1))
+    def join(self, other: "NodeTable") -> None:
+        """Let this table copy views from the other and its relatives, and them from it."""
+        if self._family is not other._family:
+            self._family.discard(self)
+            self._family = other._family
+            self._family.add(self)
 
-    def __len__(self) -> int:
-        return len(self.states)
+    def _relatives(self) -> list["NodeTable"]:
+        """The other tables of the family that have rows, the most recent first."""
+        others = [each for each in self._family if each is not self and each.states]
+        return sorted(others, key=lambda each: -each.cluster.revision)
 
-    def follow(self, cluster: "Cluster") -> None:
+    def follow(self, cluster: Ledger) -> None:
         self.cluster = cluster
         if self.trail is cluster.trail:
             return
-        changed = _names_between(self.trail, cluster.trail)
-        self.trail = cluster.trail
-        nodes = cluster.nodes
-        if len(nodes) != len(self.states) or not self._take(
-            self.names if changed is None else changed
-        ):
-            self._reset([nodes[name] for name in sorted(nodes)])
-        if (
-            cluster.namespaces is not self._definitions[0]
-            or cluster.device_classes is not self._definitions[1]
-        ):
-            self._definitions = (cluster.namespaces, cluster.device_classes)
-            self.views.clear()
-        if cluster.forecasts or self._outlooks:
-            self._follow_forecasts()
+        if self.trail is None and (relatives := self._relatives()):
+            self.trail = relatives[0].trail
+            self._start(relatives[0].names, relatives[0].states.copy())
+        self._follow_nodes(cluster.nodes, cluster.trail)
 
-    def _follow_forecasts(self) -> None:
-        outlooks: dict[str, object] = {k: v.outlook for k, v in self.cluster.forecasts.items()}
-        if outlooks != self._outlooks:
-            for key in [key for key, view in self.views.items() if view.reads_forecasts]:
-                del self.views[key]
-        self._outlooks = outlooks
-
-    def _take(self, names: Iterable[str]) -> bool:
-        """Take over the named nodes. False if one of them has come or gone."""
-        nodes, states = self.cluster.nodes, self.states
-        for name in names:
-            row, state = self.rows.get(name), nodes.get(name)
-            if row is None or state is None:
-                if row is not None or state is not None:
-                    return False
-            elif state is not states[row]:
-                if state.node is not states[row].node:
-                    self.node_changes.note(row)
-                states[row] = state
-                self.changes.note(row)
-        return True
+    def views(self) -> dict[Hashable, View]:
+        """Those that it holds, which may not have caught up."""
+        return {key: entry.view for key, entry in self._entries.items()}
 
     def view(self, key: Hashable, make: Callable[[], ViewT]) -> ViewT:
         """The up-to-date view under this key. Equal keys must make equal views."""
-        view: ViewT | None = self.views.get(key)  # type: ignore[assignment]
-        if view is None:
-            view = make()
-            view.build(self)
-            view.clock = (self.node_changes if view.static else self.changes).clock
-            self.views[key] = view
-            if len(self.views) > self._max_views:
-                self.views.popitem(last=False)
-            return view
-        self.views.move_to_end(key)
-        journal = self.node_changes if view.static else self.changes
-        if view.clock != journal.clock:
-            view.update(self, journal.since(view.clock))
-            view.clock = journal.clock
+        entry = self._entries.get(key)
+        if entry is None or (entry.edition is not self.cluster.edition and self._outdated(entry)):
+            self._drop(key)
+            entry = self._add(key, self._copied(key, len(self)) or self._built(make()))
+        else:
+            self._entries.move_to_end(key)
+            if entry.clock != entry.log.clock:
+                entry = self._caught_up(key, entry)
+        return entry.view  # type: ignore[return-value]
+
+    def _outdated(self, entry: _Entry) -> bool:
+        if entry.view.inputs(self.cluster) != entry.inputs:
+            return True
+        entry.edition, entry.inputs = self.cluster.edition, entry.view.inputs(self.cluster)
+        return False
+
+    def _built(self, view: View) -> View:
+        view.build(self)
         return view
+
+    def _caught_up(self, key: Hashable, entry: _Entry) -> _Entry:
+        view, rows = entry.view, entry.log.since(entry.clock)
+        is_far_behind = view.portable and len(rows) > FAR_BEHIND_ROWS + len(self) // 8
+        if twin := is_far_behind and self._copied(key, len(rows)):
+            self._drop(key)
+            return self._add(key, twin, entry.key_bytes)
+        if entry.order is not self.order:
+            self._drop(key)  # It stays out if a plugin raises half way.
+            view.rearrange(self, self.source_since(entry.order, rows))
+            return self._add(key, view, entry.key_bytes)
+        view.update(self, rows)
+        before, entry.clock = entry.clock, entry.log.clock
+        if before // _CHANGES_PER_MEASURING != entry.clock // _CHANGES_PER_MEASURING:
+            self._drop(key)
+            return self._add(key, view, entry.key_bytes)
+        return entry
+
+    def _copied(self, key: Hashable, rows_to_read: int) -> View | None:
+        """An up-to-date copy of a relative's view, if that saves most of the reading."""
+        for other in self._relatives() if rows_to_read > FAR_BEHIND_ROWS else ():
+            entry = other._entries.get(key)
+            if entry and entry.view.portable and entry.view.inputs(self.cluster) == entry.inputs:
+                theirs = other.source_since(entry.order, entry.log.since(entry.clock))
+                source = np.append(theirs, NEW)[self.source_in(other, entry.view.static)]
+                if 2 * np.count_nonzero(source == NEW) < rows_to_read:
+                    view = entry.view.copy()
+                    view.rearrange(self, source)
+                    return view
+        return None
+
+    def _add(self, key: Hashable, view: View, key_bytes: int = 0) -> _Entry:
+        """Keep a view that is up to date, and make room for it."""
+        entry = _Entry()
+        entry.view, entry.log = view, self.node_changes if view.static else self.changes
+        entry.clock, entry.order = entry.log.clock, self.order
+        entry.edition, entry.inputs = self.cluster.edition, view.inputs(self.cluster)
+        entry.key_bytes = key_bytes or _VIEW_OVERHEAD_BYTES + weight(key)
+        entry.size = entry.key_bytes + view.nbytes()
+        self.view_bytes += entry.size
+        while self._entries and self.view_bytes > max_view_bytes(len(self)):
+            self._drop(next(iter(self._entries)))
+        self._entries[key] = entry
+        return entry
+
+    def _drop(self, key: Hashable) -> None:
+        if entry := self._entries.pop(key, None):
+            self.view_bytes -= entry.size
 
     def column(
         self,
@@ -248,12 +299,15 @@ class NodeTable:
         read: Callable[[NodeState], Any],
         dtype: DTypeLike = np.int64,
         static: bool = False,
+        node_only: bool = False,
     ) -> NDArray[Any]:
-        return self.view(key, lambda: Column(read, dtype, static)).values
+        """`node_only` promises that `read` looks at no namespace or device class."""
+        return self.view(key, lambda: Column(read, dtype, static, node_only)).values
 
     def classes(
         self, key: Hashable, read: Callable[[NodeState], H], static: bool = False
     ) -> Classes[H]:
+        """`read` may look only at the node, and at what the key holds."""
         return self.view(key, lambda: Classes(read, static))
 
     def derived(self, key: Hashable, compute: Callable[["NodeTable"], NDArray[Any]]) -> Any:
@@ -263,8 +317,3 @@ class NodeTable:
     def label(self, key: str) -> Classes[str | None]:
         """The nodes by the value of one label. None is a missing label."""
         return self.classes(("label", key), lambda state: state.labels.get(key), static=True)
-
-    def named(self, names: Iterable[str]) -> Mask:
-        mask = np.zeros(len(self.states), np.bool_)
-        mask[[self.rows[name] for name in names if name in self.rows]] = True
-        return mask

@@ -5,17 +5,15 @@ as long as that allocation lives and the volume still has a request.
 """
 
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.volume import StoragePool, Volume
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.maps import EMPTY, Index, link, unlink
-from schedsvc.state.table import extend_trail
-
-if TYPE_CHECKING:
-    from schedsvc.state.cluster import Cluster
+from schedsvc.state.trail import extend_trail
 
 K = TypeVar("K", bound=Hashable)
 J = TypeVar("J", bound=Hashable)
@@ -54,7 +52,7 @@ def draws_of(allocation: Allocation, volume: Volume | None) -> Iterator[tuple[st
                 yield binding.pool, (volume.key, volume.request.size_bytes)
 
 
-def count_user(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
+def count_user(cluster: Ledger, allocation: Allocation, sign: int) -> None:
     """Adds an allocation that has volumes to the indexes, or takes it out."""
     for key in allocation.task.shape.volume_keys:
         if sign > 0:
@@ -64,7 +62,7 @@ def count_user(cluster: "Cluster", allocation: Allocation, sign: int) -> None:
         _count_draws(cluster, allocation, cluster.volumes.get(key), sign)
 
 
-def from_volume(cluster: "Cluster", old: Volume | None, new: Volume | None) -> None:
+def from_volume(cluster: Ledger, old: Volume | None, new: Volume | None) -> None:
     volume = new or old
     assert volume is not None
     nodes = set()
@@ -79,7 +77,7 @@ def from_volume(cluster: "Cluster", old: Volume | None, new: Volume | None) -> N
             cluster.trail = extend_trail(cluster.trail, name)
 
 
-def from_storage_pool(cluster: "Cluster", old: StoragePool | None, new: StoragePool | None) -> None:
+def from_storage_pool(cluster: Ledger, old: StoragePool | None, new: StoragePool | None) -> None:
     if old is not None:
         for anchor in anchors_of(old):
             cluster.pools_by_anchor = unlink(cluster.pools_by_anchor, anchor, old.name)
@@ -90,12 +88,12 @@ def from_storage_pool(cluster: "Cluster", old: StoragePool | None, new: StorageP
         _count_label_keys(cluster, new, 1)
 
 
-def _count_label_keys(cluster: "Cluster", pool: StoragePool, sign: int) -> None:
+def _count_label_keys(cluster: Ledger, pool: StoragePool, sign: int) -> None:
     for key in label_keys_of(pool):
         cluster.pool_label_keys = _counted(cluster.pool_label_keys, pool.storage_class, key, sign)
 
 
-def _count_draws(cluster: "Cluster", user: Allocation, volume: Volume | None, sign: int) -> None:
+def _count_draws(cluster: Ledger, user: Allocation, volume: Volume | None, sign: int) -> None:
     for pool, draw in draws_of(user, volume):
         cluster.pool_draws = _counted(cluster.pool_draws, pool, draw, sign)
 

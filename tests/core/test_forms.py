@@ -13,7 +13,7 @@ from schedsvc.model.selector import Operator, Requirement, Selector
 from schedsvc.model.task import AffinityTerm, HostPort, NodeTerm, Shape, Spread, Task, Toleration
 from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.rules import Rules
-from schedsvc.state import table
+from schedsvc.state import rows, trail
 from schedsvc.state.audit import audit
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -108,8 +108,8 @@ def assert_forms_agree(cluster, cycle):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_both_forms_agree_on_every_fork(seed, monkeypatch):
-    monkeypatch.setattr(table, "_MAX_TRAIL", 16)
-    monkeypatch.setattr(table, "_RECENT_ROWS", 2)
+    monkeypatch.setattr(trail, "_STAGE", 8)
+    monkeypatch.setattr(rows, "_RECENT_ROWS", 2)
     dice, rules = Dice(seed), Rules()
     shapes = [dice.shape() for _ in range(8)]
     forks = [Draft(Cluster(), 0)]

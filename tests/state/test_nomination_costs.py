@@ -1,7 +1,6 @@
 """A waiting group is looked at only when its obstacle changes, and starts as soon as it can."""
 
 import random
-import sys
 
 import pytest
 
@@ -18,6 +17,7 @@ from schedsvc.v1.device_pb2 import Claim, DeviceRequest
 from schedsvc.v1.task_pb2 import AffinityTerm, HostPort
 from schedsvc_client import GPU, node, task
 from tests.planning.support import World
+from tests.state.support import calls_made
 
 
 def near(app, key):
@@ -47,22 +47,6 @@ def put(world, tasks, victims=(), state=State.ASSIGNED, together=False):
         return [each for each in placed if not isinstance(each, Rejection)]
 
     return world.write(act)
-
-
-def calls_made(action):
-    """A measure of work that does not depend on the machine."""
-    count = 0
-
-    def note(*_):
-        nonlocal count
-        count += 1
-
-    sys.setprofile(note)
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return count
 
 
 class OneLicence(Check):

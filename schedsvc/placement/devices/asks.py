@@ -16,6 +16,7 @@ from schedsvc.model.device import (
     DeviceUse,
     Share,
 )
+from schedsvc.model.memo import memo, weight
 from schedsvc.placement.devices.reasons import reasons_about
 from schedsvc.placement.devices.selectors import evaluate
 
@@ -75,7 +76,7 @@ class Ask:
     """A compiled request, or one of its alternatives. Build it with `ask_of`."""
 
     def __init__(self, request: DeviceRequest, label: str, class_selectors: tuple[str, ...]):
-        self.request, self.label = request, label
+        self.request, self.label, self.made_from = request, label, (request, class_selectors)
         self.selectors = class_selectors + request.selectors
         self.reasons = reasons_about(request.driver or request.device_class or "devices")
         self._ids = frozenset(request.device_ids)
@@ -132,7 +133,7 @@ class Ask:
         )
 
 
-@lru_cache(maxsize=4096)
+@memo(16, lambda ask: 2000 + weight(ask))
 def ask_of(request: DeviceRequest, label: str, class_selectors: tuple[str, ...] = ()) -> Ask:
     return Ask(request, label, class_selectors)
 
@@ -149,7 +150,7 @@ class Offer(msgspec.Struct, frozen=True, gc=False):
     """From the first device on which a selector failed."""
 
 
-@lru_cache(maxsize=16_384)
+@memo(96, lambda offer: 400 * len(offer.candidates))
 def offer_of(ask: Ask, lists: DeviceLists) -> Offer:
     candidates, of_driver, matching, error = [], 0, 0, ""
     for each in lists:
@@ -169,7 +170,7 @@ def offer_of(ask: Ask, lists: DeviceLists) -> Offer:
     )
 
 
-@lru_cache(maxsize=8192)
+@memo(48, lambda devices: 100 * len(devices))
 def inventory(lists: DeviceLists) -> Mapping[DeviceKey, Device]:
     return {(each.driver, device.id): device for each in lists for device in each.devices}
 

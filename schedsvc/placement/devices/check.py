@@ -1,12 +1,13 @@
 """The devices plugin."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.device import DeviceGrant, DeviceKey, DeviceUse
+from schedsvc.model.memo import memo
 from schedsvc.model.nomination import Obstacle
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
@@ -19,7 +20,7 @@ from schedsvc.placement.devices.claims import (
     uses_beside,
     with_claims,
 )
-from schedsvc.placement.devices.demand import Demand
+from schedsvc.placement.devices.demand import Demand, class_names
 from schedsvc.placement.devices.named import Named
 from schedsvc.placement.devices.reasons import NAMED_MISMATCH, NAMED_NOT_FOUND
 from schedsvc.placement.devices.verdict import DeviceFit
@@ -36,6 +37,9 @@ class DeviceCheck(Check):
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape, self._horizon = shape, horizon
         self.local = not shape.claims
+
+    def inputs(self, cluster: Cluster) -> object:
+        return [cluster.device_classes.get(name) for name in class_names(self._shape.devices, ())]
 
     def planning_traits(self, cluster: Cluster) -> Traits:
         return OF_ROOM._replace(reads_other_nodes=not self.local)
@@ -153,7 +157,7 @@ def _general_verdict(demand: Demand, horizon: Horizon, node: NodeState) -> Rejec
     return _verdict_of_like_nodes(demand, node.node.device_lists, uses, horizon is Horizon.EMPTY)
 
 
-@lru_cache(maxsize=1024)
+@memo(8)
 def _verdict_of_like_nodes(
     demand: Demand, lists: DeviceLists, uses: frozenset[tuple[DeviceKey, DeviceUse]], empty: bool
 ) -> Rejection | None:

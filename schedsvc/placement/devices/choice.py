@@ -4,10 +4,10 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import TypeAlias
 
 from schedsvc.model.device import DeviceUse
+from schedsvc.model.memo import memo
 from schedsvc.placement.devices.asks import Candidate
 from schedsvc.placement.plugin import Score
 from schedsvc.state.cluster import Cluster
@@ -75,7 +75,7 @@ def best_linked(candidates: Sequence[Candidate], count: int) -> tuple[int, Seque
     return total, [candidates[index] for index in chosen]
 
 
-@lru_cache(maxsize=1024)
+@memo()
 def _best_set(links: tuple[tuple[int, ...], ...], count: int) -> tuple[int, Sequence[int]]:
     everyone = range(len(links))
     # A link may be reported from one end or from both.

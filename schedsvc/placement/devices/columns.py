@@ -10,38 +10,77 @@ from schedsvc.model.device import UNUSED, WHOLE, Device, DeviceUse, Share
 from schedsvc.placement.devices.asks import MIB, DeviceLists, closed_drivers
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.rows import NEW
 from schedsvc.state.table import Ints, Mask, NodeTable, View
+
+
+def _carried(values: Ints, old_starts: Ints, starts: Ints, source: Ints) -> Ints:
+    """Device columns for a new arrangement of nodes. Those of NEW rows are left to be filled in."""
+    result = np.empty((*values.shape[:-1], starts[-1]), values.dtype)
+    kept = np.flatnonzero(source != NEW)
+    breaks = np.flatnonzero((np.diff(kept) != 1) | (np.diff(source[kept]) != 1)) + 1
+    for run in np.split(kept, breaks) if len(kept) else ():
+        first, last = run[0], run[-1]
+        old = slice(old_starts[source[first]], old_starts[source[last] + 1])
+        result[..., starts[first] : starts[last + 1]] = values[..., old]
+    return result
+
+
+def _in_place(table: NodeTable, rows: Collection[int]) -> Ints:
+    """The source for rows that have not moved, of which these have to be read."""
+    source = np.arange(len(table))
+    source[list(rows)] = NEW
+    return source
 
 
 class DeviceLayout(View):
     """What the nodes report. `values` holds each device's index into `kinds`."""
 
-    static = True
+    static = portable = True
     kinds: list[tuple[str, Device]]
     """Drivers, and devices with nothing but their model, size and health."""
+    counts: Ints
+    starts: Ints
+    """Where each node's devices begin, and at the end how many there are in all."""
 
     def build(self, table: NodeTable) -> None:
-        self._lists = [node.node.device_lists for node in table.states]
         self._codes: dict[tuple[Any, ...], int] = {}
         self.kinds = []
-        known = {lists: self._encode(lists) for lists in dict.fromkeys(self._lists)}
-        rows = [known[lists] for lists in self._lists]
-        self.counts = np.array([len(row) for row in rows], np.int64)
-        self.starts: list[int] = [0, *np.cumsum(self.counts).tolist()]
+        lists = [node.node.device_lists for node in table.states]
+        known = {each: self._encode(each) for each in dict.fromkeys(lists)}
+        rows = [known[each] for each in lists]
+        self._set_counts(np.array([len(row) for row in rows], np.int64))
         self.values = np.array([code for row in rows for code in row], np.int64)
-        self._occupied = np.flatnonzero(self.counts)
-        self._firsts = np.array(self.starts, np.int64)[self._occupied]
+
+    def _set_counts(self, counts: Ints) -> None:
+        self.counts, self.starts = counts, np.concatenate(([0], np.cumsum(counts)))
+        self._occupied = np.flatnonzero(counts)
+        self._firsts = self.starts[self._occupied]
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
-        for row in rows:
-            lists = table.states[row].node.device_lists
-            if lists != self._lists[row]:
-                codes = self._encode(lists)
-                if len(codes) != self.counts[row]:
-                    self.build(table)
-                    return
-                self._lists[row] = lists
-                self.values[self.starts[row] : self.starts[row + 1]] = codes
+        codes = {row: self._encode(table.states[row].node.device_lists) for row in rows}
+        if any(len(each) != self.counts[row] for row, each in codes.items()):
+            self.rearrange(table, _in_place(table, rows))
+        else:
+            self._write(table, codes)
+
+    def rearrange(self, table: NodeTable, source: Ints) -> None:
+        rows = np.flatnonzero(source == NEW).tolist()
+        if 2 * len(rows) >= len(source):
+            self.build(table)
+            return
+        codes = {row: self._encode(table.states[row].node.device_lists) for row in rows}
+        old_starts, counts = self.starts, self.counts[source]
+        counts[rows] = [len(each) for each in codes.values()]
+        self._set_counts(counts)
+        self.values = _carried(self.values, old_starts, self.starts, source)
+        self._write(table, codes)
+
+    def _write(self, table: NodeTable, codes: dict[int, list[int]]) -> None:
+        for row, each in codes.items():
+            self.values[self.starts[row] : self.starts[row + 1]] = each
+        if len(self.kinds) > len(self.values) + 64:  # Most are of devices that have gone.
+            self.build(table)
 
     def _encode(self, lists: DeviceLists) -> list[int]:
         codes = []
@@ -55,7 +94,7 @@ class DeviceLayout(View):
         return codes
 
     def content(self) -> list[Any]:
-        return [self.starts, [self.kinds[code] for code in self.values.tolist()]]
+        return [self.starts.tolist(), [self.kinds[code] for code in self.values.tolist()]]
 
     def per_node(self, values: NDArray[Any], combine: np.ufunc = np.add) -> NDArray[Any]:
         """Each node's sum, or other reduction, of a column. It is 0 for a node without devices."""
@@ -88,22 +127,36 @@ def free_percent(device: Device, use: DeviceUse) -> int:
 class DeviceRoom(View):
     """What each device has left. The rows of `values` are named by the constants."""
 
+    portable = True
     MEMORY, COMPUTE, SIZE, IDLE, OPEN, PERCENT = range(6)
 
     def __init__(self, horizon: Horizon) -> None:
         self._horizon, self.static = horizon, horizon is Horizon.EMPTY
 
     def build(self, table: NodeTable) -> None:
-        self._starts = device_layout(table).starts
-        cells = [cell for node in table.states for cell in self._read(node)]
-        self.values = np.array(cells, np.int64).reshape(-1, 6).T.copy()
+        layout, horizon = device_layout(table), self._horizon
+        idle = [
+            (d.memory_bytes, d.compute_milli, d.memory_bytes, True, True, free_percent(d, UNUSED))
+            for _, d in layout.kinds
+        ]
+        self._starts = layout.starts
+        self.values = np.array(idle, np.int64).reshape(-1, 6).T.take(layout.values, axis=1)
+        self._write(table, [row for row, n in enumerate(table.states) if n.loads[horizon].devices])
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
-        starts = device_layout(table).starts
-        if starts is not self._starts:
-            self.build(table)
-            return
-        at = [place for row in rows for place in range(starts[row], starts[row + 1])]
+        if device_layout(table).starts is self._starts:
+            self._write(table, rows)
+        else:
+            self.rearrange(table, _in_place(table, rows))
+
+    def rearrange(self, table: NodeTable, source: Ints) -> None:
+        old_starts, self._starts = self._starts, device_layout(table).starts
+        self.values = _carried(self.values, old_starts, self._starts, source)
+        self._write(table, np.flatnonzero(source == NEW).tolist())
+
+    def _write(self, table: NodeTable, rows: Collection[int]) -> None:
+        start = self._starts.item
+        at = [place for row in rows for place in range(start(row), start(row + 1))]
         if at:
             cells = [cell for row in rows for cell in self._read(table.states[row])]
             self.values[:, at] = np.array(cells, np.int64).reshape(-1, 6).T
@@ -126,7 +179,7 @@ class DeviceRoom(View):
                 yield free_percent(device, use)
 
     def admitting(self, share: Share | None) -> Mask:
-        """The devices that have room for a share, or are idle. As `Seat.admits`."""
+        """The devices that have room for a share, or are idle. As `Candidate.admits`."""
         values = self.values
         if share is None:
             return self._idle()

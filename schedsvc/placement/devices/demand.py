@@ -1,10 +1,10 @@
 """All the devices that a task still needs: its own requests, and its unallocated claims'."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from schedsvc.model.device import Device, DeviceClass, DeviceGrant, DeviceRequest, MatchConstraint
+from schedsvc.model.memo import memo
 from schedsvc.model.rejection import Rejection
 from schedsvc.placement.devices.asks import Ask, ask_of
 from schedsvc.placement.devices.reasons import class_not_found
@@ -37,7 +37,7 @@ class Demand:
         claims: tuple[ClaimRules, ...],
         classes: Mapping[str, tuple[str, ...]],
     ) -> None:
-        self._classes = classes
+        self._classes, self.made_from = classes, (own, claims, classes)
         self.steps = sorted({0, *(each.startup_step for each in _alternatives(own))})
         self.requests = [
             tuple(self._options(request, position, constraints))
@@ -83,13 +83,13 @@ def demand_of(
     return _compile(own, claims, tuple(selectors))
 
 
-@lru_cache(maxsize=2048)
+@memo()
 def class_names(own: tuple[DeviceRequest, ...], claims: tuple[ClaimRules, ...]) -> list[str]:
     requests = own + tuple(request for requests, _ in claims for request in requests)
     return sorted({each.device_class for each in _alternatives(requests)} - {""})
 
 
-@lru_cache(maxsize=2048)
+@memo(16, lambda demand: 1000 + 500 * len(demand.options))
 def _compile(
     own: tuple[DeviceRequest, ...],
     claims: tuple[ClaimRules, ...],

@@ -1,8 +1,8 @@
 """Why devices cannot be given."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
+from schedsvc.model.memo import memo
 from schedsvc.model.rejection import Rejection, Remedy
 
 _PLUGIN = "devices"
@@ -28,7 +28,7 @@ class Reasons(NamedTuple):
     in_use: Rejection
 
 
-@lru_cache(maxsize=1024)
+@memo()
 def reasons_about(subject: str) -> Reasons:
     def reason(code: str, phrase: str, remedy: Remedy) -> Rejection:
         return Rejection(_PLUGIN, code, phrase.format(subject), subject, remedy)

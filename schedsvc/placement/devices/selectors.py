@@ -1,9 +1,8 @@
 """CEL selectors. The runtime is large, so it is loaded only when the first selector is seen."""
 
-from functools import lru_cache
-
 from schedsvc.model.base import Amounts
 from schedsvc.model.device import Attribute, Device
+from schedsvc.model.memo import memo
 
 
 def selector_problem(expression: str) -> str | None:
@@ -19,7 +18,7 @@ def evaluate(expression: str, driver: str, device: Device) -> bool | str:
     return _evaluate(expression, driver, device.attributes, device.capacities)
 
 
-@lru_cache(maxsize=65_536)
+@memo(16)
 def _evaluate(
     expression: str, driver: str, attributes: tuple[Attribute, ...], capacities: Amounts
 ) -> bool | str:

@@ -1,9 +1,9 @@
 """Room for a task's resources, of any name. The horizon decides which allocations count."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 
 from schedsvc.model.allocation import Allocation
+from schedsvc.model.memo import memo
 from schedsvc.model.rejection import Rejection, Remedy, Unit
 from schedsvc.model.task import Shape
 from schedsvc.placement.plugin import Check, Failures, RoomCheck
@@ -28,10 +28,11 @@ def free_column(table: NodeTable, name: str, horizon: Horizon) -> Ints:
         ("free", name, horizon),
         lambda node: _free(node, name, horizon),
         static=horizon is Horizon.EMPTY,
+        node_only=True,
     )
 
 
-@lru_cache(maxsize=1024)
+@memo()
 def _insufficient(name: str, remedy: Remedy) -> Rejection:
     unit = Unit.of_resource(name)
     return Rejection(

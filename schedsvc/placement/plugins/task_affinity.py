@@ -6,6 +6,7 @@ that waits too, or that could itself have been the first of the group.
 """
 
 from collections.abc import Iterable
+from weakref import ref
 
 import numpy as np
 
@@ -111,13 +112,14 @@ class _AntiAffinity(Check):
             for term in shape.anti_affinity
         ]
         self._all = self._own
-        self._valid_for: tuple[object, object] = (EMPTY, None)
+        self._valid_for: tuple[ref[object], ref[object]] = (ref(EMPTY), ref(EMPTY))
+        """Weak, so that the terms of work that has gone do not live on here."""
 
     def count_keys(self, cluster: Cluster) -> list[tuple[Rejection, CountKey]]:
         terms, namespaces = self._valid_for
-        if terms is not cluster.repelling_terms or namespaces is not cluster.namespaces:
+        if terms() is not cluster.repelling_terms or namespaces() is not cluster.namespaces:
             self._all = self._own + self._residents_terms(cluster)
-            self._valid_for = (cluster.repelling_terms, cluster.namespaces)
+            self._valid_for = (ref(cluster.repelling_terms), ref(cluster.namespaces))
         return self._all
 
     def _counts(self, cluster: Cluster) -> list[tuple[Rejection, TopologyCounts]]:

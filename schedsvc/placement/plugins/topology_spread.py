@@ -101,6 +101,9 @@ class _Spread(Check):
                 (counts.totals > constraint.ceiling(counts)).take(counts.domains),
             )
 
+    def inputs(self, cluster: Cluster) -> object:
+        return None
+
     def planning_traits(self, cluster: Cluster) -> Traits:
         return Traits() if self._counted else OF_NODE_FACTS
 

@@ -35,6 +35,7 @@ def _per_unit(table: NodeTable, name: str) -> Floats:
         lambda node: 1.0 / (node.capacity.get(name) or 1),
         np.float64,
         static=True,
+        node_only=True,
     )
 
 
@@ -54,6 +55,9 @@ class _Fullness(DeviceScore):
             * (max(each.share.compute_milli, each.share.memory_milli) if each.share else WHOLE)
             for each in first
         )
+
+    def inputs(self, cluster: Cluster) -> object:
+        return None
 
     def device_order(self, cluster: Cluster, node: NodeState) -> DeviceOrder:
         return self._device_order
@@ -78,9 +82,11 @@ class _Fullness(DeviceScore):
         ratings = free * self._weight + self._base
         if self._device_weight:
             idle = table.column(
-                ("free device milli", horizon), lambda node: _free_device_milli(node, horizon)
+                ("free device milli", horizon),
+                lambda node: _free_device_milli(node, horizon),
+                node_only=True,
             )
-            size = table.column("device milli", _device_milli, static=True)
+            size = table.column("device milli", _device_milli, static=True, node_only=True)
             ratings += np.maximum(idle - self._device_milli, 0) / size * self._device_weight
         return ratings
 

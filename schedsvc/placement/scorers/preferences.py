@@ -46,6 +46,9 @@ class _PreferredNodes(Score):
         self._terms = shape.preferred_node_affinity
         self._scale = _TERMS_WORTH / sum(weight for weight, _ in self._terms)
 
+    def inputs(self, cluster: Cluster) -> object:
+        return None
+
     def rate(self, cluster: Cluster, node: NodeState) -> float:
         met = sum(weight for weight, term in self._terms if term.matches(node.name, node.labels))
         return met * self._scale
@@ -66,6 +69,9 @@ class AvoidedTaints(Score):
 
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:
         self._tolerations = shape.tolerations
+
+    def inputs(self, cluster: Cluster) -> object:
+        return None
 
     def _rate_taints(self, taints: tuple[Taint, ...]) -> float:
         effects = [taint.effect for taint in untolerated(taints, self._tolerations)]

@@ -10,6 +10,7 @@ from cel_expr_python.ext import ext_bindings, ext_optional, ext_strings
 
 from schedsvc.model.base import Amounts
 from schedsvc.model.device import Attribute
+from schedsvc.model.memo import memo
 from schedsvc.placement.devices.cel import values
 from schedsvc.placement.devices.cel.cost import MAX_COST, USUAL_SIZE, Estimator
 
@@ -84,7 +85,10 @@ class Program:
     def __init__(self, text: str, expression: cel.Expression) -> None:
         self._expression = expression
         self._domains = set(_INDEX_LITERAL.findall(text))
-        self.cost = lru_cache(maxsize=16)(Estimator(expression.serialize()).cost)
+        tree = expression.serialize()
+        self.cost = lru_cache(maxsize=16)(Estimator(tree).cost)
+        self.nbytes = 3000 + 10 * len(tree)
+        """As measured. Nearly all of it is in the runtime's own memory."""
 
     def run(
         self, driver: str, attributes: tuple[Attribute, ...], capacities: Amounts
@@ -132,7 +136,7 @@ def _message(error: object) -> str:
     return _STATUS.sub("", str(error).partition("\n")[0])[:_MAX_MESSAGE] or "it failed"
 
 
-@lru_cache(maxsize=1024)
+@memo(48, lambda program: len(program) if isinstance(program, str) else program.nbytes)
 def compile_selector(text: str) -> Program | str:
     """The program, or what is wrong with the text."""
     # Indexing by an unknown domain gives an empty map, although `in` does not find that domain.

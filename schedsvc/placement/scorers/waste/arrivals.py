@@ -3,7 +3,6 @@
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -19,6 +18,7 @@ from schedsvc.model.forecast import (
     Need,
     Outlook,
 )
+from schedsvc.model.memo import memo
 from schedsvc.model.task import Shape
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.devices.asks import ask_of
@@ -96,7 +96,7 @@ def noting_arrivals(draft: Draft, workloads: Sequence[WorkloadSpec]) -> Iterator
     note_arrivals(draft, uncounted)
 
 
-@lru_cache(maxsize=2048)
+@memo()
 def _need_of(shape: Shape, kinds: tuple[tuple[str, Device], ...]) -> tuple[str, Need] | None:
     """The need with its name in the ledger, or None if no device of the fleet could meet it."""
     main = main_request(shape)
@@ -205,7 +205,7 @@ def _interned(value: T) -> T:
     return cast(T, _first_seen(value))
 
 
-@lru_cache(maxsize=64)
+@memo()
 def _first_seen(value: object) -> object:
     return value
 

@@ -7,7 +7,6 @@
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from schedsvc.model.device import Device, DeviceKey, DeviceRequest, DeviceUse
 from schedsvc.model.forecast import PAIRED_RESOURCES, Outlook
+from schedsvc.model.memo import memo
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices.asks import Candidate, ask_of, inventory, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder, DeviceScore, fullest_first
@@ -88,7 +88,7 @@ def _rating(cost: Number) -> Number:
     return 0.5 - 0.5 * cost / (1 + abs(cost))
 
 
-@lru_cache(maxsize=8192)
+@memo()
 def _opening(
     outlook: Outlook, node: fleet.IdleNode | None, beside: tuple[int, ...] | None
 ) -> float:
@@ -136,6 +136,9 @@ class _Task(DeviceScore):
 class _PlainTask(_Task):
     """It asks for no devices, and can only strand them."""
 
+    def inputs(self, cluster: Cluster) -> object:
+        return self._outlooks(cluster)
+
     def _outlooks(self, cluster: Cluster) -> list[Outlook]:
         return [cluster.forecasts[driver].outlook for driver in sorted(cluster.forecasts)]
 
@@ -181,6 +184,9 @@ class _DeviceTask(_Task):
         self._driver, self._share = request.driver, request.share
         self._percents: dict[tuple[int, int], int] = {}
         self._ask = ask_of(_plain_form(request), "")
+
+    def inputs(self, cluster: Cluster) -> object:
+        return self._outlook(cluster)
 
     def _outlook(self, cluster: Cluster) -> Outlook | None:
         forecast = cluster.forecasts.get(self._driver)
@@ -270,6 +276,6 @@ def _plain_form(request: DeviceRequest) -> DeviceRequest:
     return replace(request, count=1, device_ids=(), excluded_device_ids=(), selectors=())
 
 
-@lru_cache(maxsize=256)
+@memo()
 def _price(outlook: Outlook, model: str | None) -> float:
     return dict(outlook.prices).get(model or "", 0) / 1000
