@@ -16,8 +16,10 @@ from schedsvc.placement.plugins.taints import Taints
 from schedsvc.placement.plugins.task_affinity import affinity, anti_affinity
 from schedsvc.placement.plugins.topology_spread import topology_spread
 from schedsvc.placement.scorers import fullness, preferences
+from schedsvc.placement.scorers.waste.learning import Learner
 from schedsvc.placement.scorers.waste.score import expected_waste
 from schedsvc.placement.volumes import volumes
+from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
 DEFAULT_POLICY = "expected-waste"
@@ -64,6 +66,10 @@ class Rules:
         self._default = self.policies[default_policy]
         self.compiled = memo(_COMPILED_MIB, _size_of_compiled)(self._compile)
         """The `CompiledTask` of a shape at a horizon."""
+
+    def learner(self, draft: Draft) -> Learner:
+        """Node policies learn from each commit. This lets them learn during a long one too."""
+        return Learner(draft)
 
     def _compile(self, shape: Shape, horizon: Horizon) -> CompiledTask:
         # A stored task may name a policy that has since been uninstalled.

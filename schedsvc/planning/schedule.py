@@ -11,7 +11,6 @@ from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import gangs
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.scorers.waste.arrivals import noting_arrivals
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.preemption.eviction import PreemptionOptions
@@ -32,7 +31,10 @@ def schedule(
     """The proposal gets one decision for each workload."""
     outcome, rights = Outcome(), PreemptionOptions() if preempt else None
     proposal = proposal or Proposal()
-    for index, spec in enumerate(noting_arrivals(draft, workloads)):
+    learner = rules.learner(draft)
+    for index, spec in enumerate(workloads):
+        if learner.is_due():
+            yield from learner.catch_up()
         if placed := _place_lone_task(draft, rules, spec, manager):
             outcome.placed.append(placed)
             proposal.decisions.append(Decision(spec.name, (placed,)))

@@ -12,12 +12,10 @@ from schedsvc.model.task import Task
 from schedsvc.model.workload import CANARY_SUFFIX, PendingTask, Workload, WorkloadSpec
 from schedsvc.placement import gangs, lifecycle
 from schedsvc.placement.gangs import members_of as members_of
-from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
 
-_ARRIVALS_PER_STEP = 500
 _CANCELLED = "cancelled"
 
 
@@ -26,33 +24,28 @@ def name_of(spec: WorkloadSpec) -> str:
 
 
 def enqueue(draft: Draft, specs: Sequence[WorkloadSpec], manager: str) -> Steps[None]:
-    arrived: list[Task] = []
     for index, spec in enumerate(specs):
         try:
-            arrived += yield from _enqueue(draft, spec, manager)
+            yield from _enqueue(draft, spec, manager)
         except InvalidArgumentError as error:
             raise error.within(f"workloads[{index}]") from None
-    for start in range(0, len(arrived), _ARRIVALS_PER_STEP):
-        note_arrivals(draft, [task.shape for task in arrived[start : start + _ARRIVALS_PER_STEP]])
-        yield
 
 
-def _enqueue(draft: Draft, spec: WorkloadSpec, manager: str) -> Steps[list[Task]]:
-    """Returns the tasks that are new."""
+def _enqueue(draft: Draft, spec: WorkloadSpec, manager: str) -> Steps[None]:
     cluster, name = draft.cluster, name_of(spec)
     known = _owned(cluster, name, manager)
     spec = gangs.completed(cluster, spec if spec.name else replace(spec, name=name), manager)
     queue = spec.terms.queue
     if not cluster.has_queue(queue):
         raise InvalidArgumentError("terms.queue", f"queue {queue} does not exist")
-    arrived = []
+    arrived = False
     for index, task in enumerate(spec.tasks):
         pending = cluster.pending.get(PendingTask.key_of(task))
         if pending is None:
             if not _is_placed(cluster, task, name, manager):
                 draft.put(PendingTask(task, name, queue=queue, revision=cluster.revision))
                 gangs.forget_success(draft, task.key, name, manager)
-                arrived.append(task)
+                arrived = True
         elif pending.workload != name:
             problem = f"{task.key} already waits in workload {pending.workload}"
             raise InvalidArgumentError(f"tasks[{index}].name", problem)
@@ -64,7 +57,6 @@ def _enqueue(draft: Draft, spec: WorkloadSpec, manager: str) -> Steps[list[Task]
     elif arrived or (name, manager) in cluster.cohorts:
         _create(draft, spec, manager)
     yield from gangs.note_stated_successes(draft, spec, manager)
-    return arrived
 
 
 def _create(draft: Draft, spec: WorkloadSpec, manager: str) -> None:

@@ -6,6 +6,7 @@ from schedsvc.core.controllers.gangs import Gangs
 from schedsvc.core.controllers.heartbeats import Heartbeats
 from schedsvc.core.controllers.jobs import Jobs
 from schedsvc.core.controllers.overdue import Overdue
+from schedsvc.core.controllers.packing import PackingForecasts
 from schedsvc.core.controllers.pending import PendingQueue
 from schedsvc.core.controllers.relocations import Relocations
 from schedsvc.core.controllers.replacements import ReplacementSearches
@@ -32,6 +33,7 @@ def standard_controllers(rules: Rules, options: EngineOptions) -> list[Controlle
         Gangs(options),
         Overdue(),
         RunHistories(),
+        PackingForecasts(),
         Heartbeats(),
         Retention(options),
     ]

@@ -7,7 +7,6 @@ from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.workload import Workload
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.scorers.waste.arrivals import note_progress
 from schedsvc.placement.verify import NAME_TAKEN
 from schedsvc.planning import holds
 from schedsvc.planning.attempt import Attempt
@@ -63,11 +62,12 @@ class SchedulingPass:
         if len({line.queue for line in backlog.awake}) > 1:
             yield from self._fair_shares(draft.cluster)
         turns = QueueOrder(draft.cluster, backlog.awake, self._shares)
-        budget = self._proposal.budget
+        budget, learner = self._proposal.budget, self._rules.learner(draft)
         limit = budget.spent + UNITS_PER_PASS + len(backlog.awake) // 4
         while budget.spent < limit and (line := turns.next()):
             yield from self._serve(line)
-            note_progress(draft)
+            if learner.is_due():
+                yield from learner.catch_up()
             turns.done(draft.cluster, line if line in backlog.awake else None)
         backlog.charge_review(self._passed_over // _LINES_PASSED_OVER_PER_UNIT, draft.now_ms)
         yield from self._record_reasons()

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import cast
 
 import numpy as np
@@ -20,7 +20,6 @@ from schedsvc.model.forecast import (
 )
 from schedsvc.model.memo import memo
 from schedsvc.model.task import Shape
-from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.devices.asks import ask_of
 from schedsvc.placement.plugins.resources import free_column
 from schedsvc.placement.scorers.waste import fleet
@@ -32,7 +31,6 @@ from schedsvc.state.table import NodeTable
 MAX_NEEDS = 512
 MAX_ARRIVALS = 16_384
 """At this many, all counts are halved, so the history follows a workload that changes."""
-_ARRIVALS_PER_NOTE = 25
 _MIX_GROWTH = 1.5
 _PRICINGS_PER_FLEET = 100
 _MIN_ARRIVALS_PER_PRICING = 8
@@ -59,13 +57,8 @@ def main_request(shape: Shape) -> tuple[DeviceRequest, int] | None:
 
 
 def note_arrivals(draft: Draft, shapes: Iterable[Shape]) -> None:
-    """Count tasks that have just been placed, turned away or enqueued.
-
-    A draft that has changed nothing else stays empty, so a refused request writes nothing.
-    """
+    """Count tasks that have just been placed or enqueued."""
     asking = [shape for shape in shapes if shape.devices]
-    if not (asking and draft.changes):
-        return
     table, needs = draft.cluster.table(), Counter[tuple[str, Need]]()
     for shape, count in Counter(asking).items():
         main = main_request(shape)
@@ -77,23 +70,6 @@ def note_arrivals(draft: Draft, shapes: Iterable[Shape]) -> None:
         draft.put(ArrivalCount(name, need, count + (known.count if known else 0)))
     if needs:
         _renew_forecasts(draft, {need.driver for _, need in needs})
-
-
-def noting_arrivals(draft: Draft, workloads: Sequence[WorkloadSpec]) -> Iterator[WorkloadSpec]:
-    """The workloads in turn, counted a few at a time once they have been dealt with."""
-    uncounted: list[Shape] = []
-    for workload in workloads:
-        yield workload
-        for task in workload.tasks:
-            if task.shape.devices:
-                uncounted.append(task.shape)
-        if uncounted:
-            # While little is known, each arrival tells much.
-            known = sum([each.priced_at for each in draft.cluster.forecasts.values()])
-            if len(uncounted) >= min(known // 4, _ARRIVALS_PER_NOTE):
-                note_arrivals(draft, uncounted)
-                uncounted.clear()
-    note_arrivals(draft, uncounted)
 
 
 @memo()
@@ -131,7 +107,7 @@ def _coarse(amount: int) -> int:
 
 
 def note_progress(draft: Draft) -> None:
-    """Call it as enqueued tasks are placed: what is scarce changes although nothing arrives."""
+    """As enqueued tasks are placed, what is scarce changes although nothing arrives."""
     cluster = draft.cluster
     served = {
         driver
