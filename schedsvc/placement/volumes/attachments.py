@@ -8,8 +8,9 @@ import numpy as np
 from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.volume import Volume
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Mask, NodeTable, View
+from schedsvc.state.table import Ints, Mask, NodeTable, RowView
 
 Attachment: TypeAlias = tuple[str, str]
 
@@ -17,7 +18,7 @@ _NO_LIMIT = 2**62
 _NONE: frozenset[Attachment] = frozenset()
 
 
-def volumes_of(cluster: Cluster, allocation: Allocation, driver: str) -> Iterator[Volume]:
+def volumes_of(cluster: Ledger, allocation: Allocation, driver: str) -> Iterator[Volume]:
     for key in allocation.task.shape.volume_keys:
         volume = cluster.volumes.get(key)
         if volume is not None and volume.driver == driver:
@@ -34,7 +35,7 @@ class Slots(NamedTuple):
     def limit(self, node: NodeState) -> int:
         return dict(node.node.volume_limits).get(self.driver, _NO_LIMIT)
 
-    def taken(self, cluster: Cluster, node: NodeState) -> frozenset[Attachment]:
+    def taken(self, cluster: Ledger, node: NodeState) -> frozenset[Attachment]:
         """Nothing is counted on a node that has no limit."""
         if self.when is None or self.limit(node) == _NO_LIMIT:
             return _NONE
@@ -55,7 +56,9 @@ class Slots(NamedTuple):
 
     def short_rows(self, table: NodeTable, wanted: Set[Attachment]) -> Mask:
         """The rows on which `shortage` finds one."""
-        limits = table.column(("volume limit", self.driver), self.limit, static=True)
+        limits = table.column(
+            ("volume limit", self.driver), self.limit, static=True, node_only=True
+        )
         taken = table.view(("attached", self.driver, self.when), lambda: _Taken(self))
         short: Mask = taken.values + len(wanted) > limits
         for row in np.flatnonzero(short).tolist():
@@ -65,7 +68,7 @@ class Slots(NamedTuple):
         return short
 
 
-class _Taken(View):
+class _Taken(RowView):
     """Each node's attachments in `sets`, and their number in `values`."""
 
     def __init__(self, slots: Slots) -> None:
@@ -74,6 +77,11 @@ class _Taken(View):
     def build(self, table: NodeTable) -> None:
         self.sets = [self._slots.taken(table.cluster, node) for node in table.states]
         self.values = np.fromiter(map(len, self.sets), np.int64, len(self.sets))
+
+    def rearrange(self, table: NodeTable, source: Ints) -> None:
+        if self.sets:
+            self.sets = list(map(self.sets.__getitem__, source.tolist()))
+        super().rearrange(table, source)
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
         for row in rows:

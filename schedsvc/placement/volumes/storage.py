@@ -15,7 +15,7 @@ from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.maps import EMPTY, Index
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Mask, NodeTable, View
+from schedsvc.state.table import Mask, NodeTable, RowView
 from schedsvc.state.volumes import ANY_NODE, NODE_NAME, Anchor, Draw
 
 _MAX_POOLS_FOLLOWED = 256
@@ -94,7 +94,7 @@ def satisfiable(cluster: Cluster, requests: tuple[StorageRequest, ...], horizon:
     return view.values
 
 
-class _Satisfiable(View):
+class _Satisfiable(RowView):
     """Whether some requests can be met on each node. Tasks that ask for the same share it,
     whatever their volumes are named, and a change costs the nodes that reach its pool."""
 
