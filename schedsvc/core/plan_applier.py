@@ -15,7 +15,6 @@ from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.workload import PendingTask
 from schedsvc.placement.gangs import note_stated_successes
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.scorers.waste.arrivals import note_arrivals
 from schedsvc.placement.verify import apply_group, place
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.membership import is_in_gang
@@ -48,7 +47,6 @@ def apply_plan(
         innocent = Refusal(0, PLAN_REJECTED)
         return [], {index: refused.get(index, innocent) for index in range(len(plan.groups))}
     draft.adopt(trial)
-    note_arrivals(draft, [allocation.task.shape for allocation in placed])
     return placed, refused
 
 
