@@ -11,6 +11,8 @@ from schedsvc.model.volume import VolumeBinding
 
 
 class State(enum.IntEnum):
+    """Where an allocation is in its life. `placement.lifecycle` has the transitions."""
+
     WAITING = 1
     RESERVED = 2
     ASSIGNED = 3
@@ -20,6 +22,8 @@ class State(enum.IntEnum):
 
 
 class EndReason(enum.IntEnum):
+    """Why an allocation ended."""
+
     EXITED = 1
     FAILED = 2
     DECLINED = 3
@@ -84,7 +88,7 @@ class Allocation(Record, frozen=True):
     winding_down: bool = False
     """It is STOPPING of its own accord, and not because it was told to."""
     devices_guessed: bool = False
-    """It was reported without its devices, so those on record give way to better knowledge."""
+    """It was reported without its devices. Those on record were inferred, and may be moved."""
     overdue: bool = False
     """It is STOPPING and past its exit deadline, so no plan counts on its room."""
     volumes: tuple[VolumeBinding, ...] = ()
@@ -104,6 +108,8 @@ class Allocation(Record, frozen=True):
 
 
 class Event(enum.IntEnum):
+    """What a manager can report of an allocation."""
+
     RUNNING = 1
     STOPPING = 2
     EXITED = 3
@@ -114,6 +120,8 @@ class Event(enum.IntEnum):
 
 
 class Report(Value, frozen=True):
+    """A manager's word on one allocation. With an `assignment`, it can introduce unknown work."""
+
     id: str
     event: Event
     assignment: Assignment | None = None

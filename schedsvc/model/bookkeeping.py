@@ -5,12 +5,16 @@ from schedsvc.model.gang import SucceededTask
 
 
 class Caller(Value, frozen=True):
+    """The manager that makes a call, and the generation that it claims."""
+
     manager: str = DEFAULT
     generation: int | None = None
     epoch: str = ""
 
 
 class Manager(Record, frozen=True):
+    """A manager's newest generation. Calls from older ones are refused."""
+
     name: str
     generation: int
 
@@ -20,7 +24,7 @@ class Manager(Record, frozen=True):
 
 
 class Receipt(Record, frozen=True):
-    """The reply that a request id got."""
+    """The reply to a request with an id, kept so that a retry gets the same answer."""
 
     manager: str
     request_id: str
@@ -68,4 +72,4 @@ class Watermark(Record, frozen=True):
 
 
 FORGOTTEN_DELETIONS = "forgotten-deletions"
-"""The watermark of the newest tombstone that was dropped."""
+"""Names the watermark that holds the revision of the newest tombstone that was dropped."""

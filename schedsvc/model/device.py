@@ -15,6 +15,8 @@ DeviceKey: TypeAlias = tuple[str, str]
 
 
 class Attribute(Value, frozen=True):
+    """A named fact about a device, which selectors and match constraints read."""
+
     name: str
     value: bool | int | str
     is_version: bool = False
@@ -34,6 +36,8 @@ class Attribute(Value, frozen=True):
 
 
 class Device(Value, frozen=True, cache_hash=True):
+    """One device, as its node reports it."""
+
     id: str
     model: str = ""
     memory_bytes: int = 0
@@ -47,6 +51,8 @@ class Device(Value, frozen=True, cache_hash=True):
 
 
 class DeviceList(Value, frozen=True, cache_hash=True):
+    """All the devices of one driver on one node."""
+
     driver: str
     devices: tuple[Device, ...] = ()
     """Sorted by id."""
@@ -64,6 +70,8 @@ class Share(Value, frozen=True):
 
 
 class DeviceRequest(Value, frozen=True, cache_hash=True):
+    """A task's or claim's request for some devices of one kind."""
+
     name: str
     driver: str = ""
     count: int | None = 1
@@ -83,7 +91,7 @@ class DeviceRequest(Value, frozen=True, cache_hash=True):
 
 
 class DeviceGrant(Value, frozen=True):
-    """A device given to a request. It carries all that is charged, so it outlives its device."""
+    """A device given to a request. It records its own charge, which holds if the device goes."""
 
     driver: str
     device_id: str
@@ -161,6 +169,8 @@ def peak_use(grants: Sequence[DeviceGrant]) -> dict[DeviceKey, DeviceUse]:
 
 
 class DeviceClass(Record, frozen=True):
+    """A named set of selectors that requests can refer to."""
+
     name: str
     selectors: tuple[str, ...] = ()
     manager: str = DEFAULT
@@ -171,11 +181,15 @@ class DeviceClass(Record, frozen=True):
 
 
 class MatchConstraint(Value, frozen=True):
+    """The devices of these requests must agree in an attribute."""
+
     attribute: str
     requests: tuple[str, ...] = ()
 
 
 class Claim(Record, frozen=True):
+    """Devices that are allocated once, on one node, and shared by the tasks that name them."""
+
     namespace: str
     name: str
     requests: tuple[DeviceRequest, ...] = ()
@@ -184,9 +198,9 @@ class Claim(Record, frozen=True):
     """Empty until it is allocated."""
     devices: tuple[DeviceGrant, ...] = ()
     reported: bool = False
-    """Its allocation is a fact from the manager, not a decision of ours."""
+    """The manager reported its node and devices; the service did not choose them."""
     devices_guessed: bool = False
-    """Work was reported to run on it, without a word of its devices."""
+    """Its devices were inferred: a user was reported as running, and did not name them."""
     removed: bool = False
     """It is kept only for the tasks that still use it."""
     manager: str = DEFAULT

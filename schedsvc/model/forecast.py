@@ -9,9 +9,9 @@ class Need(Value, frozen=True, order=True, cache_hash=True):
     driver: str
     count: int
     percent: int
-    """Of each device."""
+    """How much of each device it takes."""
     amounts: tuple[int, ...]
-    """Of each of `PAIRED_RESOURCES`."""
+    """How much it takes of each of `PAIRED_RESOURCES`."""
     models: tuple[str, ...] = ()
     """The fleet's models that it can use. Empty if it can use them all."""
 
@@ -21,7 +21,7 @@ class Need(Value, frozen=True, order=True, cache_hash=True):
 
 
 PAIRED_RESOURCES = ("cpu", "memory")
-"""A device is of no use once its node has run out of one of these."""
+"""The resources that devices need beside them: without them, idle devices are stranded."""
 
 
 class ArrivalCount(Record, frozen=True):
@@ -74,9 +74,9 @@ class Forecast(Record, frozen=True):
     mixed_at: int
     """The number of remembered arrivals when the mix was taken."""
     priced_at: int
-    """The same, for the scarcities."""
+    """The number of remembered arrivals when the scarcities were worked out."""
     pending: int = 0
-    """The number of tasks that were waiting then."""
+    """The number of pending tasks when the scarcities were worked out."""
 
     @property
     def key(self) -> str:

@@ -11,6 +11,8 @@ _REPLICA_KEY = re.compile(r"(.+)\.([^.]+)\[(0|[1-9][0-9]{0,8})\]")
 
 
 class ReplicaName(NamedTuple):
+    """The parts of a replica's task name, `job.group[index]`."""
+
     job: str
     """The job's key."""
     group: str
@@ -37,6 +39,8 @@ class Template(Value, frozen=True):
 
 
 class UpdatePolicy(Value, frozen=True):
+    """How a group's replicas are replaced when its template changes."""
+
     max_parallel: int = 1
     canaries: int = 0
     auto_promote: bool = False
@@ -49,6 +53,8 @@ class UpdatePolicy(Value, frozen=True):
 
 
 class ReschedulePolicy(Value, frozen=True):
+    """When a replica that has failed is started again."""
+
     delay_ms: int = 1000
     max_delay_ms: int = 300_000
     max_failures: int | None = None
@@ -58,6 +64,8 @@ class ReschedulePolicy(Value, frozen=True):
 
 
 class GroupSpec(Value, frozen=True):
+    """A number of equal replicas within a job."""
+
     name: str
     count: int
     template: Template
@@ -66,6 +74,8 @@ class GroupSpec(Value, frozen=True):
 
 
 class JobSpec(Value, frozen=True):
+    """A job as it is submitted."""
+
     namespace: str
     name: str
     groups: tuple[GroupSpec, ...]
@@ -84,6 +94,8 @@ class Release(Value, frozen=True):
 
 
 class GroupRollout(Value, frozen=True):
+    """Which template a group's replicas should run, and how far its rollout may go."""
+
     version: int
     """The version of the job that last changed the group's template."""
     fallback: Release | None = None
@@ -97,6 +109,8 @@ class GroupRollout(Value, frozen=True):
 
 
 class RolloutState(enum.IntEnum):
+    """Where the rollout of a job's latest version stands."""
+
     RUNNING = 1
     PAUSED = 2
     FAILED = 3
@@ -123,6 +137,8 @@ class Job(Record, frozen=True):
 
 
 class JobVersion(Record, frozen=True):
+    """A version of a job's spec, kept so that the job can be reverted to it."""
+
     spec: JobSpec
     version: int
     create_ms: int
@@ -166,7 +182,7 @@ class Exit(Record, frozen=True):
     time_ms: int
     node: str
     failures: int = 0
-    """In a row. 0 means that a batch replica has finished."""
+    """How often it has failed in a row. 0 means that a batch replica has finished."""
 
     @property
     def key(self) -> str:

@@ -7,18 +7,24 @@ from schedsvc.model.device import DeviceList
 
 
 class TaintEffect(enum.IntEnum):
+    """What a taint does to tasks that do not tolerate it."""
+
     NO_SCHEDULE = 1
     PREFER_NO_SCHEDULE = 2
     NO_EXECUTE = 3
 
 
 class Taint(Value, frozen=True):
+    """A mark on a node that keeps tasks away."""
+
     key: str
     effect: TaintEffect
     value: str = ""
 
 
 class Node(Record, frozen=True):
+    """A machine, as its manager reports it."""
+
     name: str
     labels: Labels = ()
     resources: Amounts = ()
@@ -42,6 +48,8 @@ class Node(Record, frozen=True):
 
 
 class Namespace(Record, frozen=True):
+    """The labels of a namespace, which affinity terms can select by."""
+
     name: str
     labels: Labels = ()
     manager: str = DEFAULT

@@ -4,7 +4,7 @@ from schedsvc.model.base import DEFAULT, Record
 
 
 class Note(Record, frozen=True):
-    """No decision reads it."""
+    """Data that a manager stores here for itself. No decision reads it."""
 
     name: str
     value: bytes = b""

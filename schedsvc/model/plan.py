@@ -10,11 +10,15 @@ from schedsvc.model.workload import WorkloadSpec
 
 
 class Revision(Value, frozen=True):
+    """A point in the history of one store."""
+
     epoch: str
     number: int
 
 
 class Stop(Value, frozen=True, tag=True):
+    """A plan's request that an allocation stop, or be evicted."""
+
     allocation_id: str
     evict: bool = False
     message: str = ""
@@ -31,6 +35,8 @@ class Group(Value, frozen=True):
 
 
 class Plan(Value, frozen=True):
+    """Groups of operations that a caller asks the applier to commit."""
+
     groups: tuple[Group, ...]
     all_at_once: bool = False
     priority: int = 0
@@ -45,6 +51,8 @@ class Refusal(Value, frozen=True):
 
 
 class Unplaced(Value, frozen=True):
+    """A task that got no node, and why."""
+
     task: Task
     reason: Summary
     preemption: Rejection | None = None

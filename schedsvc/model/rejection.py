@@ -11,7 +11,7 @@ _BYTE_UNITS = (("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))
 
 
 class Remedy(enum.IntEnum):
-    """What could remove a cause. Each includes those before it."""
+    """What could remove a cause. A later member is a better prospect than an earlier one."""
 
     NONE = 0
     TIME = 1
@@ -19,6 +19,8 @@ class Remedy(enum.IntEnum):
 
 
 class Unit(enum.IntEnum):
+    """How the amounts of a rejection are shown to people."""
+
     COUNT = 0
     MILLI = 1
     BYTES = 2
@@ -47,6 +49,8 @@ class Unit(enum.IntEnum):
 
 
 class Rejection(Value, frozen=True):
+    """Why a task cannot go on a node, or an operation cannot be applied."""
+
     plugin: str
     code: str
     """Stable: callers branch on it."""

@@ -10,6 +10,8 @@ _INTEGER = re.compile(r"[+-]?0*[0-9]{1,19}")
 
 
 class Operator(enum.IntEnum):
+    """How a requirement compares a label with its values."""
+
     IN = 1
     NOT_IN = 2
     EXISTS = 3
@@ -26,6 +28,8 @@ def parse_integer(text: str) -> int | None:
 
 
 class Requirement(Value, frozen=True, order=True):
+    """A test of one label."""
+
     key: str
     operator: Operator
     values: tuple[str, ...] = ()
@@ -56,7 +60,7 @@ class Selector(Value, frozen=True, cache_hash=True):
         return all(each.accepts(labels.get(each.key)) for each in self.requirements)
 
     def anchors(self) -> tuple[tuple[str, str], ...] | None:
-        """Labels of which every match has one, for look-up in an index. None if there are none."""
+        """Labels to look matches up by: every match has one of them. None if no such set exists."""
         for each in self.requirements:
             if each.operator is Operator.IN:
                 return tuple((each.key, value) for value in each.values)

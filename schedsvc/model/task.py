@@ -16,6 +16,8 @@ HELD_FIELDS = ("resources", "devices", "claims", "volumes", "host_ports")
 
 
 class NodeTerm(Value, frozen=True, cache_hash=True):
+    """Some nodes, chosen by their labels and names. An empty term matches none."""
+
     selector: Selector = Selector()
     names: tuple[str, ...] = ()
     excluded_names: tuple[str, ...] = ()
@@ -34,6 +36,8 @@ class NodeTerm(Value, frozen=True, cache_hash=True):
 
 
 class Toleration(Value, frozen=True):
+    """The taints that a task puts up with."""
+
     key: str = ""
     value: str = ""
     any_value: bool = False
@@ -48,6 +52,8 @@ class Toleration(Value, frozen=True):
 
 
 class HostPort(Value, frozen=True, order=True):
+    """A port that a task binds on its node."""
+
     port: int
     protocol: str = "TCP"
     ip: str = ANY_ADDRESS
@@ -71,6 +77,8 @@ class AffinityTerm(Value, frozen=True, cache_hash=True):
 
 
 class Spread(Value, frozen=True):
+    """Keeps the counts of matching tasks even across the domains of a topology key."""
+
     topology_key: str
     max_skew: int
     selector: Selector | None = None
@@ -105,7 +113,7 @@ class Shape(Value, frozen=True, cache_hash=True, weakref=True, gc=True):
     volumes: tuple[str, ...] = ()
 
     def holding(self, other: "Shape") -> "Shape":
-        """This shape, with what the other one holds of a node."""
+        """This shape, with the other's `HELD_FIELDS`: what a running task has already taken."""
         held = {name: getattr(other, name) for name in HELD_FIELDS}
         return intern_shape(replace(self, **held))
 
@@ -138,6 +146,8 @@ class Replica(Value, frozen=True):
 
 
 class Task(Value, frozen=True):
+    """A named piece of work that needs a place on one node."""
+
     name: str
     shape: Shape
     canary: bool = False
@@ -158,7 +168,7 @@ class Task(Value, frozen=True):
 
 
 class Terms(Value, frozen=True):
-    """The terms on which a workload's tasks run."""
+    """A workload's queue, priority and rules of eviction, which each of its tasks carries."""
 
     queue: str = DEFAULT
     priority: int = 0

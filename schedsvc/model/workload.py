@@ -56,6 +56,8 @@ class Workload(Record, frozen=True):
 
 
 class PendingTask(Record, frozen=True):
+    """An enqueued task that has no allocation yet."""
+
     task: Task
     workload: str
     not_before_ms: int = 0
@@ -84,6 +86,8 @@ class Order(enum.IntEnum):
 
 
 class Queue(Record, frozen=True):
+    """A team's place in the queue tree, with its quota, limits and policies."""
+
     name: str
     parent: str = ""
     quota: Amounts = ()

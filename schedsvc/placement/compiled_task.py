@@ -25,7 +25,10 @@ _MIN_SCALAR_UPDATES = 12
 
 
 class CompiledTask:
-    """`extra` checks belong to one attempt and not to the shape: holds, or a gang's domain."""
+    """The checks and scores of one shape at one horizon.
+
+    Methods take `extra` checks that belong to one attempt, such as holds or a gang's domain.
+    """
 
     def __init__(
         self, shape: Shape, horizon: Horizon, checks: Sequence[Check], scores: Sequence[Score]
@@ -46,7 +49,7 @@ class CompiledTask:
         return combined(check.planning_traits(cluster) for check in self.checks)
 
     def candidates(self, cluster: Cluster) -> frozenset[str] | None:
-        """The nodes that every plugin's set holds. None means all nodes."""
+        """The nodes that all checks name as candidates. None means all nodes."""
         sets = [each for check in self.checks if (each := check.candidates(cluster)) is not None]
         return frozenset.intersection(*sets) if sets else None
 
@@ -120,7 +123,7 @@ class CompiledTask:
     def failures(
         self, cluster: Cluster, extra: tuple[Check, ...] = (), among: Mask | None = None
     ) -> list[tuple[Rejection, Mask]]:
-        """Each reason, with the rows for which it is the first."""
+        """Each reason for rejection, with the rows that fail for it before any other."""
         passing = np.ones(len(cluster.nodes), np.bool_) if among is None else among.copy()
         failures = []
         for check in self.checks + extra:

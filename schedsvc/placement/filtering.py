@@ -21,6 +21,8 @@ _MISSES_COMPARED = 2000
 
 
 class Verdicts(msgspec.Struct):
+    """Filter's answer for a set of nodes."""
+
     feasible: list[str]
     summary: Summary | None
     """None if every node fits."""
@@ -109,7 +111,7 @@ def nearest_misses(
     names: Sequence[str],
     limit: int,
 ) -> Steps[list[tuple[str, Rejection]]]:
-    """Causes that can be mended come first, and of those the smallest shortfalls."""
+    """The rejected nodes that came nearest: mendable causes first, then the least shortfall."""
     misses = []
     for name in names:
         if rejection := _reject(cluster, compiled, extra, name):

@@ -90,7 +90,7 @@ TRANSITIONS: Mapping[Trigger | EndReason, list[Transition]] = {
 }
 
 _REPORTED = (EndReason.EXITED, EndReason.FAILED)
-"""A report of running can be older than these. It cannot be older than a decline."""
+"""Ends that are final: a later report that the work runs was overtaken, and is ignored."""
 _NEVER_STARTED = (EndReason.DECLINED, EndReason.WITHDRAWN, EndReason.LAPSED)
 FIRST_BACKOFF_MS = 1000
 MAX_BACKOFF_MS = 60_000

@@ -142,7 +142,7 @@ def _verify(
 
 
 def _unallocate_claims(scratch: Draft, members: Sequence[Allocation]) -> dict[str, Claim]:
-    """Claims that only these members hold have to find their devices free again."""
+    """Free the claims that only these members hold, so that their devices are verified too."""
     claims = {}
     for key in sorted({key for member in members for key in member.task.shape.claim_keys}):
         claim = scratch.cluster.claims.get(key)

@@ -33,7 +33,7 @@ def term_matches(cluster: Ledger, term: AffinityTerm, shape: Shape) -> bool:
 
 
 class TaskMatcher(Value, frozen=True):
-    """The allocations that are counted."""
+    """Says which allocations are counted, by their shape and presence."""
 
     presences: tuple[Presence, ...]
 
@@ -46,11 +46,11 @@ class TaskMatcher(Value, frozen=True):
 
     @abstractmethod
     def likely_shapes(self, cluster: Ledger) -> Iterable[Shape]:
-        """Resident shapes, each once, among which are all that it includes."""
+        """Shapes of allocations, each once: all that it includes, and perhaps others."""
 
 
 class Matching(TaskMatcher, frozen=True, cache_hash=True):
-    """Those that match every term."""
+    """Counts the allocations that match every one of some terms."""
 
     terms: tuple[AffinityTerm, ...]
 
@@ -70,7 +70,7 @@ class Matching(TaskMatcher, frozen=True, cache_hash=True):
 
 
 class Repelling(TaskMatcher, frozen=True, cache_hash=True):
-    """Those that have this anti-affinity term."""
+    """Counts the allocations that have an anti-affinity term."""
 
     term: AffinityTerm
 
@@ -207,7 +207,7 @@ def _shared(identity: tuple[TaskMatcher, str, Scope]) -> tuple[TaskMatcher, str,
 
 
 class CountKey:
-    """Names a tally, so that a check can fetch it for any cluster."""
+    """Names a `TopologyCounts`, so that a check can fetch it for any cluster."""
 
     def __init__(self, matcher: TaskMatcher, key: str, scope: Scope | None = None) -> None:
         self.matcher, self.key = matcher, key

@@ -84,7 +84,7 @@ def place(
 
 
 def _unused_id(draft: Draft) -> str:
-    """A manager chooses the ids of the work that it reports, and may have chosen this one."""
+    """The draft's next id, lengthened if a manager has reported work under that very id."""
     identifier = draft.next_id()
     while identifier in draft.cluster.allocations:
         identifier += "x"

@@ -29,6 +29,8 @@ MAX_FINDINGS = 1000
 
 
 class Findings(msgspec.Struct):
+    """What an audit found."""
+
     drift: list[str]
     """Faults in the service."""
     flags: list[str]
@@ -36,7 +38,7 @@ class Findings(msgspec.Struct):
 
 
 def audit(cluster: Cluster) -> Steps[Findings]:
-    """The cluster must not change meanwhile."""
+    """Compare all derived state with a recount. The cluster must not change meanwhile."""
     recount = _Recount(cluster)
     drift: list[str] = []
     flags: list[str] = []
@@ -82,6 +84,8 @@ def _plain(entry: object) -> object:
 
 
 class _Recount:
+    """The indexes and footprints as they should be, summed from the records alone."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.on_node: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)

@@ -201,7 +201,7 @@ def _index_name(cluster: Ledger, allocation: Allocation, sign: int) -> None:
 
 
 def _count_replica_name(cluster: Ledger, task_key: str, sign: int) -> None:
-    """It goes by the name alone, so that a job also finds what was reported under its names."""
+    """Index any task that is named like a replica, so that a job also finds reported work."""
     if name := ReplicaName.parse(task_key):
         index, seat = cluster.replica_names, (name.group, name.number)
         count = index.get(name.job, EMPTY).get(seat, 0) + sign

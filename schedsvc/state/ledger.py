@@ -73,11 +73,11 @@ class Ledger(msgspec.Struct, eq=False):
     absent_nodes: "Map[str, NodeState]" = EMPTY
     """Names that are not registered, and on which work was reported all the same."""
     names: "Map[str, tuple[Allocation, ...]]" = EMPTY
-    """By task key, sorted by id, stopping ones included."""
+    """The allocations under each task key, sorted by id. Stopping ones are included."""
     replica_names: "Index[str, tuple[str, int], int]" = EMPTY
     """By job key, then group and index: the allocations, pending tasks and exits of that name."""
     members: "Index[str, str, Allocation]" = EMPTY
-    """By workload."""
+    """Allocations, by the name of their workload."""
     cohorts: "Index[GangKey, str, Cohort]" = EMPTY
     """Counts of each workload's members, by subgroup."""
     succeeded_by_gang: "Index[GangKey, str, SucceededTask]" = EMPTY
@@ -108,7 +108,7 @@ class Ledger(msgspec.Struct, eq=False):
     reserved: "Map[str, Allocation]" = EMPTY
     stopping: "Map[str, Allocation]" = EMPTY
     queue_use: "Map[str, QueueUse]" = EMPTY
-    """What each queue and those below it use later."""
+    """What each queue and those below it use, not counting work that is stopping."""
     pending_by_workload: "Index[str, str, PendingTask]" = EMPTY
     pending_shapes: "Index[str, Shape, int]" = EMPTY
     """How many pending tasks of a shape each queue has."""

@@ -14,7 +14,7 @@ from schedsvc.state.maps import EMPTY
 
 
 class NodeState(msgspec.Struct, frozen=True, gc=False):
-    """Immutable: every change makes a new one, so identity tells whether a node has changed."""
+    """A node and its work. Each change makes a new object, so identity shows a change."""
 
     node: Node
     labels: Mapping[str, str]
@@ -65,7 +65,7 @@ class NodeState(msgspec.Struct, frozen=True, gc=False):
         return {(each.driver, device.id): device for each in lists for device in each.devices}
 
     def overcommitted(self, load: Load | None = None) -> list[str]:
-        """The resources and drivers of which more is taken than there is. Only facts do that."""
+        """The resources and drivers of which reported work takes more than there is."""
         load = load or self.now
         short = {name for name, used in load.resources.items() if used > self.capacity.get(name, 0)}
         if load.devices:

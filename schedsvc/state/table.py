@@ -187,7 +187,10 @@ class _Entry:
 
 
 class NodeTable(NodeRows):
-    """Arrays that it returns belong to it: read them, and keep none across a change or a pause."""
+    """A state's nodes as rows, and the views that are computed from them.
+
+    Its arrays belong to it: only read them, and keep none across a change or a pause.
+    """
 
     cluster: Ledger = Ledger()
     """The state that it follows."""

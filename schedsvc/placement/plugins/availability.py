@@ -23,6 +23,8 @@ def closure(state: NodeState) -> Rejection | None:
 
 
 class Availability(NodeFactCheck):
+    """Rejects closed nodes. A task may tolerate a cordon, but nothing else."""
+
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:
         self._tolerated = CORDONED if shape.tolerates_cordon else None
 

@@ -19,6 +19,8 @@ def host_ports(shape: Shape, horizon: Horizon) -> Check | None:
 
 
 class _HostPorts(RoomCheck):
+    """Rejects nodes on which one of the task's ports is taken."""
+
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._horizon = horizon
         self._wanted: dict[int, list[HostPort]] = {}

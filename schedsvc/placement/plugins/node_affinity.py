@@ -54,6 +54,8 @@ def selected_nodes(table: NodeTable, selector: Selector, terms: tuple[NodeTerm, 
 
 
 class _NodeAffinity(NodeFactCheck):
+    """Rejects nodes that fail the selector, or match none of the terms."""
+
     def __init__(self, shape: Shape) -> None:
         self._selector, self._terms = shape.node_selector, shape.node_affinity
 

@@ -15,6 +15,8 @@ def node_name(shape: Shape, _horizon: Horizon) -> Check | None:
 
 
 class _NodeName(NodeFactCheck):
+    """Rejects every node but the one that the task names."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 

@@ -18,7 +18,7 @@ def resources(shape: Shape, horizon: Horizon) -> Check | None:
 
 
 def _free(node: NodeState, name: str, horizon: Horizon) -> int:
-    """Never below 0, so that no overcommit can overflow a column."""
+    """The free amount. It is never below 0, so that no overcommit can overflow a column."""
     free = node.capacity.get(name, 0) - node.loads[horizon].resources.get(name, 0)
     return free if free > 0 else 0
 
@@ -41,6 +41,8 @@ def _insufficient(name: str, remedy: Remedy) -> Rejection:
 
 
 class _Resources(RoomCheck):
+    """Rejects nodes that have too little of a resource free."""
+
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._amounts, self._horizon = shape.resources, horizon
         # A resource that is short even on an empty node comes first: no eviction helps then.

@@ -38,6 +38,8 @@ def blocked_nodes(table: NodeTable, tolerations: tuple[Toleration, ...]) -> Mask
 
 
 class Taints(NodeFactCheck):
+    """Rejects nodes with a hard taint that the task does not tolerate."""
+
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:
         self._tolerations = shape.tolerations
 

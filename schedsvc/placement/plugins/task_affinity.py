@@ -45,7 +45,7 @@ def affinity(shape: Shape, horizon: Horizon) -> Check | None:
 
 
 def anti_affinity(shape: Shape, horizon: Horizon) -> Check | None:
-    """Never skipped for want of terms: a resident's may bind any newcomer."""
+    """Applies even to a task without terms, since the terms of running work may repel it."""
     return _AntiAffinity(shape, horizon) if horizon != Horizon.EMPTY else None
 
 
@@ -59,6 +59,8 @@ def _keys_in(terms: Iterable[AffinityTerm]) -> list[str]:
 
 
 class _Affinity(Check):
+    """Rejects nodes whose domain lacks the work that the task must be near."""
+
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape = shape
         self._matcher = Matching(_ATTRACTING[horizon], shape.affinity)
@@ -70,7 +72,10 @@ class _Affinity(Check):
         return _keys_in(self._shape.affinity)
 
     def _attractions(self, cluster: Cluster) -> list[TopologyCounts]:
-        """What it must be near. The first task of a group that is drawn to itself has nobody."""
+        """Counts of the work that the task must be near.
+
+        Empty if it matches its own terms and no other task does, since one has to go first.
+        """
         table = cluster.table()
         all_counts = [count_key.of(table) for count_key in self._count_keys]
         if any(each.total for each in all_counts) or not self._matcher.includes(
@@ -105,6 +110,8 @@ class _Affinity(Check):
 
 
 class _AntiAffinity(Check):
+    """Rejects nodes whose domain holds work that the task avoids, or that avoids the task."""
+
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape, self._presences = shape, _REPELLING[horizon]
         self._own = [

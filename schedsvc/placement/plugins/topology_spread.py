@@ -27,6 +27,8 @@ def topology_spread(shape: Shape, horizon: Horizon) -> Check | None:
 
 
 class _SpreadScope(Scope, frozen=True, cache_hash=True):
+    """The nodes that a constraint counts: labelled, and optionally selected and tolerated."""
+
     selection: tuple[Selector, tuple[NodeTerm, ...]] | None
     tolerations: tuple[Toleration, ...] | None
 
@@ -40,6 +42,8 @@ class _SpreadScope(Scope, frozen=True, cache_hash=True):
 
 
 class CompiledSpread:
+    """One spread constraint of a shape, with the key of its counts."""
+
     def __init__(self, shape: Shape, spread: Spread, keys: tuple[str, ...]) -> None:
         key = spread.topology_key
         selector = spread.selector if spread.selector and spread.selector.requirements else None
@@ -67,13 +71,15 @@ class CompiledSpread:
 
 
 def compile_spread(shape: Shape, preferred: bool) -> list[CompiledSpread]:
-    """A node that lacks the label of any of these constraints drops out of the counts of all."""
+    """A shape's required or preferred constraints. A node counts only with all their labels."""
     chosen = [spread for spread in shape.spread if spread.preferred == preferred]
     keys = tuple(sorted({spread.topology_key for spread in chosen}))
     return [CompiledSpread(shape, spread, keys) for spread in chosen]
 
 
 class _Spread(Check):
+    """Rejects nodes whose domain would pass the allowed skew."""
+
     def __init__(self, constraints: list[CompiledSpread], horizon: Horizon) -> None:
         self._constraints = constraints
         self.local = horizon is Horizon.EMPTY

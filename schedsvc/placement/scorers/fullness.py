@@ -18,7 +18,7 @@ from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Mask, NodeTable
 
 _DEVICE_WEIGHT = 0.75
-"""For a task that asks for devices, they matter more than all its other resources."""
+"""The part of a device task's rating that comes from devices, and not other resources."""
 
 
 def binpack(shape: Shape, horizon: Horizon) -> Score:
@@ -40,7 +40,10 @@ def _per_unit(table: NodeTable, name: str) -> Floats:
 
 
 class _Fullness(DeviceScore):
-    """Adds up the free part of each resource. Both forms do the same sums in the same order."""
+    """Rates by the part of each resource that would be left free.
+
+    `rate` and `rate_all` do the same sums in the same order, so that they agree to the last bit.
+    """
 
     local = True
 

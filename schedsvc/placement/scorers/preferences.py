@@ -22,7 +22,7 @@ _TERMS_WORTH = 4.0
 """Shared among a task's preferred terms of one kind, by weight."""
 _TAINT_COST = 6.0
 _SPREAD_COST = 2.0
-"""For each matching task in the node's domain."""
+"""What a node loses for each matching task in its domain."""
 
 
 def preferred_nodes(shape: Shape, _horizon: Horizon) -> Score | None:
@@ -40,6 +40,8 @@ def preferred_spread(shape: Shape, horizon: Horizon) -> Score | None:
 
 
 class _PreferredNodes(Score):
+    """Rates a node by the weights of the preferred terms that it matches."""
+
     local = True
 
     def __init__(self, shape: Shape) -> None:
@@ -65,6 +67,8 @@ class _PreferredNodes(Score):
 
 
 class AvoidedTaints(Score):
+    """Charges for each soft taint that the task does not tolerate."""
+
     local = True
 
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:

@@ -213,7 +213,7 @@ def _appetite(counts: Counts, resource: int, largest_node: int) -> Appetite:
 
 
 def _scarcity(expected: float, supply: float) -> int:
-    """In thousandths, and in steps, so that the outlook does not change for nothing."""
+    """Demand over supply, squared, in thousandths. Coarse steps keep the outlook stable."""
     return 1000 if expected >= supply else round(40 * expected / supply) ** 2 * 1000 // 40**2
 
 

@@ -32,7 +32,7 @@ def devices_of(node: NodeState, driver: str) -> Iterator[tuple[str, Device]]:
 
 
 def model_of(driver: str, node: NodeState) -> str | None:
-    """A node with several models goes by its first."""
+    """The model of a node's devices. A node with several counts as its first."""
     return next((device.model for _, device in devices_of(node, driver)), None)
 
 
@@ -41,7 +41,7 @@ def nodes_by_model(table: NodeTable, driver: str) -> Classes[str | None]:
 
 
 class Stock(View):
-    """`values` marks the driver's devices."""
+    """The kinds and the number of a driver's devices. `values` marks them in the device columns."""
 
     static = True
 

@@ -20,12 +20,12 @@ Number: TypeAlias = Any
 """One node's number, or a column with every node's."""
 
 IDLE_SEAT = 2**62 + 100 * 128 + 100
-"""The mark of all of an idle device. It is above every other mark."""
+"""The `seat_mark` for taking an idle device whole. It is above every other mark."""
 _STRANDING_WEIGHT = 0.7
 
 
 class Formula:
-    """Written once for numbers and columns alike, so that both agree to the last bit."""
+    """The waste of a mix. One code serves numbers and columns, so both agree to the last bit."""
 
     def __init__(self, mix: Mix, columns: bool) -> None:
         hold: Callable[[Any], Any] = np.asarray if columns else memoryview

@@ -60,7 +60,7 @@ _last_standing: tuple[NodeState, tuple[Formula, str, Horizon], _Standing] | None
 
 
 def _standing(formula: Formula, driver: str, horizon: Horizon, node: NodeState) -> _Standing:
-    """The last answer is kept: a node that has changed is rated for one shape after another."""
+    """What a node has left. The last answer is kept, as one node is rated for many shapes."""
     global _last_standing
     last, question = _last_standing, (formula, driver, horizon)
     if last and last[0] is node and last[1] == question:
@@ -103,6 +103,8 @@ def _opening(
 
 
 class _Task(DeviceScore):
+    """What the ratings of tasks with and without devices have in common."""
+
     local = True
 
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
@@ -134,7 +136,7 @@ class _Task(DeviceScore):
 
 
 class _PlainTask(_Task):
-    """It asks for no devices, and can only strand them."""
+    """Rates a task without devices, by the devices that it would leave short of CPU or memory."""
 
     def inputs(self, cluster: Cluster) -> object:
         return self._outlooks(cluster)
@@ -174,7 +176,7 @@ class _PlainTask(_Task):
 
 
 class _DeviceTask(_Task):
-    """It is rated by its main request, as if each device were like the node's best one for it."""
+    """Rates a task by its main request, as if each device were like the node's best one for it."""
 
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         super().__init__(shape, horizon)

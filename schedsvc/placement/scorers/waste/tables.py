@@ -18,7 +18,7 @@ _GIVE_UP = 0.1
 _MIN_TASKS_TO_FIT = 30
 _FIT_ROUNDS = 150
 _WEIGHT_RANGE = (1e-9, 10.0)
-"""Within it no series overflows."""
+"""Weights are clipped to this, so that `_exact_fills` cannot overflow."""
 _STRANDING_RATE = 0.2
 
 Fractions = tuple[tuple[int, int], ...]
