@@ -23,6 +23,7 @@ def write_allocation(out: pb.Allocation, allocation: Allocation) -> None:
     out.workload = allocation.workload
     out.manager = allocation.manager
     out.evicted = allocation.evicted
+    out.overdue = allocation.overdue
     out.nomination = allocation.nomination
     out.message = allocation.message
     out.start_time_unix_ms = allocation.start_ms

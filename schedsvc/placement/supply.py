@@ -26,6 +26,17 @@ def fleet_totals(cluster: Cluster) -> Counter[str]:
     return _sum(cluster.table().classes("fleet totals", _everything, static=True))
 
 
+def fleet_total(cluster: Cluster, name: str) -> float:
+    """All that nodes report of one resource or driver. It is 0 for a model."""
+
+    def total_on(node: NodeState) -> int:
+        lists = (each for each in node.node.device_lists if each.driver == name)
+        return node.capacity.get(name, 0) + WHOLE * sum(len(each.devices) for each in lists)
+
+    column = cluster.table().column(("fleet total", name), total_on, static=True, node_only=True)
+    return float(column.sum(dtype=np.float64))
+
+
 def _sum(nodes: Classes[Amounts]) -> Counter[str]:
     totals: Counter[str] = Counter()
     for amounts, count in zip(nodes.distinct, np.bincount(nodes.values).tolist(), strict=False):

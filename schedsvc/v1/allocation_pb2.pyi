@@ -199,6 +199,7 @@ class Allocation(_message.Message):
     UPDATE_REVISION_FIELD_NUMBER: _builtins.int
     NOMINATION_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
+    OVERDUE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names this attempt alone."""
     node: _builtins.str
@@ -229,6 +230,8 @@ class Allocation(_message.Message):
     """The same for allocations that wait together, and for the victims that were evicted for them.
     A manager that cannot stop all of those victims should refuse them all.
     """
+    overdue: _builtins.bool
+    """It is stopping, and past its exit deadline. Its room stays taken, and no plan counts on it."""
     @_builtins.property
     def task(self) -> _task_pb2.Task:
         """The task."""
@@ -266,10 +269,11 @@ class Allocation(_message.Message):
         update_revision: _builtins.int = ...,
         nomination: _builtins.str = ...,
         volumes: _abc.Iterable[Global___VolumeBinding] | None = ...,
+        overdue: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_healthy", b"_healthy", "_lapse_time_unix_ms", b"_lapse_time_unix_ms", "healthy", b"healthy", "lapse_time_unix_ms", b"lapse_time_unix_ms", "task", b"task", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_healthy", b"_healthy", "_lapse_time_unix_ms", b"_lapse_time_unix_ms", "devices", b"devices", "duplicate_name", b"duplicate_name", "end_reason", b"end_reason", "evicted", b"evicted", "healthy", b"healthy", "id", b"id", "lapse_time_unix_ms", b"lapse_time_unix_ms", "manager", b"manager", "message", b"message", "node", b"node", "nomination", b"nomination", "start_time_unix_ms", b"start_time_unix_ms", "state", b"state", "task", b"task", "terms", b"terms", "update_revision", b"update_revision", "volumes", b"volumes", "workload", b"workload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_healthy", b"_healthy", "_lapse_time_unix_ms", b"_lapse_time_unix_ms", "devices", b"devices", "duplicate_name", b"duplicate_name", "end_reason", b"end_reason", "evicted", b"evicted", "healthy", b"healthy", "id", b"id", "lapse_time_unix_ms", b"lapse_time_unix_ms", "manager", b"manager", "message", b"message", "node", b"node", "nomination", b"nomination", "overdue", b"overdue", "start_time_unix_ms", b"start_time_unix_ms", "state", b"state", "task", b"task", "terms", b"terms", "update_revision", b"update_revision", "volumes", b"volumes", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__healthy: _TypeAlias = _typing.Literal["healthy"]  # noqa: Y015
     _WhichOneofArgType__healthy: _TypeAlias = _typing.Literal["_healthy", b"_healthy"]  # noqa: Y015

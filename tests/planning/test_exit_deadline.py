@@ -7,7 +7,7 @@ from schedsvc.model.allocation import Event, State
 from schedsvc.model.base import finish
 from schedsvc.state.draft import Draft
 from schedsvc.v1.device_pb2 import Claim, DeviceRequest
-from schedsvc_client import GPU, node, task
+from schedsvc_client import GPU, node, report, task
 from tests.planning.support import World, gang, lone, names, several
 
 DEADLINE_MS = 300_000
@@ -142,3 +142,13 @@ def test_a_refusal_ends_the_deadline():
     world.report([one(world, State.STOPPING)], Event.EVICTION_REFUSED)
     assert not one(world, State.RUNNING).overdue
     world.audit()
+
+
+def test_the_server_s_setting_applies_and_callers_see_who_is_overdue(start_server):
+    server = start_server(exit_deadline_seconds=0)
+    client = server.client()
+    client.register_nodes(node("n", cpu=1))
+    [placed] = client.schedule(task("t", cpu=1)).placements
+    client.report_allocations(report(placed, "stopping"))
+    server.settle()
+    assert client.list_allocations()[0].overdue

@@ -35,12 +35,8 @@ class EquivalenceClass:
         self.uninformed: dict[str, None] = {}
         """The workloads whose records may not hold that failure yet."""
 
-    def add(self, workload: Workload) -> None:
-        rank = self.ranks[workload.name] = (
-            -workload.terms.priority,
-            workload.ticket,
-            workload.name,
-        )
+    def add(self, workload: Workload, priority: int) -> None:
+        rank = self.ranks[workload.name] = (-priority, workload.ticket, workload.name)
         heapq.heappush(self._order, rank)
         self.uninformed[workload.name] = None
 

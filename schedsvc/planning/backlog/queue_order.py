@@ -1,81 +1,111 @@
-"""Whose turn it is: from the root down, the queue that is furthest below its due."""
+"""Whose turn it is: from the root down a queue, then one of its users, then that user's work.
+
+Gangs that have lost members come before all that, as the rest of them holds room and does nothing.
+"""
 
 import heapq
 import itertools
-from collections.abc import Iterable
-from fractions import Fraction
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
+from schedsvc.model.workload import Workload
 from schedsvc.planning.backlog.equivalence import EquivalenceClass, Rank
-from schedsvc.planning.shares import Account, Shares
+from schedsvc.planning.backlog.precedence import Precedence
+from schedsvc.planning.minimum import Standing
+from schedsvc.planning.shares import Shares
 from schedsvc.state.cluster import Cluster
 
-_Standing = tuple[bool, bool, Fraction]
+_Judge: TypeAlias = Callable[[Cluster, Rank], tuple[Any, ...]]
+"""Gives a branch's sort key among its siblings, from the rank of the work that it has next."""
+
+
+class _Entry(NamedTuple):
+    """A branch or a line in its parent's heap."""
+
+    key: tuple[Any, ...]
+    rank: Rank
+    number: int
+    turn: "_Branch | EquivalenceClass"
 
 
 class _Branch:
-    """A queue, with the lines or the queues below it that wait for a turn."""
+    """A queue or a user, with what waits for a turn below it."""
 
-    def __init__(self, account: Account | None) -> None:
-        self.account = account
-        self.waiting: list[tuple[_Standing | tuple[()], Rank, int, _Branch | EquivalenceClass]] = []
+    def __init__(self, judge: _Judge = lambda _cluster, _rank: ()) -> None:
+        self.judge = judge
+        self.waiting: list[_Entry] = []
+        self.children: dict[Hashable, _Branch] = {}
+
+    def child(self, name: Hashable, judge: _Judge) -> "_Branch":
+        if name not in self.children:
+            self.children[name] = _Branch(judge)
+        return self.children[name]
 
 
 class QueueOrder:
-    """Take `next`, serve it, then call `done`. Without shares, priority and age alone decide."""
+    """Take `next`, serve it, then call `done`. Lines of several queues need the shares."""
 
     def __init__(
         self, cluster: Cluster, lines: Iterable[EquivalenceClass], shares: Shares | None
     ) -> None:
-        self._shares, self._root, self._numbers = shares, _Branch(None), itertools.count()
+        self._shares, self._precedence = shares, Precedence(shares)
+        self._root, self._repairs, self._numbers = _Branch(), _Branch(), itertools.count()
         self._path: list[_Branch] = []
-        branches: dict[Account, _Branch] = {}
-        links: list[tuple[int, _Branch, _Branch]] = []
+        users: dict[tuple[str, str], _Branch] = {}
         for line in lines:
-            branch = self._root
-            for depth, account in enumerate(shares.paths[line.queue] if shares else ()):
-                if account not in branches:
-                    branches[account] = _Branch(account)
-                    links.append((depth, branch, branches[account]))
-                branch = branches[account]
-            self._push_line(branch, line)
-        for _, parent, child in sorted(links, key=lambda link: -link[0]):
-            self._push_branch(cluster, parent, child)
+            workload = cluster.workloads[line.first()[-1]]
+            if _is_broken(cluster, workload):
+                self._push(self._repairs, (), line.first(), line)
+                continue
+            owner = line.queue, workload.terms.user
+            if owner not in users:
+                users[owner] = self._branch_of(cluster, *owner)
+            self._push(users[owner], (), line.first(), line)
+        self._fill(cluster, self._root)
+
+    def _branch_of(self, cluster: Cluster, queue: str, user: str) -> _Branch:
+        branch = self._root
+        for account in self._shares.paths[queue] if self._shares else ():
+            branch = branch.child(account, partial(self._precedence.of_queue, account))
+        if (record := cluster.queues.get(queue)) and record.skip_user_turns:
+            user = ""
+        return branch.child(user, partial(self._precedence.of_user, queue, user))
+
+    def _fill(self, cluster: Cluster, branch: _Branch) -> None:
+        for child in branch.children.values():
+            self._fill(cluster, child)
+            self._push_branch(cluster, branch, child)
 
     def next(self) -> EquivalenceClass | None:
         self._path = []
-        turn: _Branch | EquivalenceClass = self._root
+        turn: _Branch | EquivalenceClass = self._repairs if self._repairs.waiting else self._root
         while isinstance(turn, _Branch):
             if not turn.waiting:
                 return None
             self._path.append(turn)
-            turn = heapq.heappop(turn.waiting)[-1]
+            turn = heapq.heappop(turn.waiting).turn
         return turn
 
     def done(self, cluster: Cluster, again: EquivalenceClass | None) -> None:
-        if again is not None:
-            self._push_line(self._path[-1], again)
+        """A repaired gang's extras are new work, and wait for the next pass."""
+        if again is not None and self._path[0] is not self._repairs:
+            self._push(self._path[-1], (), again.first(), again)
         for child, parent in itertools.pairwise(reversed(self._path)):
             self._push_branch(cluster, parent, child)
 
-    def _push_line(self, branch: _Branch, line: EquivalenceClass) -> None:
-        heapq.heappush(branch.waiting, ((), line.first(), next(self._numbers), line))
-
     def _push_branch(self, cluster: Cluster, parent: _Branch, child: _Branch) -> None:
         if child.waiting:
-            assert child.account is not None
-            standing = self._standing(cluster, child.account)
-            entry = (standing, child.waiting[0][1], next(self._numbers), child)
-            heapq.heappush(parent.waiting, entry)
+            rank = child.waiting[0].rank
+            key = child.judge(cluster, rank) if len(parent.children) > 1 else ()
+            self._push(parent, key, rank, child)
 
-    def _standing(self, cluster: Cluster, account: Account) -> _Standing:
-        """Queues under their quota go first and those with no share last. The others go by the
-        largest part that they use of their share of anything scarce."""
-        assert self._shares is not None
-        names = [name for name in self._shares.scarce if account.claim.get(name)]
-        under_quota, no_share, saturation = False, False, Fraction(0)
-        for name in names or account.share:
-            used, share = account.used(cluster, name), account.share.get(name, 0)
-            under_quota |= used < min(account.quota.get(name, 0), share)
-            no_share |= not share
-            saturation = max(saturation, Fraction(used) / (share or 1))
-        return not under_quota, no_share, saturation
+    def _push(
+        self, branch: _Branch, key: tuple[Any, ...], rank: Rank, turn: _Branch | EquivalenceClass
+    ) -> None:
+        heapq.heappush(branch.waiting, _Entry(key, rank, next(self._numbers), turn))
+
+
+def _is_broken(cluster: Cluster, workload: Workload) -> bool:
+    gang = workload.name, workload.manager
+    return gang in cluster.cohorts and Standing(cluster, *gang).is_broken

@@ -17,6 +17,7 @@ from schedsvc.model.node import Namespace, Node
 from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.placement.disruption import may_allow_more
+from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.backlog.equivalence import EquivalenceClass, line_key
@@ -122,6 +123,8 @@ class Backlog:
             self._hear(ClusterEvent.FACTS)
             if isinstance(record, Node):
                 self._newly_freed.add(record.name)
+            elif isinstance(record, Queue) and _cap(old) != _cap(new):
+                self._changed.update(dict.fromkeys(self._line_of, True))
         elif isinstance(record, Claim):
             self._hear(ClusterEvent.DEPARTURE)
             if isinstance(old, Claim):
@@ -195,7 +198,7 @@ class Backlog:
             self.awake[line] = Recheck.FULL
         elif line.failure:
             self.uninformed[line] = None
-        line.add(workload)
+        line.add(workload, effective_priority(cluster, workload.terms))
         self._line_of[name] = line
 
     def leave(self, name: str) -> None:
@@ -241,6 +244,11 @@ class Backlog:
             line.rests_until_ms = now_ms + units // _REST_UNITS_PER_MS
         elif line.failure is not None:
             self.charge_review(units, now_ms)
+
+
+def _cap(queue: Record | None) -> tuple[int | None, str]:
+    """What decides the effective priority of the work in a queue and below it."""
+    return (queue.max_priority, queue.parent) if isinstance(queue, Queue) else (None, "")
 
 
 def _request(workload: Workload) -> object:
