@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from msgspec.structs import replace
@@ -22,6 +21,7 @@ from schedsvc.model.device import (
     Share,
 )
 from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.model.memo import memo
 from schedsvc.placement.devices import selector_problem
 from schedsvc.v1 import device_pb2 as pb
 
@@ -71,7 +71,7 @@ def read_device_list(message: pb.DeviceList) -> DeviceList:
     return _parse_device_list(message.SerializeToString())
 
 
-@lru_cache(maxsize=64)
+@memo(8)
 def _parse_device_list(data: bytes) -> DeviceList:
     """Cached, so that a fleet of like machines shares one list."""
     message = pb.DeviceList.FromString(data)

@@ -25,6 +25,7 @@ from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Labels
 from schedsvc.model.change import Edit, Removal
 from schedsvc.model.job import Job, JobSpec, JobVersion, Template
+from schedsvc.model.memo import memo
 from schedsvc.model.node import Node
 from schedsvc.model.rejection import Summary
 from schedsvc.model.task import DEFAULT_TERMS, Shape, intern_shape
@@ -119,14 +120,14 @@ SHARING: dict[type, Callable[[Any, _Swap], Edit]] = {
 _BLANKS: dict[type, object] = {Shape: Shape(), tuple: (), Summary: Summary()}
 
 
-class Run(NamedTuple):
+class EncodedRun(NamedTuple):
     """Some encoded edits, and the shared values that they need."""
 
     data: bytes
     values: dict[_Key, bytes]
 
 
-def encode_runs(edits: Iterable[Edit]) -> Iterator[Run]:
+def encode_runs(edits: Iterable[Edit]) -> Iterator[EncodedRun]:
     """Each run is quick to make, and passes a megabyte only by its last edit."""
     builder = _RunBuilder()
     for edit in edits:
@@ -179,8 +180,8 @@ class _RunBuilder:
         self._blanks.append(met[0])
         return _BLANKS[type(value)]
 
-    def run(self) -> Run:
-        return Run(_encode((self._blanks, self.edits)), self._values)
+    def run(self) -> EncodedRun:
+        return EncodedRun(_encode((self._blanks, self.edits)), self._values)
 
 
 class Packer:
@@ -198,12 +199,12 @@ class Packer:
         self._values: dict[_Key, bytes] = {}
         self._shapes: WeakValueDictionary[_Key, Shape] = WeakValueDictionary()
 
-    def unstored_bytes(self, run: Run) -> int:
+    def unstored_bytes(self, run: EncodedRun) -> int:
         """The most that a run can add to the next one that is packed."""
         new = [data for key, data in run.values.items() if key not in self._values]
         return len(run.data) + sum(map(len, new))
 
-    def pack(self, runs: Iterable[tuple[int, Run]]) -> bytes:
+    def pack(self, runs: Iterable[tuple[int, EncodedRun]]) -> bytes:
         """Each run comes with its revision."""
         frame = _Frame(not self._values, {}, [])
         for revision, run in runs:
@@ -273,7 +274,7 @@ def _unpack_format_1(body: memoryview) -> Iterator[tuple[int, list[Edit]]]:
         yield revision, _swapped(_edits_of_format_1.decode(raw), one_object)
 
 
-@functools.lru_cache(maxsize=4096)
+@memo(16)
 def _one(value: object) -> object:
     """The first of some equal values."""
     return value

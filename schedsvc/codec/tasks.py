@@ -1,7 +1,6 @@
 """Tasks, and the messages that hold them: workloads, assignments, plans and reports."""
 
 from collections.abc import Collection, Mapping
-from functools import lru_cache
 
 from schedsvc.codec import common, fields, gangs
 from schedsvc.codec.devices import read_grants, write_grants
@@ -10,14 +9,14 @@ from schedsvc.model import limits
 from schedsvc.model.allocation import Assignment, Event, Report
 from schedsvc.model.base import DEFAULT, Labels, Steps
 from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.model.memo import memo
 from schedsvc.model.plan import Group, Plan, Stop
 from schedsvc.model.task import DEFAULT_TERMS, Replica, Shape, Task, Terms
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.v1 import allocation_pb2, scheduler_service_pb2
 from schedsvc.v1 import task_pb2 as pb
 
-_MAX_CACHED_SPECS = 8192
-_MAX_CACHED_SPEC_BYTES = 8192
+_PARSED_SPECS_MIB = 24
 
 
 class TaskReader:
@@ -25,7 +24,7 @@ class TaskReader:
 
     def __init__(self, node_policies: Collection[str]) -> None:
         self._policies = node_policies
-        self._cached_shape = lru_cache(_MAX_CACHED_SPECS)(self._parse_shape)
+        self._cached_shape = memo(_PARSED_SPECS_MIB)(self._parse_shape)
 
     def _parse_shape(self, data: bytes) -> Shape:
         shape = fields.sized(read_shape(pb.TaskSpec.FromString(data)))
@@ -35,9 +34,7 @@ class TaskReader:
         return shape
 
     def shape(self, spec: pb.TaskSpec) -> Shape:
-        data = spec.SerializeToString()
-        small = len(data) <= _MAX_CACHED_SPEC_BYTES
-        return self._cached_shape(data) if small else self._parse_shape(data)
+        return self._cached_shape(spec.SerializeToString())
 
     def task(self, message: pb.Task) -> Task:
         return Task(
@@ -181,7 +178,7 @@ def read_terms(message: pb.Terms) -> Terms:
     return _parse_terms(message.SerializeToString())
 
 
-@lru_cache(maxsize=1024)
+@memo()
 def _parse_terms(data: bytes) -> Terms:
     message = pb.Terms.FromString(data)
     has = message.HasField
@@ -214,7 +211,7 @@ def _parse_terms(data: bytes) -> Terms:
     return fields.or_default(terms, DEFAULT_TERMS)
 
 
-@lru_cache(maxsize=1024)
+@memo()
 def terms_bytes(terms: Terms) -> bytes:
     return pb.Terms(
         queue=terms.queue,

@@ -20,7 +20,7 @@ from schedsvc.model.base import Steps
 from schedsvc.model.change import Change, Edit, edit_of
 from schedsvc.model.errors import TooLargeError
 from schedsvc.state.cluster import Cluster
-from schedsvc.store import Chunk, Item, Position, Record, Store, StoreError, StoreRefusedError
+from schedsvc.store import Chunk, Item, LogRecord, Position, Store, StoreError, StoreRefusedError
 
 log = structlog.get_logger()
 
@@ -32,7 +32,7 @@ class Commit(NamedTuple):
 
     cluster: Cluster
     changes: Sequence[Change]
-    runs: list[stored.Run]
+    runs: list[stored.EncodedRun]
 
 
 def encode_commit(cluster: Cluster, changes: Sequence[Change]) -> Steps[Commit]:
@@ -100,7 +100,7 @@ class Journal:
                 match item:
                     case Position():
                         await self._load_anew(item, items)
-                    case Record():
+                    case LogRecord():
                         cluster = self.durable.fork()
                         commits = await drive(self._replay(item.data, self._applier(cluster)))
                         cluster.revision = item.last
@@ -115,7 +115,7 @@ class Journal:
                 case Chunk():
                     await drive(self._replay(item.data, ledger.apply))
                     self._snapshot_bytes += len(item.data)
-                case Record():
+                case LogRecord():
                     commits = await drive(self._replay(item.data, ledger.apply))
                     cluster.revision = item.last
                     self._logged(commits.items(), item.data)
@@ -184,7 +184,7 @@ class Journal:
         data = self._packer.pack((c.cluster.revision, run) for c in commits for run in c.runs)
         last = commits[-1].cluster
         start = time.perf_counter()
-        await self._store.append(Record(commits[0].cluster.revision, last.revision, data))
+        await self._store.append(LogRecord(commits[0].cluster.revision, last.revision, data))
         for listener in self.on_commit:
             listener(time.perf_counter() - start)
         self.durable = last
@@ -204,7 +204,7 @@ class Journal:
             log.info("snapshot written", revision=cluster.revision, bytes=self._snapshot_bytes)
 
     async def _chunks(self, cluster: Cluster) -> AsyncIterator[bytes]:
-        runs: list[tuple[int, stored.Run]] = []
+        runs: list[tuple[int, stored.EncodedRun]] = []
         packer, size = stored.Packer(), 0
         for run in stored.encode_runs(cluster.records()):
             if size >= _CHUNK_BYTES:
@@ -216,7 +216,7 @@ class Journal:
         if runs:
             yield self._chunk(packer, runs)
 
-    def _chunk(self, packer: stored.Packer, runs: list[tuple[int, stored.Run]]) -> bytes:
+    def _chunk(self, packer: stored.Packer, runs: list[tuple[int, stored.EncodedRun]]) -> bytes:
         data = packer.pack(runs)
         self._snapshot_bytes += len(data)
         return data

@@ -83,7 +83,7 @@ class _Effects:
                 self.due.add(each.nomination)
         if before and (why := _breach(before, after)):
             self.broken.setdefault(before.nomination, why)
-        if _takes_more(before, after):
+        if _takes_more(self.cluster, before, after):
             self.squeezed.add(after.node)
 
     def _is_due(self, changed_member: Allocation) -> bool:
@@ -128,10 +128,10 @@ def _breach(before: Allocation, after: Allocation) -> str:
     return ""
 
 
-def _takes_more(before: Allocation | None, after: Allocation) -> bool:
+def _takes_more(cluster: Cluster, before: Allocation | None, after: Allocation) -> bool:
     """Whether a fact may have taken room that was promised."""
-    if after.state is State.ENDED:
-        return bool(after.task.shape.claims)  # A reported claim can outlast its last user.
+    if after.state is State.ENDED:  # A reported claim can outlast its last user.
+        return any(key not in cluster.claim_users for key in after.task.shape.claim_keys)
     if before is None:
         return bool(after.acknowledged)
     if before.state is State.STOPPING and after.presence is not Presence.NOW:

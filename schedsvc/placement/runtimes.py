@@ -6,9 +6,9 @@ when the task is placed, and kept in its allocation. Work that outlives either i
 
 import math
 import zlib
-from functools import lru_cache
 
 from schedsvc.model.allocation import Allocation
+from schedsvc.model.memo import memo
 from schedsvc.model.runtimes import NEVER_MS, PastRun, RunHistory
 from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.state.cluster import Cluster
@@ -38,7 +38,7 @@ def likely_runtime_ms(cluster: Cluster, shape: Shape, terms: Terms) -> int:
     return _guess(history, run_of(shape, terms))
 
 
-@lru_cache(maxsize=2048)
+@memo(8)
 def _guess(history: RunHistory, run: PastRun) -> int:
     """A weighted mean of square roots: one run of a week does not outweigh thirty of a minute."""
     weights: float = _FIRST_GUESS_WEIGHT

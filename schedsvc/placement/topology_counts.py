@@ -20,8 +20,9 @@ from schedsvc.state.table import Ints, Mask, NodeTable, View
 
 _MAX_REMEMBERED_SHAPES = 4096
 _BYTES_PER_REMEMBERED_SHAPE = 150
-_ROWS_PER_RECOUNT = 100
-_MIN_RECOUNTS = 16
+_COST_OF_A_ROW = 8
+_COST_OF_A_BUILD = 300
+"""In allocations read. A build also costs a tenth of one for each node."""
 
 
 def term_matches(cluster: Ledger, term: AffinityTerm, shape: Shape) -> bool:
@@ -118,20 +119,28 @@ class TopologyCounts(View):
         cluster, matcher, rows = table.cluster, self._matcher, table.rows
         self._included: dict[ref[Shape], bool] = {}
         self.values = np.zeros(len(table), np.int64)
+        self._build_cost = _COST_OF_A_BUILD + len(table) // 10
         for shape in matcher.likely_shapes(cluster):
+            self._build_cost += _COST_OF_A_ROW
             if matcher.includes(cluster, shape):
+                self._build_cost += 2 * len(cluster.residents[shape])
                 for (node, presence), count in cluster.residents[shape].items():
                     if presence in matcher.presences and node in rows:
                         self.values[rows[node]] += count
         self._sum_domains(table)
 
-    def _is_quicker_anew(self, table: NodeTable, rows: int) -> bool:
-        """Building reads only the matching allocations; a changed row is read whole."""
-        return rows > _MIN_RECOUNTS + len(table) // _ROWS_PER_RECOUNT + self.total // 4
+    def _is_quicker_anew(self, table: NodeTable, rows: Collection[int]) -> bool:
+        """A build reads the matching shapes' counts. An update reads all the work in each row."""
+        cost = 0
+        for row in rows:
+            cost += _COST_OF_A_ROW + len(table.states[row].allocations)
+            if cost > self._build_cost:
+                return True
+        return False
 
     def rearrange(self, table: NodeTable, source: Ints) -> None:
         rows = np.flatnonzero(source == NEW).tolist()
-        if not len(self.values) or self._is_quicker_anew(table, len(rows)):
+        if not len(self.values) or self._is_quicker_anew(table, rows):
             self.build(table)
             return
         self.values = self.values[source]
@@ -151,7 +160,7 @@ class TopologyCounts(View):
         self._least: int | None = None
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
-        if self._is_quicker_anew(table, len(rows)):
+        if self._is_quicker_anew(table, rows):
             self.build(table)
             return
         for row in rows:

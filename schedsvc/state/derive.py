@@ -1,5 +1,8 @@
 """Keeps a cluster's totals and indexes in step with its ledger. Only `Cluster.apply` calls this."""
 
+from bisect import bisect_left
+from operator import attrgetter
+
 from schedsvc.model.allocation import Allocation, Presence, State
 from schedsvc.model.base import Record
 from schedsvc.model.device import Claim
@@ -19,6 +22,7 @@ from schedsvc.state.queue_use import NO_USE, QueueUse
 from schedsvc.state.sorted_set import NO_ITEMS
 from schedsvc.state.trail import extend_trail
 
+_ID = attrgetter("id")
 _INDEXED_STATES = frozenset({State.WAITING, State.RESERVED, State.STOPPING})
 
 
@@ -191,13 +195,12 @@ def _index_state(cluster: Ledger, allocation: Allocation, sign: int) -> None:
 def _index_name(cluster: Ledger, allocation: Allocation, sign: int) -> None:
     key = allocation.task.key
     namesakes = cluster.names.get(key, ())
-    if sign < 0:
-        namesakes = tuple(each for each in namesakes if each.id != allocation.id)
-    elif namesakes:
-        namesakes = tuple(sorted((*namesakes, allocation), key=lambda each: each.id))
+    at = bisect_left(namesakes, allocation.id, key=_ID) if namesakes else 0
+    if sign > 0:
+        namesakes = (*namesakes[:at], allocation, *namesakes[at:])
     else:
-        namesakes = (allocation,)
-    cluster.names = cluster.names.set(key, namesakes) if namesakes else cluster.names.delete(key)
+        namesakes = namesakes[:at] + namesakes[at + 1 :]
+    cluster.names = set_or_drop(cluster.names, key, namesakes)
 
 
 def _count_replica_name(cluster: Ledger, task_key: str, sign: int) -> None:

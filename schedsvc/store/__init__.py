@@ -1,6 +1,6 @@
 """Durable bytes: one small interface, on SQLite or PostgreSQL."""
 
-from schedsvc.store.base import FORMAT, Chunk, Item, Position, Record, Store
+from schedsvc.store.base import FORMAT, Chunk, Item, LogRecord, Position, Store
 from schedsvc.store.errors import LeaseLostError, StoreDamagedError, StoreError, StoreRefusedError
 from schedsvc.store.url import DEFAULT_CELL, DEFAULT_LEASE_SECONDS, open_store
 
@@ -11,8 +11,8 @@ __all__ = [
     "Chunk",
     "Item",
     "LeaseLostError",
+    "LogRecord",
     "Position",
-    "Record",
     "Store",
     "StoreDamagedError",
     "StoreError",

@@ -42,7 +42,7 @@ class Chunk:
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class LogRecord:
     """One group commit: the revisions from `first` to `last`, both included."""
 
     first: int
@@ -59,7 +59,7 @@ class Record:
         return self.data[:size], (self.data[start : start + size] for start in starts)
 
 
-Item = Position | Chunk | Record
+Item = Position | Chunk | LogRecord
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,14 +75,14 @@ class Head:
     log_start: int
 
 
-class View(Protocol):
+class StoredRows(Protocol):
     """The unchecked rows of a store at one instant, each with its stored checksum."""
 
     head: Head
 
     def chunks(self) -> AsyncGenerator[tuple[Chunk, int]]: ...
 
-    def records(self, after: int) -> AsyncGenerator[tuple[Record, int]]: ...
+    def records(self, after: int) -> AsyncGenerator[tuple[LogRecord, int]]: ...
 
     async def parts(self, last: int) -> list[bytes]:
         """What follows the row of the record that ends at this revision."""
@@ -122,7 +122,7 @@ class Store(ABC):
         """The address that the holder of the lease advertises, or "" if nobody holds it."""
 
     @abstractmethod
-    async def append(self, record: Record) -> None:
+    async def append(self, record: LogRecord) -> None:
         """Makes a record of any size durable, whole or not at all. It must follow the last one."""
 
     @abstractmethod
@@ -145,7 +145,7 @@ class Store(ABC):
         """Releases the lease and everything else."""
 
     @abstractmethod
-    def _view(self) -> AbstractAsyncContextManager[View]: ...
+    def _view(self) -> AbstractAsyncContextManager[StoredRows]: ...
 
     async def load(self, after: Position | None = None) -> AsyncGenerator[Item]:
         """Streams one consistent state: the snapshot's Position, its Chunks, then the Records.
@@ -170,7 +170,7 @@ class Store(ABC):
                 async for record in records:
                     yield record
 
-    async def _checked_chunks(self, view: View) -> AsyncGenerator[Chunk]:
+    async def _checked_chunks(self, view: StoredRows) -> AsyncGenerator[Chunk]:
         count = 0
         async with aclosing(view.chunks()) as rows:
             async for chunk, checksum in rows:
@@ -182,14 +182,14 @@ class Store(ABC):
             problem = f"the snapshot has {count} of {view.head.snapshot_chunks} chunks"
             raise StoreDamagedError(self.name, problem)
 
-    async def _checked_records(self, view: View, revision: int) -> AsyncGenerator[Record]:
+    async def _checked_records(self, view: StoredRows, revision: int) -> AsyncGenerator[LogRecord]:
         async with aclosing(view.records(revision)) as rows:
             async for record, checksum in rows:
                 if record.first != revision + 1:
                     raise StoreDamagedError(self.name, f"the log lacks revision {revision + 1}")
                 if len(record.data) == PART_BYTES and view.head.format > 1:
                     data = b"".join([record.data, *await view.parts(record.last)])
-                    record = Record(record.first, record.last, data)
+                    record = LogRecord(record.first, record.last, data)
                 if record.checksum() != checksum:
                     problem = f"the record of revision {record.first} fails its checksum"
                     raise StoreDamagedError(self.name, problem)

@@ -10,10 +10,10 @@ from schedsvc.store.base import (
     Chunk,
     Head,
     Item,
+    LogRecord,
     Position,
-    Record,
     Store,
-    View,
+    StoredRows,
     check_format,
     new_epoch,
     occupied,
@@ -42,10 +42,10 @@ class _PostgresView:
             [(number, checksum, data)] = rows
             yield Chunk(data), checksum
 
-    async def records(self, after: int) -> AsyncGenerator[tuple[Record, int]]:
+    async def records(self, after: int) -> AsyncGenerator[tuple[LogRecord, int]]:
         while rows := await self._session.read(sql.RECORDS_AFTER, cell=self._cell, after=after):
             for first, last, checksum, data in rows:
-                yield Record(first, last, data), checksum
+                yield LogRecord(first, last, data), checksum
                 after = last
 
     async def parts(self, last: int) -> list[bytes]:
@@ -113,7 +113,7 @@ class PostgresStore(Store):
     async def leader(self) -> str:
         return await self._lease.leader()
 
-    async def append(self, record: Record) -> None:
+    async def append(self, record: LogRecord) -> None:
         fence, checksum = self._lease.fence(), record.checksum()
         for statement, values in _writes_of(record, checksum, FORMAT, sql.ADD_PART, sql.APPEND):
             if not (rows := await self._appends.run(statement, **fence, **values)):
@@ -186,7 +186,7 @@ class PostgresStore(Store):
                     values = _chunk_values(snapshot, revision, count, item)
                     await session.run(sql.RESTORE_CHUNK, cell=cell, **values)
                     count += 1
-                case Record():
+                case LogRecord():
                     for statement, values in _writes_of(
                         item, item.checksum(), store_format, sql.RESTORE_PART, sql.RESTORE_RECORD
                     ):
@@ -196,7 +196,7 @@ class PostgresStore(Store):
         return Position(epoch, revision)
 
     @asynccontextmanager
-    async def _view(self) -> AsyncGenerator[View]:
+    async def _view(self) -> AsyncGenerator[StoredRows]:
         # Readers block no writer, so a process that freezes in here holds nobody up.
         async with self._session() as session:
             seen = self._guard.newest
@@ -235,7 +235,7 @@ class PostgresStore(Store):
 
 
 def _writes_of(
-    record: Record, checksum: int, store_format: int, add_part: str, add_row: str
+    record: LogRecord, checksum: int, store_format: int, add_part: str, add_row: str
 ) -> Iterator[tuple[str, dict[str, object]]]:
     """The statements that store a record, each with its values."""
     revisions: dict[str, object] = {"first": record.first, "last": record.last}

@@ -16,10 +16,10 @@ from schedsvc.store.base import (
     Chunk,
     Head,
     Item,
+    LogRecord,
     Position,
-    Record,
     Store,
-    View,
+    StoredRows,
     new_epoch,
     occupied,
 )
@@ -112,18 +112,18 @@ class _SqliteView:
         ):
             yield Chunk(data), checksum
 
-    async def records(self, after: int) -> AsyncGenerator[tuple[Record, int]]:
+    async def records(self, after: int) -> AsyncGenerator[tuple[LogRecord, int]]:
         async for first, last, checksum, data in self._session.stream(
             "SELECT first, last, checksum, data FROM log WHERE last > ? ORDER BY last", after
         ):
-            yield Record(first, last, data), checksum
+            yield LogRecord(first, last, data), checksum
 
     async def parts(self, last: int) -> list[bytes]:
         statement = "SELECT data FROM log_parts WHERE last = ? ORDER BY number"
         return [data async for (data,) in self._session.stream(statement, last)]
 
 
-def _insert_record(connection: sqlite3.Connection, record: Record, store_format: int) -> None:
+def _insert_record(connection: sqlite3.Connection, record: LogRecord, store_format: int) -> None:
     """A record of more than PART_BYTES needs a transaction around this."""
     data, parts = record.split(store_format)
     connection.execute(
@@ -134,7 +134,7 @@ def _insert_record(connection: sqlite3.Connection, record: Record, store_format:
         connection.execute("INSERT INTO log_parts VALUES (?, ?, ?)", (record.last, number, part))
 
 
-def _append(connection: sqlite3.Connection, record: Record) -> None:
+def _append(connection: sqlite3.Connection, record: LogRecord) -> None:
     with connection:
         if len(record.data) > PART_BYTES:
             connection.execute("BEGIN IMMEDIATE")
@@ -197,7 +197,7 @@ class SqliteStore(Store):
         if not self.leading:
             raise LeaseLostError(f"this process does not hold the lease on {self.name}")
 
-    async def append(self, record: Record) -> None:
+    async def append(self, record: LogRecord) -> None:
         self._require_lease()
         await self._writer.call(_append, record)
 
@@ -274,12 +274,12 @@ class SqliteStore(Store):
                 case Chunk():
                     await self._insert_chunk(0, revision, count, item)
                     count += 1
-                case Record():
+                case LogRecord():
                     await self._writer.call(_insert_record, item, store_format)
         await self._writer.execute("UPDATE head SET snapshot = 0, snapshot_chunks = ?", count)
 
     @asynccontextmanager
-    async def _view(self) -> AsyncGenerator[View]:
+    async def _view(self) -> AsyncGenerator[StoredRows]:
         session = _Session(self._path)
         try:
             await session.connect(sqlite_file.connect_reader)

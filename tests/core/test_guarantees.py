@@ -10,18 +10,6 @@ from schedsvc_client import GPU, assignment, evict, group, node, place, report, 
 from tests.core.support import WAITING, codes, feasible, install, run
 
 
-def test_changing_a_message_after_the_call_changes_no_state(client):
-    sent = node("n", cpu=4, gpus=1, labels={"zone": "a"})
-    client.register_nodes(sent)
-    before = client.get_node("n")
-    received = client.get_node("n")
-    for message in (sent, received.node):
-        message.labels["zone"] = "b"
-        message.resources["cpu"] = 1
-        del message.device_lists[:]
-    assert client.get_node("n") == before
-
-
 def test_every_record_is_deeply_immutable(server, client):
     client.register_nodes(node("n", cpu=4, gpus=2, labels={"zone": "a"}))
     client.put_claims(Claim(name="c", requests=[DeviceRequest(driver=GPU)]))

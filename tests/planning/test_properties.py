@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from msgspec.structs import asdict
 
@@ -17,6 +18,7 @@ from schedsvc.planning.schedule import schedule
 from schedsvc.planning.workloads import cancel, members_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
+from schedsvc.state.table import Classes
 from schedsvc_client import GPU, node, queue
 from tests.planning.generate import Generator, seeds
 from tests.planning.support import HOUR_MS, World, gang, several
@@ -170,6 +172,18 @@ def history(seed):
         disturb(generator)
         generator.world.settle(5000)
     return sorted(map(repr, generator.world.cluster.records()))
+
+
+def test_no_decision_depends_on_the_history_of_a_table(monkeypatch):
+    """A warm table numbers its classes in the order in which it happened to meet them."""
+    expected, build = [history(seed) for seed in range(3)], Classes.build
+
+    def build_backwards(view, table):
+        build(view, SimpleNamespace(states=table.states[::-1]))
+        view.values = view.values[::-1].copy()
+
+    monkeypatch.setattr(Classes, "build", build_backwards)
+    assert [history(seed) for seed in range(3)] == expected
 
 
 def test_no_decision_depends_on_the_order_of_a_map():

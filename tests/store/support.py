@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from schedsvc.store import Record
+from schedsvc.store import LogRecord
 from schedsvc_tools.local_postgres import LocalPostgres, find_postgres
 
 
@@ -21,7 +21,7 @@ def postgres():
 
 
 def record(first, last=None):
-    return Record(first, last or first, b"record %d \x00\xff'%%s\\" % first)
+    return LogRecord(first, last or first, b"record %d \x00\xff'%%s\\" % first)
 
 
 async def stream(*items):

@@ -13,8 +13,8 @@ import pytest
 from schedsvc.store import (
     Chunk,
     LeaseLostError,
+    LogRecord,
     Position,
-    Record,
     StoreDamagedError,
     StoreError,
     StoreRefusedError,
@@ -54,7 +54,7 @@ def fingerprint(url):
 async def test_what_was_written_is_there_after_reopening(url, store, opened):
     [start] = await contents(store)
     assert start.revision == 0
-    records = [record(1, 3), record(4), Record(5, 2**40, b"")]
+    records = [record(1, 3), record(4), LogRecord(5, 2**40, b"")]
     for each in records:
         await store.append(each)
     await store.close()
@@ -63,7 +63,7 @@ async def test_what_was_written_is_there_after_reopening(url, store, opened):
 
 async def test_large_and_many_records_load_whole(store):
     noise = random.Random(1).randbytes(5_000_000)
-    records = [Record(n, n, noise if n in (2, 3) else b"%d" % n) for n in range(1, 520)]
+    records = [LogRecord(n, n, noise if n in (2, 3) else b"%d" % n) for n in range(1, 520)]
     for each in records:
         await store.append(each)
     assert (await contents(store))[1:] == records
@@ -73,11 +73,11 @@ async def test_large_and_many_records_load_whole(store):
 async def test_a_large_record_is_stored_in_parts(url, store):
     noise = random.Random(1).randbytes(2 * PART_BYTES + 1)
     sizes = (PART_BYTES - 1, PART_BYTES, len(noise))
-    records = [Record(n, n, noise[:size]) for n, size in enumerate(sizes, 1)]
+    records = [LogRecord(n, n, noise[:size]) for n, size in enumerate(sizes, 1)]
     for each in records:
         await store.append(each)
     with pytest.raises(StoreError):
-        await store.append(Record(9, 9, noise))
+        await store.append(LogRecord(9, 9, noise))
     assert tamper(url, "SELECT max(length(data)) FROM {log}") == [(PART_BYTES,)]
     assert tamper(url, "SELECT count(*) FROM {parts}") == [(2,)]
     await store.release()
@@ -95,7 +95,7 @@ async def test_a_large_record_is_stored_in_parts(url, store):
 
 async def test_an_older_format_is_kept_until_the_lease_is_taken(url, opened):
     store = await opened(url)
-    old = [Position("e", 0, format=1), Record(1, 1, bytes(PART_BYTES + 1))]
+    old = [Position("e", 0, format=1), LogRecord(1, 1, bytes(PART_BYTES + 1))]
     await store.replace(stream(*old))
     start, *rest = await contents(await opened(url, read_only=True))
     assert (start.format, rest) == (1, old[1:])
@@ -118,7 +118,7 @@ async def test_the_store_in_memory_fails_on_demand(committed):
     assert (store.leading, (await contents(successor))[1:]) == (False, [record(1)] * committed)
 
 
-@pytest.mark.parametrize("misfit", [record(4), record(2), record(2, 5), Record(3, 2, b"")])
+@pytest.mark.parametrize("misfit", [record(4), record(2), record(2, 5), LogRecord(3, 2, b"")])
 async def test_a_record_must_follow_the_last(store, misfit):
     await store.append(record(1, 2))
     with pytest.raises(StoreError):

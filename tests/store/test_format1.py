@@ -8,7 +8,7 @@ import pytest
 
 from schedsvc.core.options import EngineOptions
 from schedsvc.engine.journal import Journal
-from schedsvc.store import Chunk, Position, Record, open_store
+from schedsvc.store import Chunk, LogRecord, Position, open_store
 from schedsvc.store.backup import restore
 from tests.store import format1
 from tests.store.support import contents
@@ -76,4 +76,4 @@ def test_an_upgrade_that_is_cut_short_loses_nothing(url, start_server, monkeypat
 
 async def test_it_has_a_snapshot_and_a_log(opened):
     store = await opened(f"sqlite:///{format1.STORE}", read_only=True)
-    assert {type(item) for item in await contents(store)} == {Position, Chunk, Record}
+    assert {type(item) for item in await contents(store)} == {Position, Chunk, LogRecord}

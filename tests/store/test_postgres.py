@@ -10,8 +10,8 @@ import pytest
 
 from schedsvc.store import (
     LeaseLostError,
+    LogRecord,
     Position,
-    Record,
     StoreError,
     StoreRefusedError,
     open_store,
@@ -244,9 +244,9 @@ async def test_a_large_record_that_was_cut_short_leaves_nothing(proxied_url, pro
     await lead(store)
     proxy.cut_next_commit("before")
     with pytest.raises(StoreError):
-        await store.append(Record(1, 1, b"a" * (PART_BYTES + 1)))
+        await store.append(LogRecord(1, 1, b"a" * (PART_BYTES + 1)))
     assert admin.execute("SELECT count(*) FROM schedsvc_log_parts").fetchone() == (1,)
     await lead(store)
-    other = Record(1, 1, b"b" * PART_BYTES)
+    other = LogRecord(1, 1, b"b" * PART_BYTES)
     await store.append(other)
     assert (await contents(store))[1:] == [other]

@@ -5,7 +5,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from schedsvc.store import LeaseLostError, Position, Record, StoreError
+from schedsvc.store import LeaseLostError, LogRecord, Position, StoreError
 from schedsvc_client import FailedPreconditionError, node
 from tests.store.support import contents, lead, record
 
@@ -43,7 +43,7 @@ async def test_a_replica_that_has_seen_more_ends_the_epoch_and_fences_the_leader
     with pytest.raises(LeaseLostError):  # It has the same term's number.
         await store.write_snapshot(1, None)
     for revision in (2, 3):
-        await unaware.append(Record(revision, revision, b"another history"))
+        await unaware.append(LogRecord(revision, revision, b"another history"))
 
     with pytest.raises(StoreError, match="went back in time, and has lost revision 2"):
         await contents(store, Position(old, 2))

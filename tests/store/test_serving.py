@@ -9,7 +9,7 @@ import pytest
 
 from schedsvc.model.errors import UnavailableError
 from schedsvc.server.errors import StartupError
-from schedsvc.store import Record, StoreError, open_store
+from schedsvc.store import LogRecord, StoreError, open_store
 from schedsvc.store.backup import back_up, restore
 from schedsvc.store.postgres import PostgresStore
 from schedsvc.store.postgres_lease import Lease
@@ -148,7 +148,7 @@ def test_a_record_that_does_not_decode_is_refused(url, start_server):
     async def write():
         async with await open_store(url) as store:
             await store.acquire("")
-            await store.append(Record(1, 1, b"\x01nonsense"))
+            await store.append(LogRecord(1, 1, b"\x01nonsense"))
 
     asyncio.run(write())
     with pytest.raises(StartupError, match=r"newer release.*does not decode"):

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from schedsvc.store import Record, StoreRefusedError, open_store
+from schedsvc.store import LogRecord, StoreRefusedError, open_store
 from tests.store.support import contents, record, stream
 
 
@@ -69,7 +69,7 @@ async def test_a_mangled_file_is_refused_untouched_or_reads_the_same(tmp_path):
     async with await open_store(f"sqlite:///{tmp_path}/good.db") as store:
         await store.acquire("")
         for n in range(1, 9):
-            await store.append(Record(n, n, rng.randbytes(3000)))
+            await store.append(LogRecord(n, n, rng.randbytes(3000)))
         await store.write_snapshot(1, stream(rng.randbytes(9000)))
         expected = await contents(store)
     good = (tmp_path / "good.db").read_bytes()

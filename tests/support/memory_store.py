@@ -10,8 +10,8 @@ from schedsvc.store import (
     FORMAT,
     Chunk,
     LeaseLostError,
+    LogRecord,
     Position,
-    Record,
     Store,
     StoreError,
     StoreRefusedError,
@@ -134,7 +134,7 @@ class MemoryStore(Store):
         new = MemoryCell(Head(start.format, epoch, start.revision, 0, 0, 0))
         new.set_snapshot(start.revision, [item for item in rest if isinstance(item, Chunk)])
         for item in rest:
-            if isinstance(item, Record):
+            if isinstance(item, LogRecord):
                 new.add(item)
         cell.head, cell.chunks, cell.log = new.head, new.chunks, new.log
         return Position(epoch, cell.head.revision)

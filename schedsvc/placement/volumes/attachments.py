@@ -25,7 +25,7 @@ def volumes_of(cluster: Ledger, allocation: Allocation, driver: str) -> Iterator
             yield volume
 
 
-class Slots(NamedTuple):
+class AttachSlots(NamedTuple):
     """One driver's slots on each node, as they are taken at one time."""
 
     driver: str
@@ -71,7 +71,7 @@ class Slots(NamedTuple):
 class _Taken(RowView):
     """Each node's attachments in `sets`, and their number in `values`."""
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: AttachSlots) -> None:
         self._slots = slots
 
     def build(self, table: NodeTable) -> None:

@@ -17,7 +17,7 @@ from schedsvc.model.volume import Access, StorageRequest, Volume
 from schedsvc.placement.plugin import Check, Failures, RoomCheck, one_of
 from schedsvc.placement.plugins.node_affinity import selected_nodes
 from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, ClusterEvent, Traits
-from schedsvc.placement.volumes.attachments import Attachment, Slots, volumes_of
+from schedsvc.placement.volumes.attachments import Attachment, AttachSlots, volumes_of
 from schedsvc.placement.volumes.bindings import Unmade
 from schedsvc.placement.volumes.matching import match
 from schedsvc.placement.volumes.storage import Storage, reaches, satisfiable
@@ -101,7 +101,7 @@ class _Volumes(Check):
         for driver in sorted({volume.driver for volume in mounted if volume.driver}):
             wanted = frozenset(volume.attachment for volume in mounted if volume.driver == driver)
             for when in _TIMES[self._horizon]:
-                yield _AttachLimit(Slots(driver, when), wanted)
+                yield _AttachLimit(AttachSlots(driver, when), wanted)
 
 
 class _Reach(Check):
@@ -187,7 +187,7 @@ class _Exclusive(Check):
 class _AttachLimit(RoomCheck):
     """The node must have a slot for each volume of one driver that is not attached yet."""
 
-    def __init__(self, slots: Slots, wanted: frozenset[Attachment]) -> None:
+    def __init__(self, slots: AttachSlots, wanted: frozenset[Attachment]) -> None:
         self._slots, self._wanted = slots, wanted
         phrase = f"volume limit of {slots.driver} reached"
         remedy = Remedy.NONE if slots.when is None else Remedy.EVICTION

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from schedsvc.model.volume import StoragePool, StorageRequest
 
 
-class Offer(NamedTuple):
+class StorageOffer(NamedTuple):
     """A pool, and the bytes that are left of it."""
 
     pool: StoragePool
@@ -21,7 +21,7 @@ class Offer(NamedTuple):
         return not selectors or any(each.matches(dict(pool.labels)) for each in selectors)
 
 
-def match(requests: Sequence[StorageRequest], offers: Sequence[Offer]) -> list[str] | None:
+def match(requests: Sequence[StorageRequest], offers: Sequence[StorageOffer]) -> list[str] | None:
     """The name of a pool for each request, or None if some request gets none.
 
     Indivisible pools go first: smaller requests choose before larger ones, and each takes the
@@ -40,18 +40,18 @@ def match(requests: Sequence[StorageRequest], offers: Sequence[Offer]) -> list[s
         if best is None:
             return None
         chosen[index] = best.pool.name
-        divisible[best.pool.name] = Offer(best.pool, best.room - request.size_bytes)
+        divisible[best.pool.name] = StorageOffer(best.pool, best.room - request.size_bytes)
     return [chosen[index] for index in range(len(requests))]
 
 
-def _tightness(offer: Offer) -> tuple[float, str]:
+def _tightness(offer: StorageOffer) -> tuple[float, str]:
     return offer.room, offer.pool.name
 
 
 class _Disks:
     """A matching of requests to indivisible pools, grown by augmenting paths."""
 
-    def __init__(self, requests: Sequence[StorageRequest], offers: Sequence[Offer]) -> None:
+    def __init__(self, requests: Sequence[StorageRequest], offers: Sequence[StorageOffer]) -> None:
         ordered = sorted(offers, key=_tightness)
         self._options = [[o.pool.name for o in ordered if o.suits(each)] for each in requests]
         self.holders: dict[str, int] = {}

@@ -10,7 +10,7 @@ from immutables import Map
 from schedsvc.model.task import NodeTerm
 from schedsvc.model.volume import StoragePool, StorageRequest
 from schedsvc.placement.plugins.node_affinity import term_mask
-from schedsvc.placement.volumes.matching import Offer, match
+from schedsvc.placement.volumes.matching import StorageOffer, match
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.maps import EMPTY, Index
@@ -43,13 +43,13 @@ class Storage(NamedTuple):
         draws = EMPTY if horizon is Horizon.EMPTY else cluster.pool_draws
         return Storage(storage_class, keys, cluster.storage_pools, cluster.pools_by_anchor, draws)
 
-    def offers(self, node: NodeState) -> list[Offer]:
+    def offers(self, node: NodeState) -> list[StorageOffer]:
         """The pools that the node reaches, without indivisible ones that are taken."""
         nearby: dict[str, StoragePool] = {}
         for key, value in (ANY_NODE, *_site(self.label_keys, node)):
             nearby.update(self.by_anchor.get((self.storage_class, key, value), EMPTY).items())
         return [
-            Offer(pool, self._room(pool))
+            StorageOffer(pool, self._room(pool))
             for pool in nearby.values()
             if reaches(node, pool.node_affinity)
             and not (pool.indivisible and pool.name in self.draws)

@@ -20,7 +20,7 @@ _MAX_KINDS_BOUNDED = 8
 _PLACED_PER_UNIT = 200
 
 
-class _Branch(NamedTuple):
+class _PartialPlacement(NamedTuple):
     """Some members placed on a trial."""
 
     trial: Draft
@@ -49,7 +49,7 @@ class Backtracking:
 
     def run(self, draft: Draft) -> Steps[list[Allocation] | None]:
         """Without a way, the draft is as it was. It raises `OutOfBudgetError`."""
-        root = _Branch(draft, (), {})
+        root = _PartialPlacement(draft, (), {})
         stack = [(root, self._branches(root))]
         while stack:
             if len(stack[-1][0].placed) == self._needed:
@@ -68,7 +68,7 @@ class Backtracking:
             yield
         return None
 
-    def _branches(self, branch: _Branch) -> Iterator[_Branch | None]:
+    def _branches(self, branch: _PartialPlacement) -> Iterator[_PartialPlacement | None]:
         """None is a pause."""
         trial, barred = branch.trial, branch.barred
         taken = Counter(index for index, _ in branch.placed)
@@ -91,7 +91,9 @@ class Backtracking:
                     if isinstance(result, Allocation):
                         placed = (*branch.placed, (index, result))
                         if self._is_new(placed):
-                            yield _Branch(child, placed, {} if self._every_order else barred)
+                            yield _PartialPlacement(
+                                child, placed, {} if self._every_order else barred
+                            )
                     yield None
                 rows = trial.cluster.table().named([node])
                 rows = rows | barred[index].rows if index in barred else rows

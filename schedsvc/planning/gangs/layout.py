@@ -41,7 +41,7 @@ class _Layer(NamedTuple):
     below: "_Layer | None"
 
 
-class _State(NamedTuple):
+class _Choices(NamedTuple):
     """The choices made so far."""
 
     tally: Tally
@@ -56,9 +56,9 @@ class _State(NamedTuple):
     """Some parts are in no layer, as they may need neighbours that are yet to come."""
 
 
-Ways: TypeAlias = Iterator[_State | None]
+Ways: TypeAlias = Iterator[_Choices | None]
 """None is a pause."""
-_Moves: TypeAlias = Iterator[tuple[_State, int | None] | None]
+_Moves: TypeAlias = Iterator[tuple[_Choices, int | None] | None]
 """States, each with the position from which to go on, or None if it is complete."""
 
 
@@ -99,7 +99,7 @@ class Layout:
     def run(self) -> Steps[list[Allocation] | None]:
         """Without a way, the draft is as it was."""
         meet = partial(self._meet, self._goal, self._needed)
-        for way in self._inside(self._goal, self._needed, meet, _State(self._roster.tally)):
+        for way in self._inside(self._goal, self._needed, meet, _Choices(self._roster.tally)):
             state = (yield from self._repack(way)) if way and way.is_deferred else way
             if state:
                 return _adopt(self._draft, state.layer)
@@ -116,7 +116,7 @@ class Layout:
         return may
 
     def _inside(
-        self, name: str, needed: int, then: Callable[[_State], Ways], state: _State
+        self, name: str, needed: int, then: Callable[[_Choices], Ways], state: _Choices
     ) -> Ways:
         """Goes on with a domain chosen for a subgroup, and for each that holds it."""
         path = self._tree.path(name)
@@ -132,7 +132,7 @@ class Layout:
             yield None
 
     def _choices(
-        self, name: str, needed: int, outer: DomainChoice | None, state: _State
+        self, name: str, needed: int, outer: DomainChoice | None, state: _Choices
     ) -> Iterator[DomainChoice | None]:
         fence = outer.fence if outer else None
         if self._tree.groups[name].topology is None:
@@ -146,7 +146,7 @@ class Layout:
         else:
             yield from chooser.choices(fence)
 
-    def _meet(self, name: str, needed: int, state: _State) -> Ways:
+    def _meet(self, name: str, needed: int, state: _Choices) -> Ways:
         """Brings a subgroup that has its domain to its minimum."""
         roster, fence, children = self._roster, state.fences[name].fence, self._tree.children[name]
         if (children or (fence and len(roster.kinds(name)) > 1)) and not (
@@ -163,7 +163,7 @@ class Layout:
             unmet.sort(key=lambda child: not state.tally.count(child))
         yield from self._explore(state, partial(self._next_subgroup, name, unmet))
 
-    def _explore(self, start: _State, moves: Callable[[_State, int], _Moves]) -> Ways:
+    def _explore(self, start: _Choices, moves: Callable[[_Choices, int], _Moves]) -> Ways:
         """Depth first, on a stack of its own, as a gang may have thousands of subgroups."""
         stack = [moves(start, 0)]
         while stack:
@@ -181,7 +181,7 @@ class Layout:
             else:
                 stack.append(moves(move[0], move[1]))
 
-    def _next_subgroup(self, name: str, unmet: list[str], state: _State, start: int) -> _Moves:
+    def _next_subgroup(self, name: str, unmet: list[str], state: _Choices, start: int) -> _Moves:
         """More subgroups than it lacks are started only if a `min_tasks` needs their tasks."""
         tally = state.tally
         lacking = tally.subgroups_lacking(name)
@@ -199,7 +199,7 @@ class Layout:
                 for way in self._inside(child, needed, partial(self._meet, child, needed), state):
                     yield way and (way, at + 1)
 
-    def _top_up(self, name: str, state: _State) -> Ways:
+    def _top_up(self, name: str, state: _Choices) -> Ways:
         """Adds tasks to subgroups that are met, until this one has its `min_tasks`."""
         tally = state.tally
         if not tally.tasks_lacking(name):
@@ -213,7 +213,7 @@ class Layout:
         self._placer.budget.spend(len(self._tree.children[name]) // _PARTS_PER_UNIT)
         yield from self._explore(state, partial(self._next_task, name, leaves))
 
-    def _next_task(self, name: str, leaves: list[str], state: _State, start: int) -> _Moves:
+    def _next_task(self, name: str, leaves: list[str], state: _Choices, start: int) -> _Moves:
         unused = [self._unused(leaf, state) for leaf in leaves[start:]]
         left, lacking = sum(unused), state.tally.tasks_lacking(name)
         for at, count in enumerate(unused, start):
@@ -224,10 +224,10 @@ class Layout:
                 for way in self._inside(leaves[at], 1, partial(self._add, leaves[at], 1), state):
                     yield way and (way, at if lacking > 1 else None)
 
-    def _unused(self, leaf: str, state: _State) -> int:
+    def _unused(self, leaf: str, state: _Choices) -> int:
         return self._roster.size(leaf) - (state.parts[leaf].needed if leaf in state.parts else 0)
 
-    def _add(self, leaf: str, count: int, state: _State) -> Ways:
+    def _add(self, leaf: str, count: int, state: _Choices) -> Ways:
         """Places so many more tasks of a subgroup that holds tasks, and has its domain."""
         choice, kinds = state.fences[leaf], self._roster.kinds(leaf)
         earlier = state.parts[leaf].needed if leaf in state.parts else 0
@@ -254,7 +254,7 @@ class Layout:
             deferred = after._replace(is_deferred=True)
             yield deferred if self._may_defer else (yield from self._repack(after))
 
-    def _rivals(self, part: Part, state: _State) -> list[Part]:
+    def _rivals(self, part: Part, state: _Choices) -> list[Part]:
         """The parts that may use some of this one's nodes."""
         self._placer.budget.spend(len(state.parts) // _PARTS_PER_UNIT)
         return [
@@ -263,7 +263,7 @@ class Layout:
             if not (part.fence and other.fence and (part.fence.rows | other.fence.rows).all())
         ]
 
-    def _repack(self, state: _State) -> Steps[_State | None]:
+    def _repack(self, state: _Choices) -> Steps[_Choices | None]:
         """Places all the parts afresh, together."""
         parts = sorted(state.parts.items())
         trial = self._draft.trial()
@@ -274,14 +274,14 @@ class Layout:
         afresh = state._replace(used=EMPTY, is_deferred=False)
         return self._with_layer(afresh, _Layer(trial, result, None))
 
-    def _with_layer(self, state: _State, layer: _Layer) -> _State:
+    def _with_layer(self, state: _Choices, layer: _Layer) -> _Choices:
         used = state.used
         keys = ((each.task.key, each.task.canary) for each in layer.placed if self._kind_of)
         for kind, count in Counter(map(self._kind_of.__getitem__, keys)).items():
             used = used.set(kind, used.get(kind, 0) + count)
         return state._replace(layer=layer, used=used)
 
-    def _note(self, leaf: str, state: _State, misfit: Misfit) -> Steps[None]:
+    def _note(self, leaf: str, state: _Choices, misfit: Misfit) -> Steps[None]:
         placed = misfit.placed + state.tally.count() - self._roster.tally.count()
         if self.misfit is None or placed > self.misfit[1].placed:
             self.misfit = leaf, misfit._replace(placed=placed)

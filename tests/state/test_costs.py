@@ -1,10 +1,11 @@
-"""A waiting group is looked at only when its obstacle changes, and starts as soon as it can."""
+"""An event costs what it touches, and a waiting group still starts as soon as it can."""
 
 import random
 
 import pytest
 
-from schedsvc.model.allocation import Assignment, EndReason, Event, State
+from schedsvc.core.facts.reports import apply_reports
+from schedsvc.model.allocation import Assignment, EndReason, Event, Report, State
 from schedsvc.model.base import DEFAULT, finish
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.placement import lifecycle, obstacles
@@ -126,6 +127,21 @@ def test_a_user_of_a_claim_costs_the_same_however_many_it_has():
         return calls
 
     assert cost(300) < 1.2 * cost(5)
+
+
+@pytest.mark.parametrize("name", ["same", "t{}"])
+def test_a_crowded_node_costs_no_more_for_each_task_on_it(name):
+    def cost(count):
+        world = World(machines(2))
+        shy = task("shy", anti_affinity=near("other", "zone"))
+        tasks = [world.specs(task(name.format(i)))[0].tasks[0] for i in range(count + 1)]
+        facts = [Report(f"r{i}", Event.RUNNING, Assignment(t, "n0")) for i, t in enumerate(tasks)]
+        world.write(lambda draft: apply_reports(draft, facts[1:], DEFAULT))
+        world.report(put(world, [(shy, "n1")]))
+        calls = calls_made(lambda: world.write(lambda d: apply_reports(d, facts[:1], DEFAULT)))
+        return calls + calls_made(lambda: put(world, [(shy, "n1")]))
+
+    assert cost(1000) < 1.3 * cost(10)
 
 
 def random_task(rng, name):
