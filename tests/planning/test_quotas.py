@@ -1,5 +1,8 @@
 """Limits by model, driver and user, caps on priority, and what non-preemptible work may take."""
 
+import random
+from itertools import combinations
+
 import pytest
 
 from schedsvc.model.allocation import State
@@ -217,3 +220,26 @@ def test_work_that_is_reported_before_its_node_counts_by_model(client, through_c
     client.register_nodes(machine("h100", "H100"))
     [unplaced] = client.schedule(lone("t", "q", gpus=1)).unplaced
     assert unplaced.reason.cause.code == "queue_limit_exceeded"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_task_is_placed_exactly_when_some_free_devices_are_within_all_limits(seed):
+    rng = random.Random(seed)
+    free = {f"n{index}": rng.choices(["H100", "A10", "L4"], k=4) for index in range(3)}
+    nodes = [node(name) for name in free]
+    for each in nodes:
+        devices = [Device(id=str(n), model=model) for n, model in enumerate(free[each.name])]
+        each.device_lists.add(driver=GPU, devices=devices)
+    left = {model: rng.randrange(4) for model in ("H100", "A10")}
+    world = World(nodes, [queue("q", limit={f"{GPU}:{model}": n for model, n in left.items()})])
+    for index in range(8):
+        count = rng.randint(1, 3)
+        ways = [way for own in free.values() for way in combinations(own, count)]
+        possible = any(all(way.count(model) <= n for model, n in left.items()) for way in ways)
+        placed = world.schedule(lone(f"t{index}", "q", gpus=count)).placed
+        assert bool(placed) == possible
+        for model in models(placed):
+            free[placed[0].node].remove(model)
+            if model in left:
+                left[model] -= 1
+        assert min(left.values()) >= 0

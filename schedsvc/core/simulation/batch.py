@@ -21,6 +21,7 @@ from schedsvc.model.task import Task
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.plugins.task_affinity import NOT_NEAR
 from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
+from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning.attempt import Attempt
@@ -70,9 +71,13 @@ class BatchPlanner:
         tasks = (task for spec in workloads for task in spec.tasks) if few else ()
         self._dependents = [task for task in tasks if task.shape.affinity or task.shape.spread]
         self._regrouping.left += _REGROUPING_STEPS_PER_NODE * len(draft.cluster.nodes)
+
+        def priority(spec: WorkloadSpec) -> int:
+            return effective_priority(draft.cluster, spec.terms)
+
         # Of equals, those that cannot make room have the first pick of what there is.
-        ordered = sorted(workloads, key=lambda s: (-s.terms.priority, not s.terms.never_preempts))
-        bands = [list(band) for _, band in groupby(ordered, lambda spec: spec.terms.priority)]
+        ordered = sorted(workloads, key=lambda s: (-priority(s), not s.terms.never_preempts))
+        bands = [list(band) for _, band in groupby(ordered, priority)]
         whole = Arrangement(draft.trial(), [])
         for band in bands:
             equals = yield from self._in_turn(whole.trial, band, few)
