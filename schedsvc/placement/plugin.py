@@ -6,7 +6,7 @@ times, for any cluster, so it keeps nothing of a cluster and changes nothing.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Floats, Mask
+from schedsvc.state.table import Floats, Ints, Mask
 
 Failures: TypeAlias = Iterable[tuple[Rejection, Mask]]
 
@@ -75,6 +75,19 @@ class Check(ABC):
 
     def exclusive_levels(self, cluster: Cluster) -> Iterable[str]:
         """Node labels in each of whose domains it lets at most one task of this shape run."""
+        return ()
+
+    def names_used(self) -> Iterable[str]:
+        """The records that the task names, and that others placed with it could name too."""
+        return ()
+
+    def anonymized(self, cluster: Cluster, shape: Shape, shared: Container[str]) -> Shape:
+        """A key under which tasks are alike if they differ only in the names of records that each
+        has to itself. `shared` are the `names_used` by more than one of the tasks."""
+        return shape
+
+    def most_per_node(self, cluster: Cluster, shared: Container[str]) -> Iterable[Ints]:
+        """Upper bounds, by row, on how many tasks with one `anonymized` shape a node could take."""
         return ()
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:

@@ -1,5 +1,7 @@
 """Volumes through the planners, none of which knows of them."""
 
+import itertools
+
 import pytest
 
 from schedsvc.model.allocation import State
@@ -91,6 +93,15 @@ def test_a_gang_gets_a_disk_for_each_member_or_none(world):
     assert sorted(world.pools().values()) == ["a1", "c1", "c2"]
 
 
+def test_a_gang_finds_the_zone_in_which_its_shared_volume_serves_all(world):
+    zones = (storage_pool(zone, node_selector={"zone": zone}) for zone in ("east", "west"))
+    world.put(*zones, volume("shared", size="1Gi"))
+    world.schedule(lone("lure", cpu=1, node_name="c"))
+    world.schedule(members("g", "shared", "shared", cpu=3))
+    assert world.pools() == {"shared": "east"}
+    assert sorted(world.nodes().values()) == ["a", "b", "c"]
+
+
 def test_a_draw_lasts_until_the_volume_is_made_or_its_task_ends(world):
     world.put(storage_pool("vg", free="10Gi"), *(volume(name, size="6Gi") for name in "xyz"))
     first = world.schedule(lone("x", volumes=["x"])).placed
@@ -154,3 +165,25 @@ def test_a_simulation_takes_no_disk(world):
     assert (names(outcome.placed), names(outcome.unplaced)) == (["x"], ["y"])
     world.schedule(lone("y", volumes=["y"]))
     assert world.pools() == {"y": "only"}
+
+
+def test_a_gang_with_a_disk_each_goes_straight_to_the_one_rack_that_has_enough():
+    """The budget is far too small to try the racks in turn, or the members in every order."""
+    machines = [node(f"n{i:03}", cpu=64, labels={"rack": f"r{i // 4:02}"}) for i in range(120)]
+    world = StorageWorld(machines, search_units=100)
+    disks = [disk(f"{each.name}-{k}", each.name) for each in machines for k in range(3)]
+    world.put(*disks, disk("extra", "n100"), *(volume(f"v{i}", size=1) for i in range(14)))
+    too_many = members("g", *(f"v{i}" for i in range(14)), required_level="rack")
+    assert world.schedule(too_many).unplaced[0].reason.cause.code == "no_domain_fits"
+    world.schedule(members("g", *(f"v{i}" for i in range(13)), required_level="rack"))
+    in_rank_order = [world.nodes()[f"g{i}"] for i in range(13)]
+    assert set(in_rank_order) == {"n100", "n101", "n102", "n103"}
+    assert len(list(itertools.groupby(in_rank_order))) == 4
+
+
+def test_members_that_share_a_volume_need_one_slot_and_one_disk_between_them(world):
+    sized = (volume(name, size="1Gi", driver="ebs") for name in "xy")
+    world.put(disk("a1", "a"), disk("b1", "b"), *sized)
+    world.schedule(members("g", *"xxxxyyyy", required_level="zone"))
+    assert len(world.nodes()) == 8
+    assert sorted(world.pools().values()) == ["a1", "b1"]

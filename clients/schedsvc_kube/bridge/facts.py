@@ -40,7 +40,12 @@ def fact(pod: Pod, around: pods.Surroundings, allocation_id: str) -> AllocationR
 def bare_fact(pod: Pod, around: pods.Surroundings, allocation_id: str) -> AllocationReport | None:
     metadata = replace(pod.metadata, labels={}, annotations={})
     spec = replace(
-        pod.spec, affinity=None, node_selector={}, tolerations=(), topology_spread_constraints=()
+        pod.spec,
+        affinity=None,
+        node_selector={},
+        tolerations=(),
+        topology_spread_constraints=(),
+        volumes=(),
     )
     try:
         return pods.report(replace(pod, metadata=metadata, spec=spec), around, allocation_id)

@@ -54,18 +54,23 @@ class AttachSlots(NamedTuple):
         needed, free = len(wanted - taken), self.limit(node) - len(taken)
         return (needed, free) if needed > max(free, 0) else None
 
+    def free_by_row(self, table: NodeTable) -> Ints:
+        key = ("volume limit", self.driver)
+        limits = table.column(key, self.limit, static=True, node_only=True)
+        free: Ints = np.maximum(limits - self._taken_by_row(table).values, 0)
+        return free
+
     def short_rows(self, table: NodeTable, wanted: Set[Attachment]) -> Mask:
         """The rows on which `shortage` finds one."""
-        limits = table.column(
-            ("volume limit", self.driver), self.limit, static=True, node_only=True
-        )
-        taken = table.view(("attached", self.driver, self.when), lambda: _Taken(self))
-        short: Mask = taken.values + len(wanted) > limits
+        free, taken = self.free_by_row(table), self._taken_by_row(table).sets
+        short = free < len(wanted)
         for row in np.flatnonzero(short).tolist():
-            if not wanted.isdisjoint(taken.sets[row]):
-                needed = len(wanted - taken.sets[row])
-                short[row] = needed > max(limits[row] - taken.values[row], 0)
+            if not wanted.isdisjoint(taken[row]):
+                short[row] = free[row] < len(wanted - taken[row])
         return short
+
+    def _taken_by_row(self, table: NodeTable) -> "_Taken":
+        return table.view(("attached", self.driver, self.when), lambda: _Taken(self))
 
 
 class _Taken(RowView):

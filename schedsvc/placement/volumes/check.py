@@ -4,9 +4,11 @@ The rule is a list of small checks, drawn up from the volumes as they are at the
 no eviction can mend come first.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.nomination import ANYTHING, Obstacle
@@ -20,11 +22,12 @@ from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, ClusterEvent, Trai
 from schedsvc.placement.volumes.attachments import Attachment, AttachSlots, volumes_of
 from schedsvc.placement.volumes.bindings import Unmade
 from schedsvc.placement.volumes.matching import match
-from schedsvc.placement.volumes.storage import Storage, reaches, satisfiable
+from schedsvc.placement.volumes.storage import Storage, reaches, times_met
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Ints
 
 _PLUGIN = "volumes"
 _CONTESTED = Traits(reads_labels=False, relents_on=ClusterEvent.DEPARTURE)
@@ -67,10 +70,34 @@ class _Volumes(Check):
         return [failure for part in self._parts(cluster) for failure in part.failures(cluster)]
 
     def planning_traits(self, cluster: Cluster) -> Traits:
+        if self._horizon is Horizon.EMPTY:
+            return OF_NODE_FACTS
         known = [volume for key in self._keys if (volume := cluster.volumes.get(key))]
         if any(volume.request or volume.access is not Access.SHARED for volume in known):
             return _CONTESTED
         return OF_ROOM if any(volume.driver for volume in known) else OF_NODE_FACTS
+
+    def names_used(self) -> Iterable[str]:
+        return self._keys
+
+    def anonymized(self, cluster: Cluster, shape: Shape, shared: Container[str]) -> Shape:
+        own = {each.key: replace(each, name="", revision=0) for each in self._own(cluster, shared)}
+        return replace(shape, volumes=tuple(sorted(repr(own.get(key, key)) for key in self._keys)))
+
+    def most_per_node(self, cluster: Cluster, shared: Container[str]) -> Iterable[Ints]:
+        own = self._own(cluster, shared)
+        for requests in Unmade(cluster, own, self._horizon).unbound.values():
+            yield times_met(cluster, tuple(requests.values()), self._horizon)
+        for driver, count in Counter(volume.driver for volume in own if volume.driver).items():
+            for when in _TIMES[self._horizon]:
+                yield AttachSlots(driver, when).free_by_row(cluster.table()) // count
+
+    def _own(self, cluster: Cluster, shared: Container[str]) -> list[Volume]:
+        """The volumes that no other task has or could have. One with a handle may have an alias."""
+        keys = (key for key in self._keys if key not in shared and key not in cluster.volume_users)
+        return [
+            volume for key in keys if (volume := cluster.volumes.get(key)) and not volume.handle
+        ]
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         if self.precheck(cluster):
@@ -148,7 +175,7 @@ class _Requests(Check):
         return self._rejection if match(self._requests, offers) is None else None
 
     def failures(self, cluster: Cluster) -> Failures:
-        yield self._rejection, ~satisfiable(cluster, self._requests, self._horizon)
+        yield self._rejection, np.equal(times_met(cluster, self._requests, self._horizon), 0)
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         return ()  # A volume outlives its task, so an eviction frees no storage.

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from schedsvc.model.volume import StoragePool, StorageRequest
 
+_COUNTLESS = 2**31
+
 
 class StorageOffer(NamedTuple):
     """A pool, and the bytes that are left of it."""
@@ -42,6 +44,23 @@ def match(requests: Sequence[StorageRequest], offers: Sequence[StorageOffer]) ->
         chosen[index] = best.pool.name
         divisible[best.pool.name] = StorageOffer(best.pool, best.room - request.size_bytes)
     return [chosen[index] for index in range(len(requests))]
+
+
+def most_matches(requests: Sequence[StorageRequest], offers: Sequence[StorageOffer]) -> int:
+    """At most how many tasks with these requests the offers could serve: 0 if `match` fails."""
+    if match(requests, offers) is None:
+        return 0
+    smallest = min(request.size_bytes for request in requests)
+    volumes = 0
+    for offer in offers:
+        if any(map(offer.suits, requests)):
+            if offer.pool.indivisible:
+                volumes += 1
+            elif offer.room == math.inf or not smallest:
+                return _COUNTLESS
+            else:
+                volumes += int(offer.room) // smallest
+    return min(volumes // len(requests), _COUNTLESS)
 
 
 def _tightness(offer: StorageOffer) -> tuple[float, str]:

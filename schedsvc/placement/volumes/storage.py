@@ -10,12 +10,12 @@ from immutables import Map
 from schedsvc.model.task import NodeTerm
 from schedsvc.model.volume import StoragePool, StorageRequest
 from schedsvc.placement.plugins.node_affinity import term_mask
-from schedsvc.placement.volumes.matching import StorageOffer, match
+from schedsvc.placement.volumes.matching import StorageOffer, most_matches
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.maps import EMPTY, Index
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Mask, NodeTable, RowView
+from schedsvc.state.table import Ints, NodeTable, RowView
 from schedsvc.state.volumes import ANY_NODE, NODE_NAME, Anchor, Draw
 
 _MAX_POOLS_FOLLOWED = 256
@@ -85,17 +85,17 @@ def _differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> set[str]:
     return changed.union(key for key in other if key not in one)
 
 
-def satisfiable(cluster: Cluster, requests: tuple[StorageRequest, ...], horizon: Horizon) -> Mask:
-    """The rows on which these requests, all of one class, can be met together."""
+def times_met(cluster: Cluster, requests: tuple[StorageRequest, ...], horizon: Horizon) -> Ints:
+    """`most_matches` of some requests, all of one class, for each row."""
     storage, table = Storage.of(cluster, requests[0].storage_class, horizon), cluster.table()
     key = ("storage", requests, horizon is Horizon.EMPTY)
-    view = table.view(key, lambda: _Satisfiable(requests, storage))
+    view = table.view(key, lambda: _TimesMet(requests, storage))
     view.follow(table, storage)
     return view.values
 
 
-class _Satisfiable(RowView):
-    """Whether some requests can be met on each node. Tasks that ask for the same share it,
+class _TimesMet(RowView):
+    """How often some requests could be met on each node. Tasks that ask for the same share it,
     whatever their volumes are named, and a change costs the nodes that reach its pool."""
 
     static = True
@@ -104,7 +104,7 @@ class _Satisfiable(RowView):
         self._requests, self._storage = requests, storage
 
     def build(self, table: NodeTable) -> None:
-        self.values = np.zeros(len(table), np.bool_)
+        self.values = np.zeros(len(table), np.int64)
         self.update(table, range(len(table)))
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
@@ -112,11 +112,11 @@ class _Satisfiable(RowView):
         keys = storage.label_keys
         sites = table.classes(("site", keys), lambda node: _site(keys, node), static=True).values
         _, firsts, positions = np.unique(sites[stale], return_index=True, return_inverse=True)
-        verdicts = [
-            match(self._requests, storage.offers(table.states[row])) is not None
+        counts = [
+            most_matches(self._requests, storage.offers(table.states[row]))
             for row in stale[firsts].tolist()
         ]
-        self.values[stale] = np.array(verdicts, np.bool_)[positions]
+        self.values[stale] = np.array(counts, np.int64)[positions]
 
     def follow(self, table: NodeTable, storage: Storage) -> None:
         """Catch up on the pools."""

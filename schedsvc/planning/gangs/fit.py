@@ -70,7 +70,8 @@ def place_minimum(draft: Draft, placer: Placer, work: Work) -> Steps[list[Alloca
 
 
 def _likeness(draft: Draft, placer: Placer, kinds: Sequence[Kind]) -> Steps[Likeness]:
-    return Likeness.among(draft.cluster, placer.rules, (kind[0].task.shape for kind in kinds))
+    shapes = (member.task.shape for kind in kinds for member in kind[:2])
+    return Likeness.among(draft.cluster, placer.rules, shapes)
 
 
 def _roster(draft: Draft, placer: Placer, work: Work) -> Steps[Roster]:

@@ -70,6 +70,9 @@ class Relaxation:
         slots: Ints = capacity_bounds.slots(table, shape, horizon) * fits
         if (shares := capacity_bounds.share_slots(table, shape, horizon)) is not None:
             np.minimum(slots, shares, out=slots)
+        for check in firm:
+            for most in check.most_per_node(cluster, self._likeness.shared):
+                np.minimum(slots, most, out=slots)
         for key in self._exclusive_levels(kind):
             np.minimum(slots, 1, out=slots, where=~table.label(key).among([None]))
         return slots
@@ -143,7 +146,7 @@ class Relaxation:
 
 def could_fit(draft: Draft, placer: Placer, kinds: Sequence[Kind], needed: int) -> Steps[bool]:
     """A quick test. False is certain."""
-    shapes = (kind[0].task.shape for kind in kinds)
+    shapes = (member.task.shape for kind in kinds for member in kind[:2])
     likeness = yield from Likeness.among(draft.cluster, placer.rules, shapes)
     problem = yield from Relaxation(draft, placer, likeness).problem([Part(kinds, needed)])
     return problem is not None or not needed
