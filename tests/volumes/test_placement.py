@@ -136,6 +136,9 @@ def test_a_node_at_its_limit_takes_only_volumes_that_it_has_attached(world):
     assert "1 volume limit of ebs reached" in world.why_not(lone("z", volumes=["z"], node_name="a"))
     urgent = lone("z", volumes=["z"], node_name="a", priority=5)
     assert names(world.schedule(urgent, preempt=True).evicted) == ["y"]
+    assert world.nodes(State.WAITING) == {"z": "a"}, "the slot is taken until its user exits"
+    world.report(world.allocations(State.STOPPING))
+    assert "z" in world.nodes(State.ASSIGNED)
 
 
 def test_a_volume_that_is_put_after_its_user_counts_from_then_on(world):

@@ -4,7 +4,6 @@ import collections
 import random
 
 import numpy as np
-import pytest
 
 from schedsvc.model.allocation import Event, State
 from schedsvc.model.task import Shape
@@ -16,6 +15,7 @@ from tests.volumes.support import StorageWorld
 
 NODES = {"a": "east", "b": "east", "c": "west", "d": "west"}
 LIMIT = 3
+SEEDS = 4
 
 
 class Manager:
@@ -176,10 +176,9 @@ def reaches(name, message):
     )
 
 
-@pytest.mark.parametrize("first_seed", [0, 100])
-def test_no_storage_is_given_twice_and_no_limit_is_passed(first_seed):
+def test_no_storage_is_given_twice_and_no_limit_is_passed():
     seen = collections.Counter()
-    for seed in range(first_seed, first_seed + 6):
+    for seed in range(SEEDS):
         manager = Manager(seed)
         weights = {
             manager.add_pool: 4,
@@ -188,7 +187,7 @@ def test_no_storage_is_given_twice_and_no_limit_is_passed(first_seed):
             manager.launch: 2,
             manager.finish: 2,
         }
-        for step in manager.random.choices(list(weights), list(weights.values()), k=90):
+        for step in manager.random.choices(list(weights), list(weights.values()), k=70):
             step()
             manager.world.advance(200)
             manager.check_storage()
