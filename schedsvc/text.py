@@ -1,6 +1,10 @@
 """Turns the bytes of a user's file into text. The server and the clients share it."""
 
 import json
+import logging
+
+# It takes an empty file for one that it could not decode, and would say so.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def decode_text(data: bytes) -> str:

@@ -8,8 +8,9 @@ WESTERN = ["ab", "n,cpu\ncafé,12000\n", '{"a":"€5 “q”"}', "a\x1b[2J", "# 
 
 @pytest.mark.parametrize("encoding", UNICODE)
 @pytest.mark.parametrize("text", [*WESTERN, "# " + "训练任务" * 300 + "\na: 😀\n", ""], ids=len)
-def test_unicode_in_any_form(text, encoding):
+def test_unicode_in_any_form(text, encoding, caplog):
     assert decode_text(text.encode(encoding)) == text
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("text", WESTERN, ids=len)

@@ -65,10 +65,12 @@ def send(requests: Message | Sequence[Message], reply_type: type[M]) -> Steps[M]
     return reply
 
 
-def pages(request: Any, reply_type: type[M], items: Callable[[M], Iterable[T]]) -> Steps[list[T]]:
-    """Follows a list's page tokens to its end."""
+def pages(
+    request: Any, reply_type: type[M], items: Callable[[M], Iterable[T]], size: int | None = None
+) -> Steps[list[T]]:
+    """Follows a list's page tokens to its end. A `size` of 0 leaves it to the server."""
     found: list[T] = []
-    request.page_size = PAGE_SIZE
+    request.page_size = PAGE_SIZE if size is None else size
     while True:
         reply: Any = yield from send(request, reply_type)
         found.extend(items(reply))

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.store.conftest import new_url, url  # noqa: F401
 from tests.store.support import postgres  # noqa: F401
 
 HERE = Path(__file__).parent

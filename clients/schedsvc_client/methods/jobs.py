@@ -61,7 +61,8 @@ class JobMethods(BaseClient):
     def get_job_history(self, name: str, *, namespace: str = "") -> Steps[list[JobVersion]]:
         """The versions that are kept, newest first."""
         request = pb.GetJobHistoryRequest(job=_named(name, namespace))
-        return pages(request, pb.GetJobHistoryResponse, lambda page: page.versions)
+        # A server of release 0.1 would refuse a page size here.
+        return pages(request, pb.GetJobHistoryResponse, lambda page: page.versions, size=0)
 
     @method
     def revert_job(
