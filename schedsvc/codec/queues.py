@@ -91,13 +91,11 @@ def write_workload(out: pb.WorkloadStatus, workload: Workload) -> None:
         write_rejection(out.preemption, workload.preemption)
 
 
-def write_workload_status(
-    out: pb.WorkloadStatus, name: str, cluster: Cluster, now_ms: int
-) -> Steps[None]:
+def write_workload_status(out: pb.WorkloadStatus, name: str, cluster: Cluster) -> Steps[None]:
     workload, hold = cluster.workloads[name], cluster.holds.get(name)
     write_workload(out, workload)
     out.placed_count = len(members_of(cluster, name, workload.manager))
-    if hold and now_ms < hold.lapse_ms:
+    if hold and not hold.resting:
         out.held_nodes.extend(hold.nodes)
     yield
     waiting = cluster.pending_by_workload.get(name, EMPTY)

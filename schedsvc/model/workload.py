@@ -1,6 +1,7 @@
 """Workloads, the queues that they wait in, and the nodes held for them."""
 
 import enum
+from bisect import bisect_left
 
 from schedsvc.model.base import DEFAULT, Amounts, Record, Value
 from schedsvc.model.gang import Subgroups, SucceededTask, Topology
@@ -112,19 +113,40 @@ class Queue(Record, frozen=True):
 
 
 class Hold(Record, frozen=True):
-    """Nodes that are kept for a workload as they empty, so that small work cannot starve it."""
+    """Room that is kept for a workload as it comes free, so that small work cannot starve it."""
 
     workload: str
     nodes: tuple[str, ...]
+    """Sorted."""
     priority: int = 0
     backfill_until_ms: int = 0
-    """Work that promises to end by then may still use the nodes."""
+    """Work that is expected to end by then may use the room meanwhile."""
     lapse_ms: int = 0
+    """The end of its term, when it is made anew."""
     rest_until_ms: int = 0
-    """Once it has lapsed it stays on record until then, so that its nodes are not held again."""
     resting: bool = False
+    """Only in format 1, like the field before: it has lapsed, and binds nobody."""
     queue: str = DEFAULT
+    kept: tuple[Amounts | None, ...] = ()
+    """For each node, in the units of `placement.timeline`. None, or no entry, is all of it."""
+    start_ms: int = 0
+    """When the room is expected to be free."""
+    since_ms: int = 0
+    """The start of its term."""
+    soonest_ms: int = 0
+    """The earliest `start_ms` of this term."""
+    turn_ms: int = 0
+    """The workload's place in its queue: see `placement.order`."""
+    suspends_until_ms: int = 0
+    """Until then its queue's resumable work may use the room, as that can be suspended."""
+    charge: Amounts = ()
+    """What is kept under its queue's limits, by base name."""
+    user: str = ""
+    non_preemptible: bool = False
 
     @property
     def key(self) -> str:
         return self.workload
+
+    def kept_on(self, node: str) -> Amounts | None:
+        return self.kept[bisect_left(self.nodes, node)] if self.kept else None

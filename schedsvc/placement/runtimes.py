@@ -14,9 +14,9 @@ from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.state.cluster import Cluster
 
 FIRST_GUESS_MS = 3_600_000
-_LEAST_GUESS_MS = 10_000
+_LEAST_GUESS_MS = 60_000
 _FIRST_GUESS_WEIGHT = 1
-_DECAY = 0.9
+_DECAY = 0.85
 """What a run weighs beside the one after it."""
 _SAME_SIZE_WEIGHT = 8
 _SAME_STATEMENT_WEIGHT = 8
@@ -65,6 +65,16 @@ def expected_stay_ms(cluster: Cluster, task: Task, terms: Terms, served_ms: int 
     return max(runtime_ms - served_ms, served_ms) + _resume_ms(terms, served_ms)
 
 
+def recorded_stay_ms(cluster: Cluster, task: Task, terms: Terms, served_ms: int = 0) -> int:
+    """What an allocation keeps. Where nothing is known, doubt favours the work that waits: a task
+    is taken to be long beside a hold, and short if it was there before any."""
+    stay_ms = expected_stay_ms(cluster, task, terms, served_ms)
+    if stay_ms == FIRST_GUESS_MS and terms.max_runtime_ms is None and not cluster.holds:
+        is_known = RunHistory.key_of(terms.queue, terms.user) in cluster.run_histories
+        return stay_ms if is_known else _LEAST_GUESS_MS
+    return stay_ms
+
+
 def _stated_stay_ms(terms: Terms, stated_ms: int, served_ms: int) -> int:
     return max(stated_ms - served_ms, 0) + _resume_ms(terms, served_ms)
 
@@ -86,7 +96,7 @@ def end_of(allocation: Allocation) -> tuple[int, int]:
     if stay_ms == NEVER_MS or allocation.overdue or (stay_ms is None and allocation.task.replica):
         return NEVER_MS, NEVER_MS
     if terms.max_runtime_ms is None:
-        return start_ms + (stay_ms or FIRST_GUESS_MS), start_ms
+        return start_ms + (stay_ms or _LEAST_GUESS_MS), start_ms
     due_ms = start_ms + _stated_stay_ms(terms, terms.max_runtime_ms, allocation.served_ms)
     return due_ms, due_ms
 

@@ -60,9 +60,13 @@ class Timeline:
 
     def room_at(self, time_ms: int) -> Ints:
         """What each node will have free at a time that is not in the past."""
-        past = np.add.reduceat(self._times <= time_ms, self._firsts)
-        room: Ints = self._room[self._firsts + past - 1]
+        room: Ints = self._room[self._firsts + self.exits_by(time_ms)]
         return room
+
+    def exits_by(self, time_ms: int) -> Ints:
+        """How many tasks will have left each node by then."""
+        exits: Ints = np.add.reduceat(self._times <= time_ms, self._firsts) - 1
+        return exits
 
     def ready_ms(self, needs: Ints) -> Ints:
         """When each node will have its line of `needs` free, or `NEVER_MS`."""
@@ -83,7 +87,8 @@ class Timeline:
 
 def slots_in(room: Ints, need: Ints) -> Ints:
     """How many tasks fit in each line of a matrix."""
-    slots: Ints = np.maximum((room // need).min(axis=1, initial=_MOST), 0)
+    each = room // np.maximum(need, 1)
+    slots: Ints = np.maximum(each.min(axis=1, initial=_MOST, where=need > 0), 0)
     return slots
 
 
@@ -187,7 +192,7 @@ def _packed(
     def pack(node: NodeState) -> bytes:
         return array("q", [number for entry in read(node) for number in entry]).tobytes()
 
-    return cluster.table().column(key, pack, object)
+    return cluster.table().column(key, pack, object, node_only=True)
 
 
 def _unpacked(chunks: Ints, width: int, now_ms: int) -> tuple[Ints, Ints]:

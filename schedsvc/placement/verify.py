@@ -17,7 +17,7 @@ from schedsvc.placement.gang_domains import domain_checks
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import bounds_of, first_passed, missing_queue, quota_charge
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.runtimes import expected_stay_ms
+from schedsvc.placement.runtimes import recorded_stay_ms
 from schedsvc.placement.volumes import bind_volumes
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -76,7 +76,7 @@ def place(
             volumes=bind_volumes(cluster, task.shape, assignment.node)
             if task.shape.volumes
             else (),
-            expected_ms=expected_stay_ms(cluster, task, terms, served_ms),
+            expected_ms=recorded_stay_ms(cluster, task, terms, served_ms),
             served_ms=served_ms,
             revision=cluster.revision,
         )
@@ -103,7 +103,7 @@ def _admit(
     if assignment.devices and not (shape.devices or shape.claims):
         return UNWANTED_DEVICES
     compiled = rules.compiled(shape, Horizon.LATER if state is State.WAITING else Horizon.NOW)
-    holds = hold_checks(cluster, assignment.workload, terms, draft.now_ms)
+    holds = hold_checks(cluster, rules, compiled.horizon, assignment, draft.now_ms)
     workload = assignment.workload or gangs.waits_in(cluster, assignment.task)
     domains = domain_checks(cluster, workload, manager, assignment.task.subgroup)
     grants = compiled.fit(cluster, node, assignment.devices, domains + holds)

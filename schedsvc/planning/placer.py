@@ -12,7 +12,7 @@ from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.placement.affordability import bound_checks
 from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.plugin import Check, Failures
-from schedsvc.placement.plugins.holds import hold_checks
+from schedsvc.placement.plugins.holds import best_node, hold_checks
 from schedsvc.placement.quota import missing_queue
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import name_taken, place
@@ -82,7 +82,7 @@ class Placer:
 
     def checks(self, draft: Draft, member: Assignment) -> tuple[Check, ...]:
         cluster, terms = draft.cluster, member.terms
-        holds = hold_checks(cluster, member.workload, terms, draft.now_ms)
+        holds = hold_checks(cluster, self.rules, self.horizon, member, draft.now_ms)
         return self.within + holds + bound_checks(cluster, self.compiled(member), terms)
 
     def best(self, draft: Draft, member: Assignment) -> str | None:
@@ -90,8 +90,8 @@ class Placer:
         self.budget.spend(1 + len(self.within) * len(cluster.nodes) // _NODES_PER_UNIT)
         node = None
         if self.avoided and (names := self.avoided.get(member.task.key)):
-            node = compiled.best(cluster, (*checks, Barred(cluster.table().named(names))))
-        node = node or compiled.best(cluster, checks)
+            node = best_node(cluster, compiled, (*checks, Barred(cluster.table().named(names))))
+        node = node or best_node(cluster, compiled, checks)
         return node.node.name if node else None
 
     def put(

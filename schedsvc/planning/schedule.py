@@ -9,7 +9,7 @@ from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Unplaced
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import gangs
-from schedsvc.placement.plugins.holds import hold_checks
+from schedsvc.placement.plugins.holds import best_node, hold_checks
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
@@ -76,8 +76,13 @@ def _place_lone_task(
     if not gangs.is_plain(cluster, spec):
         return None
     task = spec.tasks[0]
-    holds = hold_checks(cluster, name, terms, draft.now_ms)
-    node = rules.compiled(task.shape, Horizon.NOW).best(cluster, holds)
+    compiled = rules.compiled(task.shape, Horizon.NOW)
+    if cluster.holds:
+        member = Assignment(task, "", (), name, terms)
+        holds = hold_checks(cluster, rules, Horizon.NOW, member, draft.now_ms)
+        node = best_node(cluster, compiled, holds)
+    else:
+        node = compiled.best(cluster)
     if node is None:
         return None
     result = place(draft, rules, Assignment(task, node.node.name, (), name, terms), manager)

@@ -12,6 +12,7 @@ from schedsvc.model.task import Task
 from schedsvc.model.workload import CANARY_SUFFIX, PendingTask, Workload, WorkloadSpec
 from schedsvc.placement import gangs, lifecycle
 from schedsvc.placement.gangs import members_of as members_of
+from schedsvc.placement.quota import effective_priority
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
@@ -171,5 +172,6 @@ def reprioritize(draft: Draft, names: Sequence[str], priority: int, manager: str
             if record.terms.priority != priority:
                 draft.put(record, terms=replace(record.terms, priority=priority))
             yield
-        if (hold := cluster.holds.get(name)) and hold.priority != priority:
-            draft.put(hold, priority=priority)
+        if hold := cluster.holds.get(name):
+            terms = replace(workload.terms, priority=priority)
+            draft.put_if_changed(replace(hold, priority=effective_priority(cluster, terms)))

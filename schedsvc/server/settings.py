@@ -73,10 +73,10 @@ class Settings(BaseSettings):
     )
 
     hold_after_seconds: float = _setting(
-        10, "Queues", "SECONDS", "How long work is overtaken before it holds nodes.", ge=0, le=10**9
+        10, "Queues", "SECONDS", "How long work waits before room is held for it.", ge=0, le=10**9
     )
     min_hold_seconds: float = _setting(
-        600, "Queues", "SECONDS", "The shortest time before a hold lapses.", ge=0.1, le=86_400
+        600, "Queues", "SECONDS", "The shortest time before a hold is made anew.", ge=0.1, le=86_400
     )
     gang_grace_seconds: float = _setting(
         60, "Queues", "SECONDS", "How long a gang may stay under its minimum.", ge=0, le=10**9

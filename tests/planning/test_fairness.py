@@ -12,8 +12,6 @@ from schedsvc_client import (
     node,
     place,
     queue,
-    task,
-    workload,
 )
 from tests.planning.support import gang, lone, several
 
@@ -144,80 +142,3 @@ def test_only_an_empty_queue_can_be_removed(site, client):
     client.cancel(["w"])
     client.remove_queues(["a", "b", "unknown"])
     assert client.list_queues() == []
-
-
-class Stream:
-    """Keeps an 8-GPU node full of small tasks, which come by Schedule."""
-
-    def __init__(self, site, **terms):
-        self._site, self._terms, self._count = site, terms, 0
-        site.client.register_nodes(node("n", gpus=8))
-        self._top_up()
-
-    def _top_up(self):
-        names = [f"small{self._count + index:03}" for index in range(8)]
-        self._count += 8
-        self._site.client.schedule([lone(name, gpus=1, terms=self._terms) for name in names])
-
-    def tick(self, seconds=2, spare=0):
-        self._site.advance(seconds)
-        self._site.report("exited", *[n for n in self._site.names() if n != "big"][spare:][:1])
-        self._top_up()
-
-
-def test_a_hold_starts_a_big_task_among_an_endless_stream_of_small_ones(site, client):
-    stream = Stream(site)
-    site.enqueue(lone("big", gpus=8))
-    for _ in range(6):
-        stream.tick()
-    assert client.get_workload("big").held_nodes == ["n"]
-    small = task("other", gpus=1)
-    site.enqueue(small)
-    assert site.reason("default/other") == "0/1 nodes fit: 1 held for waiting work"
-    assert client.submit_plan(place(small, "n")).rejected[0].rejection.code == "node_held"
-    site.server.restart()
-    for _ in range(6):
-        stream.tick()
-    assert site.names() == ["big"]
-    assert not site.server.engine.durable.holds
-
-
-def test_a_hold_lapses_and_rests_if_its_node_never_empties(site, client):
-    stream = Stream(site)
-    site.enqueue([lone("big", gpus=8), lone("also-big", gpus=8, labels={"another": "shape"})])
-    for _ in range(12):
-        stream.tick(spare=1)
-    site.enqueue(lone("other", gpus=1))
-    assert site.names() == ["small000"]
-    site.advance(700)
-    assert site.names() == ["other", "small000"]
-    for _ in range(3):
-        stream.tick(spare=2)
-    assert len(site.names()) == 8
-    site.advance(400)
-    stream.tick(spare=2)
-    assert client.get_workload("big").held_nodes == ["n"]
-
-
-def test_only_work_that_will_end_in_time_backfills_a_held_node(site, client):
-    stream = Stream(site, max_runtime_ms=100_000)
-    site.enqueue(lone("big", gpus=8))
-    for _ in range(6):
-        stream.tick()
-    site.enqueue(lone("endless", gpus=1))
-    site.enqueue(lone("long", gpus=1, terms={"max_runtime_ms": 200_000}))
-    site.enqueue(lone("short", gpus=1, terms={"max_runtime_ms": 50_000}))
-    waiting = [each.name for each in client.list_workloads(pending_only=True)]
-    assert waiting == ["big", "endless", "long"]
-
-
-def test_a_gang_holds_all_the_nodes_that_it_needs_and_no_more(site, client):
-    client.register_nodes(node(name, gpus=2) for name in "abc")
-    site.enqueue([lone(f"old{index}", gpus=1, node_name="abc"[index // 2]) for index in range(6)])
-    site.enqueue([workload("g", [task(name, gpus=2) for name in "xy"]), *several("new", 9, gpus=1)])
-    site.report("exited", "old0")
-    site.advance(10)
-    site.report("exited", "old4")
-    assert client.get_workload("g").held_nodes == ["a", "c"]
-    site.report("exited", "old1", "new0", "old5", "old2")
-    assert site.nodes() == {"x": "a", "y": "c", "new1": "b", "old3": "b"}

@@ -5,7 +5,6 @@ from schedsvc.core.controllers.exit_deadlines import ExitDeadlines
 from schedsvc.core.controllers.gangs import Gangs
 from schedsvc.core.controllers.heartbeats import Heartbeats
 from schedsvc.core.controllers.jobs import Jobs
-from schedsvc.core.controllers.overdue import Overdue
 from schedsvc.core.controllers.packing import PackingForecasts
 from schedsvc.core.controllers.pending import PendingQueue
 from schedsvc.core.controllers.relocations import Relocations
@@ -31,7 +30,6 @@ def standard_controllers(rules: Rules, options: EngineOptions) -> list[Controlle
         searches,
         PendingQueue(rules, options),
         Gangs(options),
-        Overdue(),
         RunHistories(),
         PackingForecasts(),
         Heartbeats(),

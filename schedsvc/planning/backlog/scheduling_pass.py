@@ -6,15 +6,20 @@ from collections.abc import Callable
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.workload import Workload
+from schedsvc.placement.plugins.holds import HELD, LIMIT_HELD
+from schedsvc.placement.quota import BoundKind
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.traits import Traits
 from schedsvc.placement.verify import NAME_TAKEN
-from schedsvc.planning import holds
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.backlog.equivalence import EquivalenceClass
 from schedsvc.planning.backlog.queue_order import QueueOrder
+from schedsvc.planning.backlog.scope import scope_of
 from schedsvc.planning.backlog.triage import Triage
 from schedsvc.planning.backlog.wakeups import Backlog, Recheck
+from schedsvc.planning.holds import HoldKeeper, HoldTimes
 from schedsvc.planning.likeness import traits_of
+from schedsvc.planning.placer import Placer
 from schedsvc.planning.preemption.eviction import PreemptionOptions
 from schedsvc.planning.proposal import Decision, Proposal
 from schedsvc.planning.shares import Shares, fair_shares
@@ -24,13 +29,14 @@ from schedsvc.state.draft import Draft
 
 UNITS_PER_PASS = 1000
 _REASONS_PER_PASS = 2000
-_HOLD_CHANCES_PER_QUEUE = 16
+_NEW_HOLDS_TRIED_PER_QUEUE = 16
 _LINES_PASSED_OVER_PER_UNIT = 8
 
 BACKING_OFF = Rejection(
     "queue", "backing_off", "backing off after a declined placement", remedy=Remedy.TIME
 )
 FAULT = Rejection("queue", "internal_error", "the attempt failed: see the server's log")
+_LIMIT_CODES = {LIMIT_HELD.code, *(kind.value for kind in BoundKind)}
 
 
 class SchedulingPass:
@@ -41,24 +47,26 @@ class SchedulingPass:
         draft: Draft,
         rules: Rules,
         backlog: Backlog,
-        times: holds.HoldTimes,
+        times: HoldTimes,
         proposal: Proposal,
         on_fault: Callable[[str, Exception], None],
     ) -> None:
         self._draft, self._rules, self._backlog, self._on_fault = draft, rules, backlog, on_fault
-        self._times, self._proposal = times, proposal
+        self._proposal = proposal
         self._rights = PreemptionOptions(self._fair_shares, can_stay_pending=True)
         self._passed_over = 0
         self._shares: Shares | None = None
         self._under_way: dict[str, tuple[Attempt, int | None]] = {}
         """Workloads that have extras left, which take a turn each."""
-        self._triage = Triage(backlog.freed, self._fair_shares)
-        self._hold_chances: Counter[str] = Counter()
+        self._holds = HoldKeeper(draft, times, self._is_over_share)
+        self._holds_tried: Counter[str] = Counter()
 
     def run(self) -> Steps[None]:
         draft, backlog = self._draft, self._backlog
         yield from backlog.wake(draft.cluster, draft.now_ms)
-        self._triage = Triage(backlog.freed, self._fair_shares)
+        self._triage = Triage(self._rules, backlog.freed, self._fair_shares)
+        for awake in backlog.awake:
+            awake.take_place(draft.cluster)
         if len({line.queue for line in backlog.awake}) > 1:
             yield from self._fair_shares(draft.cluster)
         turns = QueueOrder(draft.cluster, backlog.awake, self._shares)
@@ -80,59 +88,75 @@ class SchedulingPass:
         return self._shares
 
     def _serve(self, line: EquivalenceClass) -> Steps[None]:
-        draft, backlog, name = self._draft, self._backlog, line.first()[2]
-        in_full = backlog.awake[line] is not Recheck.FREED_ROOM
+        draft, backlog, name = self._draft, self._backlog, line.first()[-1]
         if name not in draft.cluster.pending_by_workload:
             backlog.leave(name)
             return
-        if not (yield from self._is_worth_trying(line, draft.cluster.workloads[name])):
-            self._passed_over += 1
-            backlog.sleep(line)
-            yield
-            return
-        budget = self._proposal.budget
-        spent, changes = budget.spent, len(draft.changes)
-        budget.spend()
+        budget, workload = self._proposal.budget, draft.cluster.workloads[name]
+        spent, is_repeat = budget.spent, line.failure is not None
         try:
-            failure = yield from self._take_turn(name, in_full)
+            if (yield from self._is_worth_trying(line, workload)):
+                if not (yield from self._try(line, workload)):
+                    return
+            else:
+                self._passed_over += 1
+                yield
+            if backlog.awake[line] is not Recheck.FREED_ROOM:
+                line = yield from self._review_hold(line, workload)
         except Exception as error:  # One workload must not hold up the others.
             self._on_fault(f"workload {name}", error)
             self._under_way.pop(name, None)
-            failure = Failure(Summary(cause=FAULT))
-        if len(draft.changes) > changes:
-            self._triage.forget_room()
-        if failure is None:
-            if name not in self._under_way:
-                backlog.leave(name)
-        elif line.key != name and self._is_own(name, failure):
-            backlog.join(draft.cluster, name, alone=True)
-        else:
-            backlog.charge_failure(line, budget.spent - spent, draft.now_ms)
-            if in_full:
-                line.fail(failure, traits_of(draft.cluster, self._rules, line.shapes))
-            backlog.sleep(line)
+            self._holds.release(name)
+            line = backlog.set_apart(workload)
+            line.fail(Failure(Summary(cause=FAULT)), Traits())
+            line.scope = None
+        if line.holds_seen is not None:
+            line.holds_seen = draft.cluster.holds
+        backlog.charge_failure(line, budget.spent - spent, is_repeat, draft.now_ms)
+        backlog.sleep(line)
 
     def _is_worth_trying(self, line: EquivalenceClass, workload: Workload) -> Steps[bool]:
         draft, wake = self._draft, self._backlog.awake[line]
         if wake is Recheck.FREED_ROOM:
             return self._triage.fits_freed_room(draft.cluster, line)
-        if wake is Recheck.FULL or line.failure is None or line.key == workload.name:
+        if wake is Recheck.FULL or line.failure is None or workload.name in draft.cluster.members:
             return True
-        if self._hold_chances[line.queue] < _HOLD_CHANCES_PER_QUEUE and holds.wants_hold(
-            draft, workload, line.failure, self._times
-        ):
-            self._hold_chances[line.queue] += 1
-            return True
-        return not (yield from self._triage.is_still_stuck(draft.cluster, line, workload.terms))
+        return not (yield from self._triage.is_still_stuck(draft, line, workload))
+
+    def _try(self, line: EquivalenceClass, workload: Workload) -> Steps[bool]:
+        """Gives the line's first its turn. Says whether that failed for the whole line."""
+        draft, backlog, name = self._draft, self._backlog, workload.name
+        in_full, changes = backlog.awake[line] is not Recheck.FREED_ROOM, len(draft.changes)
+        self._proposal.budget.spend()
+        failure = yield from self._take_turn(line, name, in_full)
+        if len(draft.changes) > changes:
+            self._triage.forget_room()
+        if failure is None:
+            if name not in self._under_way:
+                backlog.leave(name)
+            return False
+        if line.key != name and self._is_own(name, failure):
+            backlog.join(draft.cluster, name, alone=True)
+            return False
+        if in_full:
+            cluster, rules = draft.cluster, self._rules
+            traits = traits_of(cluster, rules, line.shapes)
+            line.fail(failure, traits)
+            is_local = line.needed and failure.reason.nodes and name not in cluster.members
+            line.scope = (
+                scope_of(cluster, rules, line.shapes, workload.terms, traits) if is_local else None
+            )
+            line.holds_seen = cluster.holds if _names_a_hold(failure.reason) else None
+        return True
 
     def _is_own(self, name: str, failure: Failure) -> bool:
         """Whether the failure says nothing of the others in its line."""
         cluster = self._draft.cluster
-        return name in cluster.members or failure.reason.code in (NAME_TAKEN.code, FAULT.code)
+        return name in cluster.members or failure.reason.code == NAME_TAKEN.code
 
-    def _take_turn(self, name: str, in_full: bool) -> Steps[Failure | None]:
+    def _take_turn(self, line: EquivalenceClass, name: str, in_full: bool) -> Steps[Failure | None]:
         """Places a workload's minimum, or one of its extras."""
-        draft = self._draft
+        draft, line.needed = self._draft, 0
         if name in self._under_way:
             attempt, ready_ms = self._under_way.pop(name)
             before = len(attempt.placed)
@@ -150,13 +174,12 @@ class SchedulingPass:
                 draft, self._rules, work, self._proposal.budget_for(max(work.needed, 1))
             )
             if failure := (yield from attempt.place_minimum(self._rights if in_full else None)):
-                yield from self._review_hold(work, failure)
+                line.needed = work.needed
                 return failure.or_retry_at(ready_ms)
             self._proposal.decisions.append(
                 Decision(name, attempt.placed[:], attempt.evicted[:], work=work)
             )
-            if hold := draft.cluster.holds.get(name):
-                draft.remove(hold)
+            self._holds.release(name)
         if attempt.extras:
             self._under_way[name] = attempt, ready_ms
             return None
@@ -165,16 +188,53 @@ class SchedulingPass:
             return Failure(max(reasons, key=lambda reason: reason.remedy), retry_ms=ready_ms)
         return None if ready_ms is None else Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
 
-    def _review_hold(self, work: Work, failure: Failure) -> Steps[None]:
-        draft, workload = self._draft, self._draft.cluster.workloads[work.name]
-        holds.drop_useless_hold(draft, self._rules, work, failure)
-        if not (work.needed and holds.wants_hold(draft, workload, failure, self._times)):
-            return
-        if draft.cluster.queues:
-            shares = yield from self._fair_shares(draft.cluster)
-            if not holds.is_within_share(draft.cluster, shares, workload.terms.queue):
-                return
-        yield from holds.hold_nodes(draft, self._rules, workload, work, self._times)
+    def _review_hold(self, line: EquivalenceClass, workload: Workload) -> Steps[EquivalenceClass]:
+        """For a line's first that goes on waiting. Returns its line, which may now be its own."""
+        draft, backlog, now_ms = self._draft, self._backlog, self._draft.now_ms
+        turn_ms, hold_from_ms = line.first()[1], workload.enqueue_ms + self._holds.times.after_ms
+        assert line.failure is not None
+        if not (line.needed and _lacks_room(line.failure.reason)):
+            self._holds.release(workload.name)
+            return line
+        if workload.name not in draft.cluster.holds:
+            if not self._could_hold(line, workload, turn_ms):
+                return line
+            if now_ms < hold_from_ms:
+                backlog.remind(line, hold_from_ms)
+                return line
+            self._holds_tried[line.queue] += 1
+        work, _ = pending_work(draft.cluster, workload, now_ms)
+        placer = Placer(self._rules, work.manager, self._proposal.budget_for(work.needed))
+        hold = yield from self._holds.renew(placer, workload, work, turn_ms)
+        if hold is not None:
+            line = backlog.set_apart(workload)
+            times = (hold.start_ms, hold.lapse_ms, hold.suspends_until_ms)
+            backlog.remind(line, min(time_ms for time_ms in times if time_ms > now_ms))
+        return line
+
+    def _could_hold(self, line: EquivalenceClass, workload: Workload, turn_ms: int) -> bool:
+        """Cheap tests. There is no need while nothing has overtaken it, and nothing could."""
+        if self._holds_tried[line.queue] >= _NEW_HOLDS_TRIED_PER_QUEUE:
+            return False
+        if not self._backlog.asleep.is_overtaken(line, workload):
+            cause = line.failure and line.failure.reason.cause
+            is_at_limit = cause and cause.code in _LIMIT_CODES and cause.available == 0
+            if is_at_limit or not self._triage.has_idle_room(self._draft.cluster, line):
+                return False
+        ahead = self._holds.ahead_of(workload, turn_ms) if line.scope else ()
+        return not any(line.scope and line.scope.nodes.intersection(e.nodes) for e in ahead)
+
+    def _is_over_share(self, work: Work) -> Steps[bool]:
+        """A queue that has more than its due is not starving."""
+        cluster = self._draft.cluster
+        if len(cluster.pending_shapes) < 2:
+            return False
+        shares = yield from self._fair_shares(cluster)
+        return any(
+            account.used(cluster, name) > account.share.get(name, 0)
+            for account in shares.paths[work.terms.queue]
+            for name in shares.scarce
+        )
 
     def _record_reasons(self) -> Steps[None]:
         draft, uninformed, left = self._draft, self._backlog.uninformed, _REASONS_PER_PASS
@@ -192,3 +252,13 @@ class SchedulingPass:
             if (left := left - len(names)) < 0:
                 return
             del uninformed[line]
+
+
+def _names_a_hold(reason: Summary) -> bool:
+    rejections = (reason.cause, *(rejection for rejection, _ in reason.counts))
+    return any(each and each.plugin == HELD.plugin for each in rejections)
+
+
+def _lacks_room(reason: Summary) -> bool:
+    """Whether exits could let it in: on the nodes, or under a limit."""
+    return reason.remedy is not Remedy.NONE and (reason.nodes > 0 or reason.code in _LIMIT_CODES)

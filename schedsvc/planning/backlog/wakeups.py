@@ -5,7 +5,7 @@ else that might help is a reason for a review, and reviews are spaced by what th
 """
 
 import enum
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Amounts, Record, Steps
@@ -17,10 +17,10 @@ from schedsvc.model.node import Namespace, Node
 from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.placement.disruption import may_allow_more
-from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.backlog.equivalence import EquivalenceClass, line_key
+from schedsvc.planning.backlog.listeners import Listeners
 from schedsvc.planning.proposal import Decision
 from schedsvc.state.cluster import Cluster
 
@@ -53,14 +53,13 @@ class Backlog:
         self.uninformed: dict[EquivalenceClass, None] = {}
         self._lines: dict[Hashable, EquivalenceClass] = {}
         self._line_of: dict[str, EquivalenceClass] = {}
-        self._asleep: dict[ClusterEvent, dict[EquivalenceClass, None]] = {
-            news: {} for news in ClusterEvent
-        }
+        self.asleep = Listeners()
+        self._held_back: dict[EquivalenceClass, None] = {}
+        self._moved_holds: dict[str, Hold] = {}
         self._by_size: dict[Amounts, dict[EquivalenceClass, None]] = {}
         self._changed = dict.fromkeys(sorted(cluster.pending_by_workload), True)
         """Workloads to look at again, and whether they may ask for something new."""
         self._newly_freed: set[str] = set()
-        self._news = 0
         self._review_ms = 0
         self.plan_next_pass()
 
@@ -70,11 +69,11 @@ class Backlog:
         for old, new in changes:
             record = new or old
             if may_allow_more(cluster, (old, new)):
-                self._hear(ClusterEvent.DEPARTURE)
+                self.asleep.hear(ClusterEvent.DEPARTURE)
             if isinstance(record, PendingTask):
                 self._workload_changed(cluster, record.workload, new is not None)
                 if new is None and cluster.queues:
-                    self._hear(ClusterEvent.ARRIVAL)  # Less demand may leave others a larger share.
+                    self.asleep.hear_of_demand()
             elif isinstance(new, Allocation):
                 self._allocation_changed(cluster, old, new)
             elif isinstance(record, SucceededTask):
@@ -94,8 +93,8 @@ class Backlog:
     def take_back(self, decision: Decision) -> None:
         """A pass's decision was not committed, so the room that it took on the fork is free."""
         self.reconsider(decision.workload)
-        self._hear(ClusterEvent.DEPARTURE)
-        self._newly_freed.update(each.node for each in decision.placed)
+        for allocation in decision.placed:
+            self._room_freed(allocation.node)
 
     def _workload_changed(self, cluster: Cluster, name: str, asks_anew: bool = False) -> None:
         if name in cluster.pending_by_workload:
@@ -105,43 +104,59 @@ class Backlog:
 
     def _allocation_changed(self, cluster: Cluster, old: Record | None, new: Allocation) -> None:
         if not isinstance(old, Allocation):
-            self._hear(
-                ClusterEvent.DEPARTURE if new.state is State.STOPPING else ClusterEvent.ARRIVAL
-            )
+            self.asleep.hear_of_arrival(cluster, new)
+            if new.state is State.STOPPING:
+                self.asleep.hear_of_departure(new.node)
         elif new.state is not State.ENDED and _effect(old) == _effect(new):
             return
+        elif new.state is State.STOPPING:
+            self.asleep.hear_of_departure(old.node)
         else:
-            self._hear(ClusterEvent.DEPARTURE)
-            if new.state is not State.STOPPING:
-                self._newly_freed.add(old.node)
+            self._room_freed(old.node)
+            if new.state is not State.ENDED:
+                self.asleep.hear_of_arrival(cluster, new)
         if new.workload in cluster.pending_by_workload:
             self._changed.setdefault(new.workload, False)
 
     def _fact_changed(self, cluster: Cluster, old: Record | None, new: Record | None) -> None:
         record = new or old
         if isinstance(record, Node | Queue | DeviceClass | Namespace | Volume | StoragePool):
-            self._hear(ClusterEvent.FACTS)
+            self.asleep.hear(ClusterEvent.FACTS)
             if isinstance(record, Node):
                 self._newly_freed.add(record.name)
-            elif isinstance(record, Queue) and _cap(old) != _cap(new):
-                self._changed.update(dict.fromkeys(self._line_of, True))
         elif isinstance(record, Claim):
-            self._hear(ClusterEvent.DEPARTURE)
+            self.asleep.hear(ClusterEvent.DEPARTURE)
             if isinstance(old, Claim):
                 self._newly_freed.add(old.node)
         elif isinstance(record, Hold):
-            self._workload_changed(cluster, record.workload)
-            if isinstance(old, Hold):
-                self._hear(ClusterEvent.DEPARTURE)
-                self._newly_freed.update(old.nodes)
+            self._hold_changed(cluster, record.workload, old if isinstance(old, Hold) else None)
 
-    def _hear(self, news: ClusterEvent) -> None:
-        self._news = max(self._news, news)
+    def _hold_changed(self, cluster: Cluster, name: str, old: Hold | None) -> None:
+        hold, line = cluster.holds.get(name), self._line_of.get(name)
+        if hold is None:
+            for node in old.nodes if old else ():
+                self._room_freed(node)
+        elif line is None or line.key != name:
+            self._workload_changed(cluster, name)
+        elif old and any(self._missed(each, hold, old) for each in self._held_back):
+            self._moved_holds.setdefault(name, old)
+
+    @staticmethod
+    def _missed(line: EquivalenceClass, hold: Hold | None, old: Hold) -> bool:
+        """Whether a hold that may have been in a line's way has changed since its turn."""
+        if line.holds_seen is None or line.holds_seen.get(old.workload) is hold:
+            return False
+        return line.scope is None or not line.scope.nodes.isdisjoint(old.nodes)
+
+    def _room_freed(self, node: str) -> None:
+        self.asleep.hear_of_departure(node)
+        if self.asleep.mind(node):
+            self._newly_freed.add(node)
 
     def plan_next_pass(self) -> None:
         if self._changed or self.awake or self.uninformed or (self._newly_freed and self._by_size):
             self._alarms.ring()
-        elif any(lines for news, lines in self._asleep.items() if news <= self._news):
+        elif self.asleep.have_news or self._moved_holds:
             self._alarms.set(None, self._review_ms)
         else:
             self._alarms.set(None, None)
@@ -151,38 +166,43 @@ class Backlog:
         if not self.awake:
             self.freed = set()
         if now_ms >= self._review_ms:
-            for news, lines in self._asleep.items():
-                if news <= self._news:
-                    self._rouse(
-                        lines,
-                        Recheck.FULL if self._news == ClusterEvent.FACTS else Recheck.REVIEW,
-                        now_ms,
-                    )
-            self._news = 0
-        self._rouse(filter(None, self._alarms.take()), Recheck.FULL, now_ms)
+            self._begin_review(cluster, now_ms)
+        for line, wake in filter(None, self._alarms.take()):
+            self._rouse(line, wake, now_ms)
         if self._newly_freed:
             self.freed |= self._newly_freed
-            freed, self._newly_freed = capacity_bounds.Largest(self._newly_freed), set()
+            nodes, self._newly_freed = self._newly_freed, set()
+            freed = capacity_bounds.Largest(nodes)
             for size, lines in self._by_size.items():
-                if freed.could_take(cluster, size):
-                    self._rouse(lines, Recheck.FREED_ROOM, now_ms)
+                if not lines.keys() <= self.awake.keys() and freed.could_take(cluster, size):
+                    for line in lines:
+                        if line.scope is None or not line.scope.nodes.isdisjoint(nodes):
+                            self._rouse(line, Recheck.FREED_ROOM, now_ms)
                 yield
         changed, self._changed = self._changed, {}
         for name, asks_anew in changed.items():
-            line = self._line_of.get(name)
+            own = self._line_of.get(name)
             # A line of its own is kept, as making one costs a look at all its tasks.
-            if line and line.key == name and name in cluster.members and not asks_anew:
-                self._rouse([line], Recheck.FULL, now_ms)
+            if own and own.key == name and name in cluster.members and not asks_anew:
+                self._rouse(own, Recheck.FULL, now_ms)
             else:
                 self.join(cluster, name)
             yield
 
-    def _rouse(self, lines: Iterable[EquivalenceClass], wake: Recheck, now_ms: int) -> None:
-        for line in lines:
-            if line.rests_until_ms > now_ms:
-                self._alarms.by(line, line.rests_until_ms)
-            elif self.awake.get(line, 0) < wake:
-                self.awake[line] = wake
+    def _begin_review(self, cluster: Cluster, now_ms: int) -> None:
+        for line, in_full in self.asleep.take():
+            self._rouse(line, Recheck.FULL if in_full else Recheck.REVIEW, now_ms)
+        moved, self._moved_holds = self._moved_holds, {}
+        for name, old in moved.items():
+            for line in self._held_back:
+                if self._missed(line, cluster.holds.get(name), old):
+                    self._rouse(line, Recheck.REVIEW, now_ms)
+
+    def _rouse(self, line: EquivalenceClass, wake: Recheck, now_ms: int) -> None:
+        if line.rests_until_ms > now_ms:
+            self._alarms.by((line, Recheck.FULL), line.rests_until_ms)
+        elif self.awake.get(line, 0) < wake:
+            self.awake[line] = wake
 
     def join(self, cluster: Cluster, name: str, alone: bool = False) -> None:
         """Puts a workload in the line for what it now asks."""
@@ -193,62 +213,74 @@ class Backlog:
         key = name if alone else line_key(cluster, workload)
         line = self._lines.get(key)
         if line is None:
-            shapes = frozenset(e.task.shape for e in cluster.pending_by_workload[name].values())
-            line = self._lines[key] = EquivalenceClass(key, workload.terms.queue, shapes)
+            line = self._lines[key] = EquivalenceClass(key, cluster, workload)
             self.awake[line] = Recheck.FULL
         elif line.failure:
             self.uninformed[line] = None
-        line.add(workload, effective_priority(cluster, workload.terms))
+        line.add(workload)
         self._line_of[name] = line
+
+    def set_apart(self, workload: Workload) -> EquivalenceClass:
+        """Gives a workload whose line is awake a line of its own, without another attempt."""
+        name, shared = workload.name, self._line_of[workload.name]
+        if shared.key == name:
+            return shared
+        line = self._lines[name] = shared.for_one(workload)
+        self.awake[line] = self.awake[shared]
+        self.leave(name)
+        self._line_of[name] = line
+        return line
 
     def leave(self, name: str) -> None:
         line = self._line_of.pop(name, None)
         if line is None:
             return
         line.remove(name)
-        if not line.ranks:
-            del self._lines[line.key]
-            self._alarms.set(line, None)
-            self.awake.pop(line, None)
-            self.uninformed.pop(line, None)
-            self._stop_listening(line)
+        if line.arrivals:
+            return
+        del self._lines[line.key]
+        for wake in (Recheck.REVIEW, Recheck.FULL):
+            self._alarms.set((line, wake), None)
+        for lines in (self.awake, self.uninformed, self._held_back):
+            lines.pop(line, None)
+        self.asleep.remove(line)
+        if (alike := self._by_size.get(line.size)) is not None:
+            alike.pop(line, None)
+            if not alike:
+                del self._by_size[line.size]
 
     def sleep(self, line: EquivalenceClass) -> None:
         """The line's first has failed."""
         assert line.failure is not None
         del self.awake[line]
-        if line not in self._asleep[line.news]:
-            self._stop_listening(line)
-            self._asleep[line.news][line] = None
-            self._by_size.setdefault(line.size, {})[line] = None
+        self.asleep.add(line)
+        self._by_size.setdefault(line.size, {})[line] = None
+        if line.holds_seen is None:
+            self._held_back.pop(line, None)
+        else:
+            self._held_back[line] = None
         if line.uninformed:
             self.uninformed[line] = None
-        self._alarms.by(line, line.failure.retry_ms)
+        if line.failure.retry_ms is not None:
+            self._alarms.by((line, Recheck.FULL), line.failure.retry_ms)
 
-    def _stop_listening(self, line: EquivalenceClass) -> None:
-        for lines in self._asleep.values():
-            lines.pop(line, None)
-        if (alike := self._by_size.get(line.size)) is not None:
-            alike.pop(line, None)
-            if not alike:
-                del self._by_size[line.size]
+    def remind(self, line: EquivalenceClass, time_ms: int | None) -> None:
+        """Sets the time of a line's next review, if no event brings one sooner."""
+        self._alarms.set((line, Recheck.REVIEW), time_ms)
 
     def charge_review(self, units: int, now_ms: int) -> None:
         """Puts off the next review, for work that was done in vain."""
         start_ms = max(self._review_ms, now_ms - _REVIEW_CREDIT_MS)
         self._review_ms = start_ms + units // _REVIEW_UNITS_PER_MS
 
-    def charge_failure(self, line: EquivalenceClass, units: int, now_ms: int) -> None:
+    def charge_failure(
+        self, line: EquivalenceClass, units: int, is_repeat: bool, now_ms: int
+    ) -> None:
         """A line whose search is long rests by itself, so that it delays no other's review."""
         if units > _LONG_SEARCH_UNITS:
             line.rests_until_ms = now_ms + units // _REST_UNITS_PER_MS
-        elif line.failure is not None:
+        elif is_repeat:
             self.charge_review(units, now_ms)
-
-
-def _cap(queue: Record | None) -> tuple[int | None, str]:
-    """What decides the effective priority of the work in a queue and below it."""
-    return (queue.max_priority, queue.parent) if isinstance(queue, Queue) else (None, "")
 
 
 def _request(workload: Workload) -> object:

@@ -86,7 +86,7 @@ class QueueServicer(BaseServicer):
         if name not in cluster.workloads:
             raise NotFoundError(f"there is no enqueued workload {name}")
         reply = stamped(pb.GetWorkloadResponse, cluster)
-        await drive(write_workload_status(reply.workload, name, cluster, self._now_ms()))
+        await drive(write_workload_status(reply.workload, name, cluster))
         return reply
 
     async def list_workloads(self, request: pb.ListWorkloadsRequest) -> pb.ListWorkloadsResponse:
@@ -103,15 +103,11 @@ class QueueServicer(BaseServicer):
             wanted,
         )
         reply = stamped(pb.ListWorkloadsResponse, page.cluster)
-        now_ms = self._now_ms()
         reply.next_page_token = await page.fill(
             reply.workloads,
-            lambda out, name: write_workload_status(out, name, page.cluster, now_ms),
+            lambda out, name: write_workload_status(out, name, page.cluster),
         )
         return reply
-
-    def _now_ms(self) -> int:
-        return self.engine.now_ms()
 
 
 async def _read_workloads(names: Sequence[str]) -> list[str]:

@@ -19,11 +19,12 @@ from schedsvc.core.write import check_epoch
 from schedsvc.engine import spans
 from schedsvc.engine.pacing import drive
 from schedsvc.model import limits
-from schedsvc.model.allocation import Allocation
+from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Refusal, Unplaced
 from schedsvc.model.rejection import Remedy
+from schedsvc.model.task import Task
 from schedsvc.placement import filtering
 from schedsvc.placement.gang_domains import domain_checks, manager_of
 from schedsvc.placement.plugins.holds import hold_checks
@@ -119,7 +120,9 @@ class SchedulerServicer(BaseServicer):
         reserving = compiled.horizon is Horizon.EMPTY
         workload = opened.workload
         extra = domain_checks(cluster, workload, manager_of(cluster, workload), opened.subgroup)
-        extra += () if reserving else hold_checks(cluster, workload, opened.terms, now_ms)
+        if not reserving:
+            member = Assignment(Task("", compiled.shape), "", (), workload, opened.terms)
+            extra += hold_checks(cluster, self.engine.rules, compiled.horizon, member, now_ms)
         verdicts = filtering.judge(cluster, compiled, extra, names, max_fits, max_misses)
         write_revision(reply.revision, cluster)
         reply.feasible.extend(verdicts.feasible)

@@ -1,0 +1,58 @@
+"""Tells when a waiting workload's chances depend on a few nodes alone."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from schedsvc.model.allocation import Allocation
+from schedsvc.model.task import Shape, Terms
+from schedsvc.placement.compiled_task import UNFIT
+from schedsvc.placement.plugins.holds import has_quota
+from schedsvc.placement.quota import bounds_of, effective_priority
+from schedsvc.placement.rules import Rules
+from schedsvc.placement.traits import Traits
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.load import Horizon
+
+_MAX_NODES = 256
+
+
+class Scope(NamedTuple):
+    """All the nodes that some work could use. It can evict nothing that is on them."""
+
+    nodes: frozenset[str]
+    queue: str
+    priority: int
+
+
+def scope_of(
+    cluster: Cluster, rules: Rules, shapes: Iterable[Shape], terms: Terms, traits: Traits
+) -> Scope | None:
+    """None if the nodes are many, or if anything elsewhere could matter: a rule that reads other
+    nodes, a limit, a quota, a fair share, or room to move victims to."""
+    if traits.order_matters or terms.critical or bounds_of(cluster, terms):
+        return None
+    lineage = filter(None, map(cluster.queues.get, cluster.lineage(terms.queue)))
+    if has_quota(cluster, terms.queue) or any(queue.movable for queue in lineage):
+        return None
+    rankings = [rules.compiled(shape, Horizon.EMPTY).ranking(cluster) > UNFIT for shape in shapes]
+    rows = np.logical_or.reduce(rankings).nonzero()[0]
+    if not 0 < len(rows) <= _MAX_NODES:
+        return None
+    states, priority = cluster.table().states, effective_priority(cluster, terms)
+    nodes = [states[row] for row in rows.tolist()]
+    residents = (each for node in nodes for each in node.allocations.values())
+    if any(could_evict(cluster, terms.queue, priority, each) for each in residents):
+        return None
+    return Scope(frozenset([node.name for node in nodes]), terms.queue, priority)
+
+
+def could_evict(cluster: Cluster, queue: str, priority: int, resident: Allocation) -> bool:
+    """False if nothing but a suspension lets work of this queue and priority evict the resident."""
+    terms = resident.terms
+    if terms.queue != queue:
+        return not terms.non_preemptible
+    if terms.priority < priority or resident.task.subgroup:
+        return True
+    return len(cluster.members.get(resident.workload, ())) > (terms.min_tasks or 1)  # An extra.

@@ -1,0 +1,158 @@
+"""Decides who has a hold, and keeps each hold where its room comes free soonest.
+
+Expected ends can be wrong, and a hold that always followed them could be put off for ever. So a
+hold has terms, each longer than the last. Within a term it moves only to start sooner than it has
+yet been promised, and only work from before the term can lengthen its time for backfill.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from schedsvc.model.base import Steps
+from schedsvc.model.workload import Hold, Workload
+from schedsvc.placement.entitlement import is_entitled
+from schedsvc.placement.order import ordering_queue
+from schedsvc.placement.quota import effective_priority
+from schedsvc.placement.runtimes import expected_end_ms
+from schedsvc.placement.timeline import staying
+from schedsvc.planning.holds.earliest import Berth, EarliestRoom
+from schedsvc.planning.placer import Placer
+from schedsvc.planning.work import Work
+from schedsvc.state.draft import Draft
+from schedsvc.state.table import Mask
+
+_WAITS_PER_TERM = 4
+"""A term lasts this part of what its workload has waited."""
+_RELIES_ON_SUSPENSION_MS = 48 * 3_600_000
+
+
+class HoldTimes(NamedTuple):
+    """The server's settings for holds."""
+
+    after_ms: int
+    """How long a workload waits before room is held for it."""
+    least_ms: int
+    """The shortest term."""
+
+
+class HoldKeeper:
+    """Serves one pass. Of a queue's workloads that want the same nodes, the first has the hold."""
+
+    def __init__(
+        self, draft: Draft, times: HoldTimes, is_over_share: Callable[[Work], Steps[bool]]
+    ) -> None:
+        self._draft, self.times, self._is_over_share = draft, times, is_over_share
+        self._by_queue: defaultdict[str, dict[str, Hold]] | None = None
+
+    def _holds_of(self, queue: str) -> dict[str, Hold]:
+        if self._by_queue is None:
+            self._by_queue = defaultdict(dict)
+            for name, hold in self._draft.cluster.holds.items():
+                self._by_queue[hold.queue][name] = hold
+        return self._by_queue[queue]
+
+    def ahead_of(self, workload: Workload, turn_ms: int) -> list[Hold]:
+        """The holds of those who go before it in its queue."""
+        cluster, holds = self._draft.cluster, self._holds_of(workload.terms.queue)
+        if not holds:
+            return []
+        place = (-effective_priority(cluster, workload.terms), turn_ms, workload.ticket)
+        return [
+            hold
+            for name, hold in holds.items()
+            if name != workload.name
+            and (-hold.priority, hold.turn_ms, cluster.workloads[name].ticket) < place
+        ]
+
+    def release(self, name: str) -> None:
+        if hold := self._draft.cluster.holds.get(name):
+            self._holds_of(hold.queue).pop(name, None)
+            self._draft.remove(hold)
+
+    def renew(
+        self, placer: Placer, workload: Workload, work: Work, turn_ms: int
+    ) -> Steps[Hold | None]:
+        """Gives a workload that lacks room its hold as of now, or takes it away."""
+        hold = yield from self._planned(placer, workload, work, turn_ms)
+        if hold is None:
+            self.release(workload.name)
+            return None
+        if (old := self._draft.cluster.holds.get(workload.name)) and old.queue != hold.queue:
+            self.release(workload.name)
+        self._draft.put_if_changed(hold)
+        self._holds_of(hold.queue)[workload.name] = hold
+        return hold
+
+    def _planned(
+        self, placer: Placer, workload: Workload, work: Work, turn_ms: int
+    ) -> Steps[Hold | None]:
+        draft, name = self._draft, workload.name
+        search, table = EarliestRoom(draft, placer, work), draft.cluster.table()
+        suitable, ahead = search.suitable, self.ahead_of(workload, turn_ms)
+        if any((table.named(hold.nodes) & suitable).any() for hold in ahead):
+            return None
+        old = draft.cluster.holds.get(name)
+        if old is None or draft.now_ms >= old.lapse_ms or not old.since_ms:
+            if (yield from self._is_over_share(work)):
+                return None
+            old = None
+        allowed = self._open_to(search, work, suitable)
+        berth = yield from search.find(allowed)
+        if berth is None:
+            return None
+        if old and berth.start_ms > old.soonest_ms and not berth.kept.keys() <= set(old.nodes):
+            stay = yield from search.find(allowed & draft.cluster.table().named(old.nodes))
+            berth, old = (stay, old) if stay else (berth, None)
+        for other in list(self._holds_of(work.terms.queue).values()):
+            is_behind = other.workload != name and other not in ahead
+            if is_behind and not berth.kept.keys().isdisjoint(other.nodes):
+                self.release(other.workload)
+        return self._record(workload, berth, turn_ms, old)
+
+    def _open_to(self, search: EarliestRoom, work: Work, suitable: Mask) -> Mask:
+        """Its nodes, but for those of other queues' holds that would not yield to it."""
+        cluster, terms = self._draft.cluster, work.terms
+        table, allowed = cluster.table(), suitable.copy()
+        for hold in cluster.holds.values() if not terms.critical else ():
+            if hold.queue != terms.queue and not hold.resting:
+                rows = [table.rows[node] for node in hold.nodes if node in table.rows]
+                if allowed[rows].any() and not is_entitled(
+                    cluster, terms.queue, search.least_charge(), hold.queue
+                ):
+                    allowed[rows] = False
+        return allowed
+
+    def _record(self, workload: Workload, berth: Berth, turn_ms: int, old: Hold | None) -> Hold:
+        """`old` is the hold whose term goes on."""
+        cluster, now_ms, terms = self._draft.cluster, self._draft.now_ms, workload.terms
+        term_ms = max(self.times.least_ms, (now_ms - workload.enqueue_ms) // _WAITS_PER_TERM)
+        nodes = tuple(sorted(berth.kept))
+        whole = {node for node in old.nodes if old.kept_on(node) is None} if old else ()
+        queue = ordering_queue(cluster, terms)
+        can_suspend = queue and queue.suspend_after_ms and not terms.never_preempts
+        return Hold(
+            workload.name,
+            nodes,
+            effective_priority(cluster, terms),
+            self._backfill_until_ms(berth, old),
+            old.lapse_ms if old else now_ms + term_ms,
+            queue=terms.queue,
+            kept=tuple(None if node in whole else berth.kept[node] for node in nodes),
+            start_ms=berth.start_ms,
+            since_ms=old.since_ms if old else now_ms,
+            soonest_ms=min(old.soonest_ms, berth.start_ms) if old else berth.start_ms,
+            turn_ms=turn_ms,
+            suspends_until_ms=workload.enqueue_ms + _RELIES_ON_SUSPENSION_MS if can_suspend else 0,
+            charge=berth.charge,
+            user=terms.user,
+            non_preemptible=terms.non_preemptible,
+        )
+
+    def _backfill_until_ms(self, berth: Berth, old: Hold | None) -> int:
+        if old is None or berth.start_ms <= old.backfill_until_ms:
+            return berth.start_ms
+        cluster, now_ms = self._draft.cluster, self._draft.now_ms
+        residents = (each for node in berth.kept for each in staying(cluster.nodes[node]))
+        ends = (expected_end_ms(e, now_ms) for e in residents if e.start_ms <= old.since_ms)
+        return max([old.backfill_until_ms, *(end for end in ends if end <= berth.start_ms)])
