@@ -11,6 +11,8 @@ from tenacity import AsyncRetrying
 from schedsvc.v1 import scheduler_service_pb2 as pb
 from schedsvc.v1.cluster_service_pb2 import Event, Kind, WatchResponse
 from schedsvc.v1.task_pb2 import Task, Terms
+from schedsvc_client.base import Metadata
+from schedsvc_client.batching import AsyncBatchStream
 from schedsvc_client.calls import Awaits, Call, Steps, T
 from schedsvc_client.cycle import STREAM_FILTER, BaseCycle
 from schedsvc_client.errors import SchedsvcError, UnavailableError, from_rpc_error
@@ -24,6 +26,7 @@ class AsyncClient(Methods, Awaits):
     """A connection to schedsvc, with the methods of `Client` as coroutines. For one event loop."""
 
     _grpc = grpc.aio
+    _batch_stream_type = AsyncBatchStream
 
     async def __aenter__(self) -> Self:
         return self
@@ -34,6 +37,9 @@ class AsyncClient(Methods, Awaits):
     async def close(self) -> None:
         for channel in self._take_channels():
             await channel.close()
+        await asyncio.gather(
+            *(s.task for s in self._batch_streams.values()), return_exceptions=True
+        )
 
     @asynccontextmanager
     async def cycle(
@@ -44,19 +50,20 @@ class AsyncClient(Methods, Awaits):
         workload: str = "",
         terms: Terms | None = None,
         supposed: pb.Definitions | None = None,
+        filter: pb.FilterRequest | None = None,
     ) -> AsyncIterator["AsyncCycle"]:
         """Opens a cycle for the length of an `async with` block."""
         opened = await self.pre_filter(
-            task, phase=phase, workload=workload, terms=terms, supposed=supposed
+            task, phase=phase, workload=workload, terms=terms, supposed=supposed, filter=filter
         )
         cycle = AsyncCycle(self, opened)
         try:
             yield cycle
         finally:
             # One try is enough: a cycle that is not ended lapses.
-            call = cycle._closing_call()
-            with suppress(SchedsvcError), self._span(call.rpc) as metadata:
-                await self._attempt(call, self._attempts(), metadata)
+            if call := cycle._closing_call():
+                with suppress(SchedsvcError), self._span(call.rpc) as metadata:
+                    await self._attempt(call, self._attempts(), metadata)
 
     async def stream_filter(
         self, requests: Iterable[pb.FilterRequest] | AsyncIterable[pb.FilterRequest]
@@ -105,15 +112,22 @@ class AsyncClient(Methods, Awaits):
                 return await self._attempt(call, attempts, metadata)
             return await AsyncRetrying(**attempts.policy())(self._attempt, call, attempts, metadata)
 
-    async def _attempt(self, call: Call, attempts: Attempts, metadata: object) -> Any:
+    async def _attempt(self, call: Call, attempts: Attempts, metadata: Metadata) -> Any:
         with attempts as timeout:
-            invoke = self._callable(attempts.address, call.rpc)
-            return await invoke(call.payload(), timeout=timeout, metadata=metadata)
+            self._in_flight.add(attempts)
+            try:
+                if batch := self._batch_for(call, attempts.address):
+                    stream, data = batch
+                    return await stream.call(call, data, timeout, metadata)
+                invoke = self._callable(attempts.address, call.rpc)
+                return await invoke(call.payload(), timeout=timeout, metadata=metadata)
+            finally:
+                self._in_flight.discard(attempts)
 
 
 class AsyncCycle(BaseCycle, Awaits):
     def __init__(self, client: AsyncClient, opened: pb.PreFilterResponse) -> None:
-        super().__init__(opened)
+        super().__init__(client, opened)
         self._client = client
 
     def stream_filter(

@@ -1,6 +1,7 @@
 """What the two clients share below their methods: settings, channels, identity and tracing."""
 
 import secrets
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,8 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from schedsvc.v1.common_pb2 import Caller
-from schedsvc_client.calls import M, Rpc, Steps, send
+from schedsvc_client.batching import BATCH_CALLS, batched_request
+from schedsvc_client.calls import Call, M, Rpc, Steps, send
 from schedsvc_client.channels import DEFAULT_ADDRESS, Tls, channel_options, parse_addresses
 from schedsvc_client.errors import SchedsvcError
 from schedsvc_client.routing import Attempts, Router
@@ -28,6 +30,7 @@ def _check_seconds(name: str, seconds: object) -> None:
 class BaseClient:
     _grpc: Any
     """The module that makes this client's channels: `grpc` or `grpc.aio`."""
+    _batch_stream_type: Any
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class BaseClient:
         timeout: float = 60.0,
         attempt_timeout: float | None = None,
         connect_timeout: float = 10.0,
+        batch_calls: bool = True,
     ) -> None:
         """Connects at the first call.
 
@@ -56,6 +60,7 @@ class BaseClient:
             attempt_timeout: Seconds for one attempt. By default all of `timeout` with one address,
                 and half of it with several.
             connect_timeout: Replaces `timeout` for retries until some server has answered.
+            batch_calls: Whether small calls that overlap in time share one stream.
         """
         addresses = parse_addresses(address)
         if token is not None and not (token and token.isascii() and token.isprintable()):
@@ -75,6 +80,10 @@ class BaseClient:
         self._authorization: Metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._channels: dict[str, Any] = {}
         self._callables: dict[tuple[str, Rpc], Any] = {}
+        self._batches_calls = batch_calls
+        self._batch_streams: dict[str, Any] = {}
+        self._batch_streams_lock = threading.Lock()
+        self._in_flight: set[Attempts] = set()
         self._closed = False
 
     @property
@@ -96,6 +105,20 @@ class BaseClient:
         return Attempts(
             self._router, self.timeout, self._attempt_timeout or share, self._connect_timeout
         )
+
+    def _batch_for(self, call: Call, address: str) -> tuple[Any, bytes] | None:
+        """The open stream that is to carry a call, and its request. A lone call goes by itself."""
+        if len(self._in_flight) < 2 or not self._batches_calls:
+            return None
+        if (data := batched_request(call)) is None:
+            return None
+        with self._batch_streams_lock:
+            stream = self._batch_streams.get(address)
+            if stream is None or stream.is_spent:
+                invoke = self._callable(address, BATCH_CALLS)
+                stream = self._batch_stream_type(invoke, self._authorization)
+                self._batch_streams[address] = stream
+        return (stream, data) if stream.is_open else None
 
     def _callable(self, address: str, rpc: Rpc) -> Any:
         if self._closed:

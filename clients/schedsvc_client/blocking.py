@@ -10,6 +10,8 @@ from tenacity import Retrying
 from schedsvc.v1 import scheduler_service_pb2 as pb
 from schedsvc.v1.cluster_service_pb2 import Event, Kind, WatchResponse
 from schedsvc.v1.task_pb2 import Task, Terms
+from schedsvc_client.base import Metadata
+from schedsvc_client.batching import BatchStream
 from schedsvc_client.calls import Blocks, Call, Steps, T
 from schedsvc_client.cycle import STREAM_FILTER, BaseCycle
 from schedsvc_client.errors import SchedsvcError, UnavailableError, from_rpc_error
@@ -23,6 +25,7 @@ class Client(Methods, Blocks):
     """A connection to schedsvc. Threads may share it."""
 
     _grpc = grpc
+    _batch_stream_type = BatchStream
 
     def __enter__(self) -> Self:
         return self
@@ -43,19 +46,20 @@ class Client(Methods, Blocks):
         workload: str = "",
         terms: Terms | None = None,
         supposed: pb.Definitions | None = None,
+        filter: pb.FilterRequest | None = None,
     ) -> Iterator["Cycle"]:
         """Opens a cycle for the length of a `with` block."""
         opened = self.pre_filter(
-            task, phase=phase, workload=workload, terms=terms, supposed=supposed
+            task, phase=phase, workload=workload, terms=terms, supposed=supposed, filter=filter
         )
         cycle = Cycle(self, opened)
         try:
             yield cycle
         finally:
             # One try is enough: a cycle that is not ended lapses.
-            call = cycle._closing_call()
-            with suppress(SchedsvcError), self._span(call.rpc) as metadata:
-                self._attempt(call, self._attempts(), metadata)
+            if call := cycle._closing_call():
+                with suppress(SchedsvcError), self._span(call.rpc) as metadata:
+                    self._attempt(call, self._attempts(), metadata)
 
     def stream_filter(self, requests: Iterable[pb.FilterRequest]) -> Iterator[pb.FilterResponse]:
         """One reply for each request, in order. It is not retried: cycles end with their server."""
@@ -101,15 +105,22 @@ class Client(Methods, Blocks):
                 return self._attempt(call, attempts, metadata)
             return Retrying(**attempts.policy())(self._attempt, call, attempts, metadata)
 
-    def _attempt(self, call: Call, attempts: Attempts, metadata: object) -> Any:
+    def _attempt(self, call: Call, attempts: Attempts, metadata: Metadata) -> Any:
         with attempts as timeout:
-            invoke = self._callable(attempts.address, call.rpc)
-            return invoke(call.payload(), timeout=timeout, metadata=metadata)
+            self._in_flight.add(attempts)
+            try:
+                if batch := self._batch_for(call, attempts.address):
+                    stream, data = batch
+                    return stream.call(call, data, timeout, metadata)
+                invoke = self._callable(attempts.address, call.rpc)
+                return invoke(call.payload(), timeout=timeout, metadata=metadata)
+            finally:
+                self._in_flight.discard(attempts)
 
 
 class Cycle(BaseCycle, Blocks):
     def __init__(self, client: Client, opened: pb.PreFilterResponse) -> None:
-        super().__init__(opened)
+        super().__init__(client, opened)
         self._client = client
 
     def stream_filter(

@@ -1,6 +1,8 @@
 """PreFilter's and Filter's answers."""
 
+import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -8,26 +10,41 @@ import numpy as np
 from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.rejection import Rejection, Summary
-from schedsvc.model.task import Shape
+from schedsvc.model.task import Shape, Terms
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask, summary_of
 from schedsvc.placement.plugin import Check
+from schedsvc.placement.quota import bounds_of, missing_queue, over_quota, quota_charge
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NODE_NOT_FOUND
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
+from schedsvc.state.table import Floats
 
 _MAX_SCALAR_NODES = 16
 _MISSES_COMPARED = 2000
 
 
-class Verdicts(msgspec.Struct):
-    """Filter's answer for a set of nodes."""
+class Question(NamedTuple):
+    """What a Filter call wants to know."""
 
-    feasible: list[str]
-    summary: Summary | None
-    """None if every node fits."""
+    names: Sequence[str] | None = None
+    """Distinct and sorted. None means all nodes."""
+    max_fits: int = 0
+    max_rejections: int = 0
+    omits_feasible: bool = False
+    competing_loops: int = 0
+    task_key: str = ""
+
+
+class Verdicts(msgspec.Struct):
+    """The answer to a question."""
+
+    feasible_count: int
     best: list[tuple[str, float]]
-    rejected: list[str]
+    feasible: Sequence[str] = ()
+    summary: Summary | None = None
+    """None if every node fits."""
+    rejected: Sequence[str] = ()
     """Some of the rejected nodes, those that passed the most checks first."""
 
 
@@ -38,57 +55,88 @@ def never_fits(cluster: Cluster, rules: Rules, shape: Shape) -> Summary | None:
 
 
 def judge(
-    cluster: Cluster,
-    compiled: CompiledTask,
-    extra: tuple[Check, ...],
-    names: Sequence[str] | None,
-    max_fits: int = 0,
-    max_rejections: int = 0,
+    cluster: Cluster, compiled: CompiledTask, extra: tuple[Check, ...], question: Question
 ) -> Verdicts:
-    """Judge the named nodes, which are distinct and sorted, or all of them."""
+    names = question.names
     if names is not None and len(names) <= _MAX_SCALAR_NODES:
-        return _judge_each(cluster, compiled, extra, names, max_fits)
+        return _judge_each(cluster, compiled, extra, question)
     ratings, table = compiled.ranking(cluster, extra), cluster.table()
     among = None if names is None else table.named(names)
-    unknown = [name for name in names or () if name not in table.rows]
-    fits = ratings > UNFIT if among is None else (ratings > UNFIT) & among
-    rows = np.flatnonzero(fits)
-    everyone = len(rows) == len(table)
-    feasible = table.names if everyone else [table.names[row] for row in rows.tolist()]
-    top = rows[np.argsort(-ratings[rows], kind="stable")[:max_fits]].tolist() if max_fits else []
-    verdicts = Verdicts(feasible, None, [(table.names[r], ratings.item(r)) for r in top], [])
+    if among is not None:
+        ratings = np.where(among, ratings, UNFIT)
+    count = int(np.count_nonzero(ratings > UNFIT))
+    top = _best(ratings, count, question)
+    verdicts = Verdicts(count, [(table.names[row], ratings.item(row)) for row in top])
+    if not question.omits_feasible:
+        rows = () if count == len(table) else np.flatnonzero(ratings > UNFIT).tolist()
+        verdicts.feasible = table.names if count == len(table) else [table.names[r] for r in rows]
     asked = len(table) if names is None else len(names)
-    if len(rows) < asked:
+    has_summary = count < asked and not (count and question.omits_feasible)
+    if has_summary or (count < asked and question.max_rejections):
         failures = compiled.failures(cluster, extra, among)
-        counts = [(rejection, int(np.count_nonzero(mask))) for rejection, mask in failures]
-        verdicts.summary = summary_of(asked, counts + [(NODE_NOT_FOUND, 1)] * len(unknown))
-        if max_rejections:
+        unknown = [name for name in names or () if name not in table.rows]
+        if has_summary:
+            counts = [(rejection, int(np.count_nonzero(mask))) for rejection, mask in failures]
+            verdicts.summary = summary_of(asked, counts + [(NODE_NOT_FOUND, 1)] * len(unknown))
+        if question.max_rejections:
             missed = [row for _, mask in failures[::-1] for row in np.flatnonzero(mask).tolist()]
-            enough = max(max_rejections, _MISSES_COMPARED)
+            enough = max(question.max_rejections, _MISSES_COMPARED)
             verdicts.rejected = [table.names[row] for row in missed[:enough]] + unknown
     return verdicts
 
 
 def _judge_each(
-    cluster: Cluster,
-    compiled: CompiledTask,
-    extra: tuple[Check, ...],
-    names: Sequence[str],
-    max_fits: int,
+    cluster: Cluster, compiled: CompiledTask, extra: tuple[Check, ...], question: Question
 ) -> Verdicts:
-    verdicts, counts = Verdicts([], None, [], []), []
-    for name in names:
-        if rejection := _reject(cluster, compiled, extra, name):
-            verdicts.rejected.append(name)
-            counts.append((rejection, 1))
-        else:
-            verdicts.feasible.append(name)
-    if counts:
-        verdicts.summary = summary_of(len(names), counts)
-    if max_fits:
-        rated = [(name, compiled.rate(cluster, cluster.nodes[name])) for name in verdicts.feasible]
-        verdicts.best = sorted(rated, key=lambda each: -each[1])[:max_fits]
+    reasons = {name: _reject(cluster, compiled, extra, name) for name in question.names or ()}
+    feasible = [name for name, reason in reasons.items() if reason is None]
+    verdicts = Verdicts(len(feasible), [], () if question.omits_feasible else feasible)
+    verdicts.rejected = [name for name, reason in reasons.items() if reason]
+    if verdicts.rejected and not (feasible and question.omits_feasible):
+        verdicts.summary = summary_of(len(reasons), [(e, 1) for e in reasons.values() if e])
+    if question.max_fits:
+        ratings = np.array([compiled.rate(cluster, cluster.nodes[name]) for name in feasible])
+        top = _best(ratings, len(feasible), question)
+        verdicts.best = [(feasible[index], ratings.item(index)) for index in top]
     return verdicts
+
+
+def _best(ratings: Floats, feasible_count: int, question: Question) -> list[int]:
+    """The positions of the best ratings, best first. Positions are in the order of names."""
+    wanted, tied = (
+        min(question.max_fits, feasible_count),
+        min(question.competing_loops, feasible_count),
+    )
+    if not wanted:
+        return []
+    # Sorting is quicker than partitioning when most values are equal, as they are here.
+    ordered = np.sort(ratings)
+    best: list[int] = []
+    below = np.inf
+    if tied:
+        below = ordered[-tied]
+        equals = np.flatnonzero(ratings >= below)
+        first = int.from_bytes(hashlib.blake2b(question.task_key.encode(), digest_size=8).digest())
+        best = [
+            equals.item((first + step) % len(equals)) for step in range(min(wanted, len(equals)))
+        ]
+    if len(best) < wanted:
+        rest = np.flatnonzero((ratings >= ordered[-wanted]) & (ratings < below))
+        best += rest[np.argsort(-ratings[rest], kind="stable")[: wanted - len(best)]].tolist()
+    return best
+
+
+def queue_may_refuse(cluster: Cluster, terms: Terms) -> bool:
+    return bool(missing_queue(cluster, terms) or (cluster.queues and bounds_of(cluster, terms)))
+
+
+def queue_rejection(
+    cluster: Cluster, shape: Shape, terms: Terms, grants: Sequence[DeviceGrant]
+) -> Rejection | None:
+    """Why the applier would refuse the task with these devices, on whatever node."""
+    return missing_queue(cluster, terms) or over_quota(
+        cluster, terms, quota_charge(cluster, shape, grants)
+    )
 
 
 def _reject(
@@ -100,6 +148,8 @@ def _reject(
 
 def devices_on(cluster: Cluster, compiled: CompiledTask, name: str) -> tuple[DeviceGrant, ...]:
     """What the task would get on a node that fits."""
+    if not (compiled.shape.devices or compiled.shape.claims):
+        return ()
     grants = compiled.fit(cluster, cluster.nodes[name])
     return () if isinstance(grants, Rejection) else grants
 

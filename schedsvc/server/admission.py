@@ -37,7 +37,8 @@ class Admission:
         self.reports = Slots("reports", settings.max_reports, 100)
         self.streams = Slots("streams", settings.max_streams, 500)
         self.watchers = Slots("watchers", settings.max_watchers, 1000)
-        self.limited = (self.calls, self.reports, self.streams, self.watchers)
+        self.batch_streams = Slots("batch streams", settings.max_batch_streams, 1000)
+        self.limited = (self.calls, self.reports, self.streams, self.watchers, self.batch_streams)
         self.health_checks = Slots("health checks", MAX_PUBLIC_CALLS, 100)
         self.public_streams = Slots("public streams", MAX_PUBLIC_CALLS, 1000)
 
@@ -45,6 +46,8 @@ class Admission:
         """The slots of which a call of this method needs one."""
         if method.public:
             return self.public_streams if method.streams_replies else self.health_checks
+        if method.carries_calls:
+            return self.batch_streams
         if method.streams_requests:
             return self.streams
         if method.streams_replies:

@@ -59,6 +59,8 @@ class Calls:
         self._propagator = configured_propagator()
         self.observer: CallObserver | None = None
         """Set it before any handler is made."""
+        self.on_end_streams: list[Callable[[str], None]] = []
+        """For streams of batched calls, which answer what they have taken before they end."""
         self._log_every_call = log_every_call
         self._open = False
         self._refusal = ""
@@ -79,6 +81,8 @@ class Calls:
 
     def end_streams(self, reason: str) -> None:
         """Ends every stream of replies with UNAVAILABLE, on which clients resume."""
+        for listener in self.on_end_streams:
+            listener(reason)
         for task, told in self._streams.items():
             if not told:
                 self._streams[task] = reason
@@ -91,12 +95,15 @@ class Calls:
         return sum(slots.used for slots in every) - len(self._streams)
 
     def handler(self, method: Method) -> "grpc.RpcMethodHandler[Any, Any]":
-        """The gRPC handler of a method. It takes and returns bytes."""
+        """The gRPC handler of a method."""
+        wrap = _HANDLER_TYPES[method.streams_requests, method.streams_replies]
+        return wrap(self.handle(method))  # type: ignore[no-any-return]
+
+    def handle(self, method: Method) -> Handler:
+        """The function that serves a call of a method. It takes and returns bytes."""
         handle = self._guarded(method)
         watched = self._tracer or self.observer or self._log_every_call
-        if watched and not method.public:
-            handle = self._observed(method, handle)
-        return _HANDLER_TYPES[method.streams_requests, method.streams_replies](handle)  # type: ignore[no-any-return]
+        return self._observed(method, handle) if watched and not method.public else handle
 
     def _guarded(self, method: Method) -> Handler:
         slots = self._admission.slots_for(method)
@@ -123,7 +130,8 @@ class Calls:
                         else _read(method, data, manager)
                     )
                     if method.streams_replies:
-                        await self._write_stream(result, context)
+                        write = _write_all if method.carries_calls else self._write_stream
+                        await write(result, context)
                         return None
                     reply = await result
                     return reply if isinstance(reply, bytes) else serialized(reply)
@@ -184,15 +192,19 @@ class Calls:
         assert task is not None
         self._streams[task] = ""
         try:
-            async with aclosing(replies):
-                async for reply in replies:
-                    await context.write(reply if isinstance(reply, bytes) else serialized(reply))
+            await _write_all(replies, context)
         except asyncio.CancelledError:
             if not self._streams[task] or task.uncancel():
                 raise
             raise UnavailableError(self._streams[task]) from None
         finally:
             del self._streams[task]
+
+
+async def _write_all(replies: Any, context: Any) -> None:
+    async with aclosing(replies):
+        async for reply in replies:
+            await context.write(reply if isinstance(reply, bytes) else serialized(reply))
 
 
 def _read(method: Method, data: bytes, manager: str) -> Message:

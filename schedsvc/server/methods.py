@@ -10,7 +10,9 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 # An RPC is a write unless it is named here, so a new one is closed to read-only credentials.
-_READS = re.compile(r"(Get|List)[A-Z]\w*|(Pre|Stream)?Filter|EndCycle|Simulate|Watch|Audit")
+_READS = re.compile(
+    r"(Get|List)[A-Z]\w*|(Pre|Stream)?Filter|EndCycle|Simulate|Watch|Audit|BatchCalls"
+)
 # These free room or keep nodes alive, so refusing them would make an overload worse.
 _URGENT = frozenset({"Heartbeat", "ReportAllocations"})
 # Quotas divide the fleet between managers, so no one manager may set them.
@@ -43,6 +45,8 @@ class Method:
     fleet_wide: bool
     """It changes what belongs to no manager."""
     urgent: bool
+    carries_calls: bool
+    """It is the stream of batched calls, each of which is admitted and authorized by itself."""
     caller_path: tuple[str, ...] | None
     """The fields that lead to the request's `Caller`, if it has one."""
 
@@ -69,6 +73,7 @@ def methods_of(servicer: Servicer) -> Iterator[Method]:
             writes=not public and not is_read(descriptor.name),
             fleet_wide=descriptor.name in _FLEET_WIDE,
             urgent=descriptor.name in _URGENT or (public and descriptor.name == "Check"),
+            carries_calls=descriptor.name == "BatchCalls",
             caller_path=_caller_path(descriptor.input_type),
         )
 

@@ -118,6 +118,7 @@ class Settings(BaseSettings):
     max_calls: int = _limit(1024, "Calls in progress, other than those counted below.")
     max_reports: int = _limit(4096, "Heartbeat and ReportAllocations calls in progress.")
     max_streams: int = _limit(1024, "Open Sync and StreamFilter streams.")
+    max_batch_streams: int = _limit(1024, "Open BatchCalls streams.")
     max_watchers: int = _limit(1024, "Open Watch streams.")
     max_queued_writes: int = _limit(1024, "Plans and other writes that wait for their turn.")
     max_cycles: int = _limit(10_000, "Open cycles. The least recently used makes way.")

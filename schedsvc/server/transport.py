@@ -11,6 +11,7 @@ from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
 from schedsvc.server.address import Address, listen
 from schedsvc.server.admission import Admission
 from schedsvc.server.auth import Authenticator
+from schedsvc.server.batching import BatchServicer
 from schedsvc.server.calls import Calls
 from schedsvc.server.errors import StartupError
 from schedsvc.server.methods import Servicer, methods_of
@@ -70,6 +71,8 @@ class Transport:
             installed_tracer(),
             log_every_call=settings.log_level == "debug",
         )
+        self._batches = BatchServicer()
+        self.calls.on_end_streams.append(self._batches.end_streams)
         self._servers: list[grpc.aio.Server] = []
         self._held = ExitStack()
         self._reloader: asyncio.Task[None] | None = None
@@ -88,7 +91,7 @@ class Transport:
 
     async def start(self, servicers: Iterable[Servicer]) -> None:
         """Starts to answer. Only health checks and reflection pass until `calls.open`."""
-        servicers = list(servicers)
+        servicers = [*servicers, self._batches]
         names = [servicer.service.full_name for servicer in servicers]
         self.health.ready_names.update(names)
         for servicer in (*servicers, Reflection(names)):
@@ -135,6 +138,9 @@ class Transport:
         # Each line costs every call a little, so only urgent methods get their own.
         urgent = {m.name: self.calls.handler(m) for m in methods if m.urgent}
         others = {m.name: self.calls.handler(m) for m in methods if not m.urgent}
+        for method in methods:
+            if not (method.public or method.streams_requests or method.streams_replies):
+                self._batches.handlers[method.full_name] = self.calls.handle(method)
         server.add_registered_method_handlers(service, urgent)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, others)])
 

@@ -160,6 +160,7 @@ class PreFilterRequest(_message.Message):
     WORKLOAD_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
     SUPPOSED_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
     phase: Global___Phase.ValueType
     """The question to ask."""
     workload: _builtins.str
@@ -176,6 +177,10 @@ class PreFilterRequest(_message.Message):
     def supposed(self) -> Global___Definitions:
         """Suppose that these were put, here and in every Filter of the cycle."""
 
+    @_builtins.property
+    def filter(self) -> Global___FilterRequest:
+        """The cycle's first Filter, without a `cycle_id`, to be answered in the same call."""
+
     def __init__(
         self,
         *,
@@ -184,10 +189,11 @@ class PreFilterRequest(_message.Message):
         workload: _builtins.str = ...,
         terms: _task_pb2.Terms | None = ...,
         supposed: Global___Definitions | None = ...,
+        filter: Global___FilterRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["supposed", b"supposed", "task", b"task", "terms", b"terms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "supposed", b"supposed", "task", b"task", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["phase", b"phase", "supposed", b"supposed", "task", b"task", "terms", b"terms", "workload", b"workload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "phase", b"phase", "supposed", b"supposed", "task", b"task", "terms", b"terms", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -205,6 +211,7 @@ class PreFilterResponse(_message.Message):
     NODE_SET_FIELD_NUMBER: _builtins.int
     REJECTION_FIELD_NUMBER: _builtins.int
     TTL_MS_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
     cycle_id: _builtins.str
     """Pass it to Filter any number of times."""
     ttl_ms: _builtins.int
@@ -225,6 +232,10 @@ class PreFilterResponse(_message.Message):
     def rejection(self) -> _common_pb2.RejectionSummary:
         """Set if the task fits no node even when empty. Filter still explains each node."""
 
+    @_builtins.property
+    def filter(self) -> Global___FilterResponse:
+        """The answer to the request's `filter`."""
+
     def __init__(
         self,
         *,
@@ -234,10 +245,11 @@ class PreFilterResponse(_message.Message):
         node_set: Global___NodeSet | None = ...,
         rejection: _common_pb2.RejectionSummary | None = ...,
         ttl_ms: _builtins.int = ...,
+        filter: Global___FilterResponse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["all_nodes", b"all_nodes", "candidates", b"candidates", "node_set", b"node_set", "rejection", b"rejection", "revision", b"revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["all_nodes", b"all_nodes", "candidates", b"candidates", "filter", b"filter", "node_set", b"node_set", "rejection", b"rejection", "revision", b"revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_nodes", b"all_nodes", "candidates", b"candidates", "cycle_id", b"cycle_id", "node_set", b"node_set", "rejection", b"rejection", "revision", b"revision", "ttl_ms", b"ttl_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_nodes", b"all_nodes", "candidates", b"candidates", "cycle_id", b"cycle_id", "filter", b"filter", "node_set", b"node_set", "rejection", b"rejection", "revision", b"revision", "ttl_ms", b"ttl_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_candidates: _TypeAlias = _typing.Literal["all_nodes", "node_set"]  # noqa: Y015
     _WhichOneofArgType_candidates: _TypeAlias = _typing.Literal["candidates", b"candidates"]  # noqa: Y015
@@ -255,12 +267,24 @@ class FilterRequest(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     MAX_FITS_FIELD_NUMBER: _builtins.int
     MAX_REJECTIONS_FIELD_NUMBER: _builtins.int
+    OMIT_FEASIBLE_FIELD_NUMBER: _builtins.int
+    COMPETING_LOOPS_FIELD_NUMBER: _builtins.int
     cycle_id: _builtins.str
     """From PreFilter."""
     max_fits: _builtins.int
     """Return `fits` for this many of the best nodes."""
     max_rejections: _builtins.int
     """Return `rejections` for this many nodes, the nearest misses first."""
+    omit_feasible: _builtins.bool
+    """Leave `feasible` empty, and give `summary` only if no node fits. On a large fleet they cost
+    far more than the judging.
+    """
+    competing_loops: _builtins.int
+    """How many loops compete for the nodes, this one included. The best that many nodes, and all that
+    tie with them, then count as equal, and the task's name decides their order in `fits`. So
+    loops seldom pick the same room, and the same task always gets the same answer. With 1, the
+    name only breaks true ties. With 0, the nodes' names do.
+    """
     @_builtins.property
     def nodes(self) -> Global___NodeSet:
         """The nodes to judge. Absent means all; an empty set means none."""
@@ -272,10 +296,12 @@ class FilterRequest(_message.Message):
         nodes: Global___NodeSet | None = ...,
         max_fits: _builtins.int = ...,
         max_rejections: _builtins.int = ...,
+        omit_feasible: _builtins.bool = ...,
+        competing_loops: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cycle_id", b"cycle_id", "max_fits", b"max_fits", "max_rejections", b"max_rejections", "nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["competing_loops", b"competing_loops", "cycle_id", b"cycle_id", "max_fits", b"max_fits", "max_rejections", b"max_rejections", "nodes", b"nodes", "omit_feasible", b"omit_feasible"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -352,6 +378,10 @@ class FilterResponse(_message.Message):
     SUMMARY_FIELD_NUMBER: _builtins.int
     FITS_FIELD_NUMBER: _builtins.int
     REJECTIONS_FIELD_NUMBER: _builtins.int
+    FEASIBLE_COUNT_FIELD_NUMBER: _builtins.int
+    QUEUE_REJECTION_FIELD_NUMBER: _builtins.int
+    feasible_count: _builtins.int
+    """How many nodes fit."""
     @_builtins.property
     def revision(self) -> _common_pb2.Revision:
         """The state that this reply describes."""
@@ -372,6 +402,12 @@ class FilterResponse(_message.Message):
     def rejections(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeRejection]:
         """Rejected nodes with amounts, if asked for."""
 
+    @_builtins.property
+    def queue_rejection(self) -> _common_pb2.Rejection:
+        """Set if the task's queue would refuse it on the best node: the queue is unknown, or a limit or
+        quota is in the way. The nodes are judged all the same.
+        """
+
     def __init__(
         self,
         *,
@@ -380,10 +416,12 @@ class FilterResponse(_message.Message):
         summary: _common_pb2.RejectionSummary | None = ...,
         fits: _abc.Iterable[Global___NodeFit] | None = ...,
         rejections: _abc.Iterable[Global___NodeRejection] | None = ...,
+        feasible_count: _builtins.int = ...,
+        queue_rejection: _common_pb2.Rejection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["revision", b"revision", "summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["queue_rejection", b"queue_rejection", "revision", b"revision", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feasible", b"feasible", "fits", b"fits", "rejections", b"rejections", "revision", b"revision", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feasible", b"feasible", "feasible_count", b"feasible_count", "fits", b"fits", "queue_rejection", b"queue_rejection", "rejections", b"rejections", "revision", b"revision", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -644,6 +682,7 @@ class SubmitPlanRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
+    END_CYCLE_IDS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes a retry safe: the same id and body replay the first reply. Optional."""
     @_builtins.property
@@ -654,16 +693,21 @@ class SubmitPlanRequest(_message.Message):
     def plan(self) -> Global___Plan:
         """The plan."""
 
+    @_builtins.property
+    def end_cycle_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Cycles to close if no group is rejected. After a rejection they stay open, to filter again."""
+
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
         caller: _common_pb2.Caller | None = ...,
         plan: Global___Plan | None = ...,
+        end_cycle_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "plan", b"plan", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "end_cycle_ids", b"end_cycle_ids", "plan", b"plan", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,7 @@ def test_every_rpc_has_a_method():
     rpcs = [m.name for f in files for s in f.services_by_name.values() for m in s.methods]
     names = [re.sub(r"(?<!^)([A-Z])", r"_\1", rpc).lower() for rpc in rpcs]
     assert "stream_filter" in names
+    names.remove("batch_calls")  # The clients use it by themselves.
     for kind in (sc.Client, sc.AsyncClient):
         assert [name for name in names if not hasattr(kind, name)] == []
 

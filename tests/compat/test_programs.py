@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
@@ -9,6 +10,7 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 import schedsvc
+from schedsvc_client import node, task
 from tests.compat import program
 from tests.compat.names import public_names
 
@@ -77,3 +79,10 @@ def test_no_released_command_has_gained_a_required_flag():
 def test_every_released_rejection_code_is_still_in_the_source():
     source = "".join(path.read_text() for path in Path(schedsvc.__file__).parent.rglob("*.py"))
     assert [code for code in RELEASED["rejection codes"] if f'"{code}"' not in source] == []
+
+
+def test_todays_client_makes_its_calls_alone_to_a_released_server(released, spawn_server):
+    with spawn_server(env=released.env).client() as client, ThreadPoolExecutor(8) as pool:
+        client.register_nodes(node("n"))
+        replies = pool.map(lambda index: client.schedule(task(f"t{index}")), range(50))
+        assert [len(reply.placements) for reply in replies] == [1] * 50

@@ -193,7 +193,8 @@ class Generator:
             return random.choice([0, -1, 99] if self._wild() else values)
         if self._wild():
             limit = 2**63 if field.cpp_type == Field.CPPTYPE_INT64 else 2**31
-            numbers = [n for n in HOSTILE_NUMBERS if -limit <= n < limit]
+            least = 0 if field.cpp_type == Field.CPPTYPE_UINT64 else -limit
+            numbers = [n for n in HOSTILE_NUMBERS if least <= n < limit]
             if field.name.endswith("_ms") or "Job" in field.containing_type.name:
                 # These are valid, and would start a timer or thousands of replicas.
                 numbers = [n for n in numbers if not 0 < n < 2**20]

@@ -12,6 +12,7 @@ from schedsvc_client.calls import Steps, many, method, send
 
 Work = Task | Workload | Iterable[Task | Workload]
 """A bare task stands for a workload of that one task."""
+PlanParts = pb.Plan | pb.Group | pb.Operation | Iterable[pb.Group | pb.Operation]
 
 
 def as_workloads(work: Work) -> list[Workload]:
@@ -20,13 +21,20 @@ def as_workloads(work: Work) -> list[Workload]:
 
 
 def filter_request(
-    cycle_id: str, nodes: Iterable[str] | None, max_fits: int = 0, max_rejections: int = 0
+    cycle_id: str,
+    nodes: Iterable[str] | None,
+    max_fits: int = 0,
+    max_rejections: int = 0,
+    omit_feasible: bool = False,
+    competing_loops: int = 0,
 ) -> pb.FilterRequest:
     return pb.FilterRequest(
         cycle_id=cycle_id,
         nodes=None if nodes is None else pb.NodeSet(names=many(nodes)),
         max_fits=max_fits,
         max_rejections=max_rejections,
+        omit_feasible=omit_feasible,
+        competing_loops=competing_loops,
     )
 
 
@@ -40,10 +48,11 @@ class SchedulerMethods(BaseClient):
         workload: str = "",
         terms: Terms | None = None,
         supposed: pb.Definitions | None = None,
+        filter: pb.FilterRequest | None = None,
     ) -> Steps[pb.PreFilterResponse]:
-        """Opens a cycle. `cycle` also ends it."""
+        """Opens a cycle, and answers its first `filter` if there is one. `cycle` also ends it."""
         request = pb.PreFilterRequest(
-            task=task, phase=phase, workload=workload, terms=terms, supposed=supposed
+            task=task, phase=phase, workload=workload, terms=terms, supposed=supposed, filter=filter
         )
         return send(request, pb.PreFilterResponse)
 
@@ -55,9 +64,14 @@ class SchedulerMethods(BaseClient):
         *,
         max_fits: int = 0,
         max_rejections: int = 0,
+        omit_feasible: bool = False,
+        competing_loops: int = 0,
     ) -> Steps[pb.FilterResponse]:
         """Judges these nodes, or all, for a cycle's task."""
-        return send(filter_request(cycle_id, nodes, max_fits, max_rejections), pb.FilterResponse)
+        request = filter_request(
+            cycle_id, nodes, max_fits, max_rejections, omit_feasible, competing_loops
+        )
+        return send(request, pb.FilterResponse)
 
     @method
     def end_cycle(self, cycle_ids: Iterable[str]) -> Steps[pb.EndCycleResponse]:
@@ -67,18 +81,16 @@ class SchedulerMethods(BaseClient):
     @method
     def submit_plan(
         self,
-        plan: pb.Plan | pb.Group | pb.Operation | Iterable[pb.Group | pb.Operation],
+        plan: PlanParts,
         *,
         all_at_once: bool = False,
         priority: int = 0,
         based_on: Revision | None = None,
+        end_cycle_ids: Iterable[str] = (),
         request_id: str = "",
     ) -> Steps[pb.SubmitPlanResponse]:
         """Commits the groups that hold. A bare operation is a group of its own."""
-        request = pb.SubmitPlanRequest(plan=_as_plan(plan))
-        request.plan.MergeFrom(pb.Plan(all_at_once=all_at_once, priority=priority))
-        if based_on is not None:
-            request.plan.based_on.CopyFrom(based_on)
+        request = plan_request(plan, all_at_once, priority, based_on, many(end_cycle_ids))
         return self._write(request, request_id, pb.SubmitPlanResponse)
 
     @method
@@ -113,9 +125,22 @@ class SchedulerMethods(BaseClient):
         return send(request, pb.SimulateResponse)
 
 
-def _as_plan(
-    plan: pb.Plan | pb.Group | pb.Operation | Iterable[pb.Group | pb.Operation],
-) -> pb.Plan:
+def plan_request(
+    plan: PlanParts,
+    all_at_once: bool,
+    priority: int,
+    based_on: Revision | None,
+    end_cycle_ids: Iterable[str],
+) -> pb.SubmitPlanRequest:
+    request = pb.SubmitPlanRequest(plan=_as_plan(plan), end_cycle_ids=end_cycle_ids)
+    request.plan.all_at_once |= all_at_once
+    request.plan.priority = priority or request.plan.priority
+    if based_on is not None:
+        request.plan.based_on.CopyFrom(based_on)
+    return request
+
+
+def _as_plan(plan: PlanParts) -> pb.Plan:
     if isinstance(plan, pb.Plan):
         return plan
     items = [plan] if isinstance(plan, pb.Group | pb.Operation) else plan

@@ -2,21 +2,18 @@
 
 import asyncio
 import math
-import random
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from schedsvc.v1.allocation_pb2 import Placement
-from schedsvc.v1.scheduler_service_pb2 import ScheduleRequest, ScheduleResponse
+from schedsvc.v1.scheduler_service_pb2 import FilterRequest, ScheduleRequest, ScheduleResponse
 from schedsvc.v1.task_pb2 import Task
 from schedsvc_client import AsyncClient, place
 
 T = TypeVar("T")
-
-_MAX_CHOICES = 16
 
 
 @dataclass
@@ -70,15 +67,15 @@ async def schedule_batches(
 async def compete(client: AsyncClient, tasks: Sequence[Task], loops: int) -> Tally:
     """Scheduling loops that know nothing of each other. One that loses a node filters again."""
     tally = Tally()
-    rng = random.Random(0)
+    asked: dict[str, Any] = {"max_fits": 1, "omit_feasible": True, "competing_loops": loops}
+    first = FilterRequest(**asked)
 
     async def cycle_and_submit(task: Task) -> None:
-        async with client.cycle(task) as cycle:
-            while (verdict := await cycle.filter(max_fits=min(loops, _MAX_CHOICES))).fits:
-                choice = rng.choice(verdict.fits)
-                reply = await client.submit_plan(
-                    place(task, choice.node), based_on=verdict.revision
-                )
+        async with client.cycle(task, filter=first) as cycle:
+            verdict = cycle.first
+            while verdict.fits:
+                chosen = place(task, verdict.fits[0].node)
+                reply = await cycle.submit(chosen, based_on=verdict.revision)
                 if reply.placements:
                     tally.batches.append(reply.placements)
                     return
@@ -86,6 +83,7 @@ async def compete(client: AsyncClient, tasks: Sequence[Task], loops: int) -> Tal
                 # With no commit in between, Filter would only give the same answer again.
                 if reply.revision.number == verdict.revision.number:
                     break
+                verdict = await cycle.filter(**asked)
         tally.unplaced += 1
 
     return await _drive(client, cycle_and_submit, tasks, loops, tally)

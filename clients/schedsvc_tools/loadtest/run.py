@@ -28,7 +28,7 @@ class Result:
     seconds: float
     placements_per_second: float
     latency_ms: dict[str, float]
-    """Of a Schedule call, or of one task in a loop, from PreFilter to EndCycle."""
+    """Of a Schedule call, or of one task in a loop, from PreFilter to its plan's reply."""
     max_tasks_per_node: int
     zone_skew: int
     server_rss_mib: float

@@ -20,6 +20,7 @@ class OpenCycle:
     terms: Terms
     supposed: Sequence[Definition] = ()
     subgroup: str = ""
+    task_key: str = ""
     last_used: float = 0.0
 
 

@@ -26,6 +26,7 @@ from schedsvc.model.plan import Outcome, Refusal, Unplaced
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.task import Task
 from schedsvc.placement import filtering
+from schedsvc.placement.filtering import Question
 from schedsvc.placement.gang_domains import domain_checks, manager_of
 from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.server.servicers.base import (
@@ -82,8 +83,13 @@ class SchedulerServicer(BaseServicer):
             reply.node_set.SetInParent()
             reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
         subgroup = fields.optional_name(request.task.subgroup, "task.subgroup")
-        reply.cycle_id = self.cycles.open(OpenCycle(compiled, workload, terms, supposed, subgroup))
-        reply.ttl_ms = self.cycles.ttl_ms
+        task_key = f"{shape.namespace}/{request.task.name}"
+        opened = OpenCycle(compiled, workload, terms, supposed, subgroup, task_key)
+        if request.HasField("filter"):
+            question = fields.inside("filter", _read_first_question, request.filter)
+            with spans.phase("filter"):
+                await drive(self._judge(cluster, opened, question, reply.filter))
+        reply.cycle_id, reply.ttl_ms = self.cycles.open(opened), self.cycles.ttl_ms
         return reply
 
     async def filter(self, request: pb.FilterRequest) -> pb.FilterResponse:
@@ -106,36 +112,43 @@ class SchedulerServicer(BaseServicer):
                 yield reply
 
     def _filter(self, request: pb.FilterRequest, reply: pb.FilterResponse) -> Steps[None]:
-        max_fits = fields.number(request.max_fits, "max_fits", 0, fields.INT32_MAX)
-        max_misses = fields.number(request.max_rejections, "max_rejections", 0, fields.INT32_MAX)
-        names = None
-        if request.HasField("nodes"):
-            fields.bounded(request.nodes.names, "nodes.names", limits.MAX_BATCH)
-            names = sorted(set(request.nodes.names))
-        cluster = self.engine.read()
+        question, cluster = _read_question(request), self.engine.read()
         opened = self.cycles.use(fields.name(request.cycle_id, "cycle_id"))
         if opened.supposed:
             cluster = yield from supposing(cluster, opened.supposed)
-        compiled, now_ms = opened.compiled, self.engine.now_ms()
-        reserving = compiled.horizon is Horizon.EMPTY
-        workload = opened.workload
+        yield from self._judge(cluster, opened, question, reply)
+
+    def _judge(
+        self, cluster: Cluster, opened: OpenCycle, question: Question, reply: pb.FilterResponse
+    ) -> Steps[None]:
+        compiled, workload, terms = opened.compiled, opened.workload, opened.terms
         extra = domain_checks(cluster, workload, manager_of(cluster, workload), opened.subgroup)
-        if not reserving:
-            member = Assignment(Task("", compiled.shape), "", (), workload, opened.terms)
-            extra += hold_checks(cluster, self.engine.rules, compiled.horizon, member, now_ms)
-        verdicts = filtering.judge(cluster, compiled, extra, names, max_fits, max_misses)
+        if compiled.horizon is not Horizon.EMPTY:
+            engine, member = (
+                self.engine,
+                Assignment(Task("", compiled.shape), "", (), workload, terms),
+            )
+            extra += hold_checks(cluster, engine.rules, compiled.horizon, member, engine.now_ms())
+        is_bounded = filtering.queue_may_refuse(cluster, terms)
+        max_fits = question.max_fits
+        question = question._replace(max_fits=max(max_fits, is_bounded), task_key=opened.task_key)
+        verdicts = filtering.judge(cluster, compiled, extra, question)
         write_revision(reply.revision, cluster)
         reply.feasible.extend(verdicts.feasible)
+        reply.feasible_count = verdicts.feasible_count
         if verdicts.summary:
             write_summary(reply.summary, verdicts.summary)
-        for name, score in verdicts.best:
+        if is_bounded:
+            best = verdicts.best[:1]
+            grants = filtering.devices_on(cluster, compiled, best[0][0]) if best else ()
+            if refusal := filtering.queue_rejection(cluster, compiled.shape, terms, grants):
+                write_rejection(reply.queue_rejection, refusal)
+        for name, score in verdicts.best[:max_fits]:
             fit = reply.fits.add(node=name, score=score)
             write_grants(fit.devices, filtering.devices_on(cluster, compiled, name))
             yield
-        if max_misses:
-            misses = filtering.nearest_misses(
-                cluster, compiled, extra, verdicts.rejected, max_misses
-            )
+        if limit := question.max_rejections:
+            misses = filtering.nearest_misses(cluster, compiled, extra, verdicts.rejected, limit)
             for name, rejection in (yield from misses):
                 write_rejection(reply.rejections.add(node=name).rejection, rejection)
                 yield
@@ -149,7 +162,7 @@ class SchedulerServicer(BaseServicer):
         if not request.HasField("plan"):
             raise InvalidArgumentError("plan", "is required")
         plan = await drive(self.tasks.plan(request.plan))
-
+        fields.bounded(request.end_cycle_ids, "end_cycle_ids", limits.MAX_BATCH)
         refused: dict[int, Refusal] = {}
 
         def act(draft: Draft, manager: str) -> Steps[_Applied]:
@@ -163,6 +176,10 @@ class SchedulerServicer(BaseServicer):
         )
         for refusal in refused.values():
             self.engine.rejections["SubmitPlan", refusal.rejection.code] += 1
+        # The reply, and not `refused`, tells also of a retry.
+        if request.end_cycle_ids and not pb.SubmitPlanResponse.FromString(reply).rejected:
+            for identifier in request.end_cycle_ids:
+                self.cycles.close(identifier)
         return reply
 
     async def schedule(self, request: pb.ScheduleRequest) -> bytes:
@@ -200,6 +217,26 @@ class SchedulerServicer(BaseServicer):
             )
         await drive(write_simulation(reply, outcome, plan))
         return reply
+
+
+def _read_question(request: pb.FilterRequest) -> Question:
+    names = None
+    if request.HasField("nodes"):
+        fields.bounded(request.nodes.names, "nodes.names", limits.MAX_BATCH)
+        names = sorted(set(request.nodes.names))
+    return Question(
+        names,
+        fields.number(request.max_fits, "max_fits", 0, fields.INT32_MAX),
+        fields.number(request.max_rejections, "max_rejections", 0, fields.INT32_MAX),
+        request.omit_feasible,
+        fields.number(request.competing_loops, "competing_loops", 0, fields.INT32_MAX),
+    )
+
+
+def _read_first_question(request: pb.FilterRequest) -> Question:
+    if request.cycle_id:
+        raise InvalidArgumentError("cycle_id", "must be empty: the cycle is the one being opened")
+    return _read_question(request)
 
 
 async def _read_supposed(
