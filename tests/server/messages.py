@@ -108,7 +108,11 @@ class Generator:
             for item in value if field.is_repeated else [value]:
                 if field.message_type:
                     self.learn(item)
-                elif field.name in LEARNED and field.containing_type.name != "Device":
+                elif (
+                    field.name in LEARNED
+                    and field.containing_type.name != "Device"
+                    and field.type == Field.TYPE_STRING
+                ):
                     known = self._learned[LEARNED[field.name]]
                     known[:] = [*(each for each in known[-7:] if each != item), item]
 
