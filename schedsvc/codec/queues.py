@@ -1,6 +1,6 @@
 """Queues, enqueued workloads and simulations."""
 
-import math
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from schedsvc.model.plan import Outcome, Plan
 from schedsvc.model.workload import Order, Queue, Workload
 from schedsvc.placement.quota import shown_use
 from schedsvc.placement.supply import device_supply
-from schedsvc.planning.shares import Account
+from schedsvc.planning.shares import Division
 from schedsvc.planning.workloads import members_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.maps import EMPTY
@@ -72,12 +72,15 @@ def write_queue(out: pb.Queue, queue: Queue) -> None:
         out.suspend_after_ms = queue.suspend_after_ms
 
 
-def write_queue_status(out: pb.QueueStatus, account: Account, cluster: Cluster) -> None:
-    write_queue(out.queue, cluster.queues.get(account.name) or Queue(account.name))
-    used = shown_use(cluster, account.name, device_supply(cluster))
-    totals = ((out.used, used), (out.demand, account.demand), (out.fair_share, account.share))
-    for field, amounts in totals:
-        field.update({name: fields.saturated(math.floor(n)) for name, n in amounts.items() if n})
+def write_queue_status(
+    out: pb.QueueStatus, queue: str, divisions: Sequence[Division], cluster: Cluster
+) -> None:
+    write_queue(out.queue, cluster.queues.get(queue) or Queue(queue))
+    used = shown_use(cluster, queue, device_supply(cluster))
+    demand = {each.name: each.demand[queue] for each in divisions}
+    share = {each.name: each.share.get(queue, 0) for each in divisions}
+    for field, amounts in ((out.used, used), (out.demand, demand), (out.fair_share, share)):
+        field.update({name: fields.saturated(n) for name, n in amounts.items() if n})
 
 
 def write_workload(out: pb.WorkloadStatus, workload: Workload) -> None:

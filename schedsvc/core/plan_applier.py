@@ -4,13 +4,14 @@ Callers' plans and our own planners' proposals both go through `placement.verify
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
-from schedsvc.model.plan import Group, Plan, Refusal, Stop
+from schedsvc.model.plan import Group, Plan, Refusal
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.workload import PendingTask
 from schedsvc.placement.gangs import note_stated_successes
@@ -18,8 +19,9 @@ from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import apply_group, place
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.membership import is_in_gang
-from schedsvc.planning.preemption.eviction import assignments_of
+from schedsvc.planning.preemption.commit import Preemption, Room, assignments_of, commit_preemption
 from schedsvc.planning.proposal import Decision
+from schedsvc.planning.shares import FairShares
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
@@ -71,6 +73,7 @@ class ProposalApplier:
         """The id that each of the fork's nominations has got. Empty if it need not wait."""
         self._verdicts: dict[str, bool] = {}
         """By workload: whether decisions for it still hold."""
+        self._shares: FairShares | None = None
 
     def apply(self, decision: Decision) -> Steps[Decision | None]:
         """Returns the decision as committed. If it is stale, so are its workload's later ones."""
@@ -85,8 +88,6 @@ class ProposalApplier:
             if decision.workload:
                 self._verdicts[decision.workload] = False
             return None
-        if nomination := decision.placed[0].nomination:
-            self._nominations[nomination] = placed[0].nomination
         victims = {victim.id for victim in decision.evicted}
         changed = (new for _, new in self._draft.changes[start:] if isinstance(new, Allocation))
         return decision._replace(placed=placed, evicted=[e for e in changed if e.id in victims])
@@ -114,27 +115,55 @@ class ProposalApplier:
 
     def _evicts_in_vain(self, decision: Decision) -> Steps[bool]:
         """Whether room has come free meanwhile, as far as that shows without a search."""
-        if not (decision.evicted and decision.work):
+        first = decision.rooms[0] if decision.rooms else None
+        if not (first and first.evicted and first.placed[0] is decision.placed[0]):
             return False
-        attempt = Attempt(self._draft.trial(), self._rules, decision.work, Budget(0))
+        attempt = Attempt(self._draft.trial(), self._rules, first.preemption.work, Budget(0))
         return (yield from attempt.place_minimum(None)) is None
 
     def _place(self, decision: Decision) -> Steps[Sequence[Allocation] | None]:
-        first = decision.placed[0]
-        if first.nomination in self._nominations:
-            return (yield from self._join(decision.placed, self._nominations[first.nomination]))
-        stops = [Stop(victim.id, True, victim.message) for victim in decision.evicted]
-        gangs = (decision.work.gang,) if decision.work and decision.work.gang else ()
-        waits = first.state is State.WAITING
-        group = Group((*stops, *assignments_of(decision.placed)), waits, gangs=gangs)
-        placed = yield from apply_group(self._draft, self._rules, group, first.manager)
+        """Its preemptions and its other placements, in the order in which they were made."""
+        trial, placed = self._draft.trial(), list[Allocation]()
+        rooms = {each.id: room for room in decision.rooms for each in room.placed}
+        for room, part in groupby(decision.placed, lambda each: rooms.get(each.id)):
+            planned = list(part)
+            joining = self._nominations.get(planned[0].nomination)
+            if room:
+                done = yield from self._preempt(trial, room.preemption, joining or "")
+            elif joining is not None:
+                done = yield from self._join(trial, planned, joining)
+            else:
+                done = yield from self._start(trial, decision, planned, is_first=not placed)
+            if done is None:
+                return None
+            if planned[0].nomination:
+                self._nominations[planned[0].nomination] = done[0].nomination
+            placed += done
+        self._draft.adopt(trial)
+        return placed
+
+    def _preempt(
+        self, trial: Draft, preemption: Preemption, joining: str
+    ) -> Steps[list[Allocation] | None]:
+        if self._shares is None or self._shares.asked is not preemption.asked:
+            self._shares = FairShares(self._rules, preemption.asked)
+        room = yield from commit_preemption(trial, preemption, self._shares, joining)
+        return room.placed if isinstance(room, Room) else None
+
+    def _start(
+        self, trial: Draft, decision: Decision, planned: Sequence[Allocation], is_first: bool
+    ) -> Steps[list[Allocation] | None]:
+        gangs = (decision.work.gang,) if is_first and decision.work and decision.work.gang else ()
+        waits = planned[0].state is State.WAITING
+        group = Group(tuple(assignments_of(planned)), waits, gangs=gangs)
+        placed = yield from apply_group(trial, self._rules, group, planned[0].manager)
         return None if isinstance(placed, Refusal) else placed
 
     def _join(
-        self, extras: Sequence[Allocation], nomination: str
+        self, trial: Draft, extras: Sequence[Allocation], nomination: str
     ) -> Steps[list[Allocation] | None]:
         """A gang's extras start with its minimum."""
-        trial, placed = self._draft.trial(), []
+        placed = []
         state = State.WAITING if nomination else State.ASSIGNED
         for assignment in assignments_of(extras):
             result = place(trial, self._rules, assignment, extras[0].manager, state, nomination)
@@ -142,7 +171,6 @@ class ProposalApplier:
                 return None
             placed.append(result)
             yield
-        self._draft.adopt(trial)
         return placed
 
 

@@ -40,7 +40,7 @@ class CompiledTask:
         self._other_checks = tuple(check for check in checks if not check.local)
         self._local_scores = [score for score in scores if score.local]
         self._other_scores = [score for score in scores if not score.local]
-        self._devices = next((each for each in checks if isinstance(each, DeviceCheck)), None)
+        self.devices = next((each for each in checks if isinstance(each, DeviceCheck)), None)
 
     def precheck(self, cluster: Cluster) -> Rejection | None:
         return next(filter(None, (check.precheck(cluster) for check in self.checks)), None)
@@ -71,8 +71,8 @@ class CompiledTask:
         """The devices that the task gets on a node (the `named` ones, if any), or why not."""
         grants: tuple[DeviceGrant, ...] | Rejection = ()
         for check in self.checks + extra:
-            if check is self._devices:
-                grants = self._devices.choose(cluster, node, named, self.scores)
+            if check is self.devices:
+                grants = self.devices.choose(cluster, node, named, self.scores)
                 if isinstance(grants, Rejection):
                     return grants
             elif rejection := check.reject(cluster, node):
@@ -83,14 +83,14 @@ class CompiledTask:
         self, cluster: Cluster, node: NodeState, rivals: Iterable["CompiledTask"]
     ) -> Iterator[tuple[DeviceGrant, ...]]:
         """The devices that it could get on a node that fits, as far as its rivals would mind."""
-        if self._devices is None:
+        if self.devices is None:
             return iter([()])
-        others = filter(None, (rival._devices for rival in rivals))
-        return self._devices.choices(cluster, node, self.scores, others)
+        others = filter(None, (rival.devices for rival in rivals))
+        return self.devices.choices(cluster, node, self.scores, others)
 
     @property
     def choice_of_devices_matters(self) -> bool:
-        return self._devices is not None and self._devices.choice_matters
+        return self.devices is not None and self.devices.choice_matters
 
     def rate(self, cluster: Cluster, node: NodeState) -> float:
         """The score of a node that fits."""

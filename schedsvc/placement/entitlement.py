@@ -5,7 +5,7 @@ from the root part. The work of a queue that has queues below it is one more sid
 has no quota.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from schedsvc.model.base import Amounts
@@ -51,6 +51,11 @@ class Guarantee(NamedTuple):
         """How far the side is over its quota, by key. Below 0 is under it."""
         return {key: amount_of(key, self.used) - most for key, most in self.quota}
 
+    def leaves_borrowed(self, charge: Mapping[str, int]) -> bool:
+        """Whether work that runs with such a charge is borrowed."""
+        keys, excess = self.keys_covering(charge), self.excess()
+        return not keys or any(excess[key] > 0 for key in keys)
+
     def entitles(self, charge: Mapping[str, int], freed: Mapping[str, int] | None = None) -> bool:
         """Whether new work stays within the quota, once own victims have `freed` some."""
         keys, excess = self.keys_covering(charge), self.excess()
@@ -62,9 +67,14 @@ class Guarantee(NamedTuple):
 def guarantee_of(cluster: Cluster, side: str, against: str) -> Guarantee:
     quota = quota_of(cluster, side)
     foreign = dict(quota_of(cluster, against)).keys() - dict(quota).keys() if quota else ()
-    devices = device_supply(cluster).keys() if foreign else {}.keys()
-    reserved = tuple(sorted(key for key in foreign if not devices.isdisjoint(parts_of(key))))
-    return Guarantee(quota, cluster.queue_use.get(side, NO_USE).used, reserved)
+    used = cluster.queue_use.get(side, NO_USE).used
+    return Guarantee(quota, used, device_keys(cluster, foreign) if foreign else ())
+
+
+def device_keys(cluster: Cluster, keys: Iterable[str]) -> tuple[str, ...]:
+    """Those of these keys that count devices."""
+    devices = device_supply(cluster).keys()
+    return tuple(sorted(key for key in keys if not devices.isdisjoint(parts_of(key))))
 
 
 def is_entitled(cluster: Cluster, queue: str, charge: Mapping[str, int], against: str) -> bool:

@@ -123,15 +123,20 @@ def _allocate_claims(draft: Draft, shape: Shape, node: str, grants: Sequence[Dev
 
 
 def apply_group(
-    draft: Draft, rules: Rules, group: Group, manager: str
+    draft: Draft, rules: Rules, group: Group, manager: str, joining: str = ""
 ) -> Steps[list[Allocation] | Refusal]:
-    """Apply a group whole and return its placements, or leave the draft as it was."""
+    """Apply a group whole and return its placements, or leave the draft as it was.
+
+    With `joining`, its placements wait as part of that nomination.
+    """
     stops = any(isinstance(operation, Stop) for operation in group.operations)
     if group.reserve_ms is not None:
         states = [State.RESERVED]
+    elif joining:
+        states = [State.WAITING]
     else:
         states = [State.ASSIGNED, State.WAITING] if stops or group.may_wait else [State.ASSIGNED]
-    nomination, stopped = draft.next_id(), draft.trial() if stops else draft
+    nomination, stopped = joining or draft.next_id(), draft.trial() if stops else draft
     for index, operation in enumerate(group.operations if stops else ()):
         if isinstance(operation, Stop):
             if rejection := _stop(stopped, operation, manager, nomination):

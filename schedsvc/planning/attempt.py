@@ -1,6 +1,6 @@
 """One attempt to place one workload: its minimum, then its extras. Every planner uses it."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
@@ -9,7 +9,9 @@ from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.placement.rules import Rules
 from schedsvc.planning import gangs
 from schedsvc.planning.placer import Placer
-from schedsvc.planning.preemption.eviction import Eviction, NoRoom, PreemptionOptions
+from schedsvc.planning.preemption.commit import Preemption, Room, commit_preemption
+from schedsvc.planning.preemption.findings import NoRoom
+from schedsvc.planning.preemption.phases import PreemptionOptions, find_room
 from schedsvc.planning.work import Failure, Work
 from schedsvc.state.draft import Draft
 
@@ -24,10 +26,18 @@ class Attempt:
     def __init__(self, draft: Draft, rules: Rules, work: Work, budget: Budget) -> None:
         self.work = work
         self.placed: list[Allocation] = []
-        self.evicted: list[Allocation] = []
+        self.rooms: list[Room] = []
+        """The preemptions that some of those are part of."""
         self.extras: gangs.Extras | None = None
         self._draft = draft
         self._placer = Placer(rules, work.manager, budget, avoided=work.avoided)
+        self._rights: PreemptionOptions | None = None
+        self._no_room: NoRoom | None = None
+        self._searched_in_vain: set[Hashable] = set()
+
+    @property
+    def evicted(self) -> list[Allocation]:
+        return [victim for room in self.rooms for victim in room.evicted]
 
     @property
     def left_over(self) -> list[tuple[Iterable[Assignment], Summary]]:
@@ -36,22 +46,29 @@ class Attempt:
 
     def place_minimum(self, rights: PreemptionOptions | None) -> Steps[Failure | None]:
         """With rights it may evict. On a failure the draft is as it was."""
-        work = self.work
+        work, self._rights = self.work, rights
         if shortage := work.shortage():
             return Failure(shortage)
         if work.waits_for_room:
             return Failure(Summary(cause=GANG_WAITS))
         if work.needed:
             result = yield from gangs.place_minimum(self._draft, self._placer, work)
-            if not isinstance(result, Summary):
-                self.placed += result
-            elif rights is None or not self._may_evict(result, rights):
-                return Failure(result)
-            elif failure := (yield from self._evict(result, rights)):
-                return failure
+            if isinstance(result, Summary):
+                result = yield from self._by_evicting(work, result)
+            if isinstance(result, Summary):
+                return self.failure(result)
+            self.placed += result
+            if result[0].nomination:  # Extras must not start before the minimum does.
+                self._placer = self._placer.waiting(result[0].nomination)
         if work.runs is not None or len(work.members) > work.needed:
             self.extras = gangs.Extras(work, self.placed)
         return None
+
+    def failure(self, reason: Summary) -> Failure:
+        """With what the search for victims found, if there was one."""
+        if self._no_room is None or self.work.terms.never_preempts:
+            return Failure(reason)
+        return Failure(reason, *self._no_room)
 
     def _may_evict(self, reason: Summary, rights: PreemptionOptions) -> bool:
         """The reason of a workload with a topology speaks of one domain only."""
@@ -62,22 +79,29 @@ class Attempt:
             could_help &= bool(self._draft.cluster.stopping) and not rights.can_stay_pending
         return could_help
 
-    def _evict(self, reason: Summary, rights: PreemptionOptions) -> Steps[Failure | None]:
-        result = yield from Eviction(self._draft, self._placer, self.work, rights).make_room()
+    def _by_evicting(self, work: Work, reason: Summary) -> Steps[list[Allocation] | Summary]:
+        """The placements, with those of moved victims, or else the same reason."""
+        draft, placer, rights = self._draft, self._placer, self._rights
+        request = work.goal, frozenset(member.task.shape for member in work.members)
+        if not (rights and self._may_evict(reason, rights)) or request in self._searched_in_vain:
+            return reason
+        result: Preemption | Room | NoRoom = yield from find_room(draft, placer, work, rights)
+        if isinstance(result, Preemption):
+            result = yield from commit_preemption(draft, result, rights.shares, placer.nomination)
         if isinstance(result, NoRoom):
-            finding = None if self.work.terms.never_preempts else result.finding
-            return Failure(reason, finding, result.retry_ms)
-        self.placed += result.placed
-        self.evicted += result.evicted
-        # Extras must not start before the minimum does.
-        self._placer = self._placer.waiting(result.placed[0].nomination)
-        return None
+            self._no_room = result
+            self._searched_in_vain.add(request)
+            return reason
+        self.rooms.append(result)
+        return result.placed
 
     def place_extra(self) -> Steps[None]:
         """Gives the next of the extras its turn: one task, or the minimum of one subgroup."""
         assert self.extras
         unit = self.extras.next_unit(self._draft)
         result = yield from self.extras.place(self._draft, self._placer, unit)
+        if isinstance(result, Summary) and not unit.terms.never_preempts:
+            result = yield from self._by_evicting(unit, result)
         if not isinstance(result, Summary):
             self.placed += result
         self.extras.settle(self._draft, unit, result)

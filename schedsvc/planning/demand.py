@@ -1,101 +1,339 @@
-"""What the cluster has to share out, and what waiting tasks ask of it, in the units of quotas."""
+"""Where waiting work could run, what it would be charged there, and what it lacks.
+
+This is the one place where planners turn a compiled task into the amounts that quotas count.
+"""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
-from msgspec.structs import replace
 
-from schedsvc.model import limits
-from schedsvc.model.base import Steps
-from schedsvc.model.device import WHOLE, peak_use
-from schedsvc.model.rejection import Rejection
+from schedsvc.model.base import Amounts, Steps
+from schedsvc.model.device import WHOLE, DeviceKey, peak_use
+from schedsvc.model.quota_key import device_amounts, device_names, model_key
+from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
-from schedsvc.placement.plugins.availability import closure
+from schedsvc.placement.compiled_task import UNFIT, CompiledTask
+from schedsvc.placement.plugin import Check
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.traits import ClusterEvent
+from schedsvc.planning import capacity_bounds
+from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
+from schedsvc.planning.residents import Resident
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import NodeTable, View
+from schedsvc.state.table import Floats, Mask, NodeTable, View
 
-_BUILT_IN = Rules(default_policy="binpack")
-_MAX_REMEMBERED = 200_000
+Shapes: TypeAlias = Sequence[tuple[Shape, int]]
+"""So many tasks of each shape."""
 
-_Price = tuple[dict[str, int], dict[str, Counter[str]]]
-"""What each task of a shape pays, and what each of its unallocated claims costs."""
-
-
-def capacity(cluster: Cluster, name: str) -> int:
-    """A node that takes no new work offers only what is in use there."""
-    return sum(cluster.table().column(("shared out", name), partial(_offered, name)).tolist())
+_A_LITTLE = 1e-6
 
 
-def _offered(name: str, node: NodeState) -> int:
-    load = node.later
-    used = load.resources.get(name, 0)
-    present = node.capacity.get(name, 0)
-    for each in node.node.device_lists:
-        if each.driver == name:
-            present += WHOLE * sum(not device.unhealthy for device in each.devices)
-            used += sum(use.quota_milli for key, use in load.devices.items() if key[0] == name)
-    return min(used if closure(node) else max(present, used), limits.MAX_QUANTITY)
+class Price(NamedTuple):
+    """What tasks of one shape would be charged, by base name."""
+
+    each: Amounts = ()
+    claims: tuple[tuple[str, Amounts], ...] = ()
+    """By claim that nobody pays for yet. Each is charged once, however many tasks use it."""
+    drivers: frozenset[str] = frozenset()
+
+    def names(self) -> set[str]:
+        """The resources and drivers, without the models."""
+        models = tuple(model_key(driver, "") for driver in self.drivers)
+        amounts = (self.each, *(amounts for _, amounts in self.claims))
+        return {name for each in amounts for name, _ in each if not name.startswith(models)}
+
+    def least(self, shape: Shape) -> "Price":
+        """The part that it pays on any node: no model, and no device but whole ones."""
+        whole = dict(capacity_bounds.size_of(shape)).get(WHOLE_DEVICES, 0) * WHOLE
+        devices = [(driver, whole) for driver in self.drivers if whole and len(self.drivers) == 1]
+        return Price((*shape.resources, *devices))
 
 
-class _Prices(View):
-    """Remembers prices until a node changes."""
+class Offer(NamedTuple):
+    """What the fleet would be to tasks of one shape if it were empty."""
 
-    static = True
-
-    def build(self, table: NodeTable) -> None:
-        self.values = np.zeros(0)
-        self.known: dict[object, _Price] = {}
-
-    def update(self, table: NodeTable, rows: Collection[int]) -> None:
-        self.known = {}
+    rows: Mask
+    bits: int
+    """The same rows, for a quick test of overlap."""
+    price: Price
+    """On the first of those nodes. A task that fits no node asks for nothing."""
 
 
-def demand_of(cluster: Cluster, shapes: Iterable[tuple[Shape, int]]) -> Steps[Counter[str]]:
-    """What so many tasks of each shape would be charged. One that fits no node asks for nothing."""
+def total_of(prices: Iterable[tuple[Price, int]]) -> Counter[str]:
     total: Counter[str] = Counter()
-    claims: dict[str, Counter[str]] = {}
-    for shape, count in shapes:
-        each, shared = _price(cluster, shape)
-        for name, amount in each.items():
+    claims: dict[str, Amounts] = {}
+    for price, count in prices:
+        for name, amount in price.each:
             total[name] += amount * count
-        claims |= shared
-        yield
+        if price.claims:
+            claims.update(price.claims)
     for amounts in claims.values():
-        total.update(amounts)
+        total.update(dict(amounts))
     return total
 
 
-def _price(cluster: Cluster, shape: Shape) -> _Price:
-    known = cluster.table().view("prices", _Prices).known
-    claims = tuple(map(cluster.claims.get, shape.claim_keys)) if shape.claims else ()
-    price = known.get((shape, claims))
-    if price is None:
-        if len(known) > _MAX_REMEMBERED:
-            known.clear()
-        bare = replace(shape, labels=())
-        price = known.get((bare, claims)) or _work_out(cluster, bare)
-        known[shape, claims] = known[bare, claims] = price
-    return price
+def could_pass(cluster: Cluster, checks: Iterable[Check]) -> Mask:
+    """The rows that these checks accept, or reject only for what an eviction could mend."""
+    rows = np.ones(len(cluster.nodes), np.bool_)
+    for check in checks:
+        for rejection, mask in check.failures(cluster):
+            if rejection.remedy is not Remedy.EVICTION:
+                rows &= ~mask
+    return rows
 
 
-def _work_out(cluster: Cluster, shape: Shape) -> _Price:
-    """A share of a device costs what it would on the node that suits the task best."""
-    compiled = _BUILT_IN.compiled(shape, Horizon.EMPTY)
-    node = compiled.best(cluster)
-    grants = compiled.fit(cluster, node) if node else None
-    if grants is None or isinstance(grants, Rejection):
-        return {}, {}
-    costs: dict[str, Counter[str]] = {"": Counter(dict(shape.resources))}
-    for name, key in zip(shape.claims, shape.claim_keys, strict=True):
-        if key not in cluster.claim_users:
-            costs[name] = Counter()
-    for claim, cost in costs.items():
-        for (driver, _), use in peak_use([each for each in grants if each.claim == claim]).items():
-            cost[driver] += use.quota_milli
-    own = dict(costs.pop(""))
-    return own, {f"{shape.namespace}/{name}": cost for name, cost in costs.items()}
+def price_on(cluster: Cluster, rules: Rules, shape: Shape, node: NodeState) -> Price:
+    check = rules.compiled(shape, Horizon.EMPTY).devices
+    grants = check.choose(cluster, node, (), ()) if check else ()
+    if isinstance(grants, Rejection) or not grants:
+        return Price(shape.resources)
+
+    def amounts(claim: str, resources: Amounts = ()) -> Amounts:
+        total = Counter(dict(resources))
+        for name, amount in device_amounts([each for each in grants if each.claim == claim]):
+            total[name] += amount
+        return tuple(sorted((+total).items()))
+
+    claims = zip(shape.claims, shape.claim_keys, strict=True)
+    unpaid = tuple((key, amounts(name)) for name, key in claims if key not in cluster.claim_payers)
+    return Price(amounts("", shape.resources), unpaid, frozenset(each.driver for each in grants))
+
+
+def least_charge_on(
+    cluster: Cluster, rules: Rules, shape: Shape, node: NodeState, count: int
+) -> Counter[str]:
+    """For so many tasks. It is exact unless the node has devices of several kinds."""
+    price = price_on(cluster, rules, shape, node)
+    kinds = {(key[0], each.model, each.memory_bytes) for key, each in node.devices().items()}
+    is_exact = len(kinds) <= len(price.drivers)
+    return total_of([(price if is_exact else price.least(shape), count)])
+
+
+def _offer(cluster: Cluster, rules: Rules, shape: Shape, rows: Mask) -> Offer:
+    if not rows.any():
+        return Offer(rows, 0, Price())
+    first = cluster.table().states[int(rows.argmax())]
+    return Offer(rows, _bits(rows), price_on(cluster, rules, shape, first))
+
+
+def _bits(rows: Mask) -> int:
+    return int.from_bytes(np.packbits(rows).tobytes(), "little")
+
+
+class _OfferView(View):
+    """A shape's offer, as far as the checks go that read nothing but what nodes report."""
+
+    static = True
+
+    def __init__(self, rules: Rules, shape: Shape) -> None:
+        self._rules, self._shape = rules, shape
+
+    def inputs(self, cluster: Ledger) -> object:
+        return cluster.definitions()
+
+    def build(self, table: NodeTable) -> None:
+        cluster, lasting = cast(Cluster, table.cluster), list[Check]()
+        self.changing: list[Check] = []
+        for check in self._rules.compiled(self._shape, Horizon.EMPTY).checks:
+            is_lasting = check.planning_traits(cluster).relents_on is ClusterEvent.FACTS
+            (lasting if is_lasting else self.changing).append(check)
+        self.values = could_pass(cluster, lasting)
+        self.offer = (
+            None if self.changing else _offer(cluster, self._rules, self._shape, self.values)
+        )
+
+    def content(self) -> list[Any]:
+        return [self.values.tolist(), self.offer and self.offer.price]
+
+
+def offer_for(cluster: Cluster, rules: Rules, shape: Shape) -> Offer:
+    view = cluster.table().view(("offer", rules, shape), partial(_OfferView, rules, shape))
+    rows = view.values
+    return view.offer or _offer(cluster, rules, shape, rows & could_pass(cluster, view.changing))
+
+
+def deficits(cluster: Cluster, compiled: CompiledTask) -> Iterator[tuple[str, Floats]]:
+    """By resource, or `WHOLE_DEVICES`: the least that each node must free for one task."""
+    table, size = cluster.table(), dict(capacity_bounds.size_of(compiled.shape))
+    for name, amount in size.items():
+        if name != WHOLE_DEVICES:
+            free = capacity_bounds.free(table, name, Horizon.LATER)
+            yield name, np.maximum(amount - free, 0).astype(np.float64)
+    if compiled.devices:
+        short = np.zeros(len(table), np.bool_)
+        for _, mask in compiled.devices.failures(cluster):
+            short |= mask
+        idle = capacity_bounds.free(table, WHOLE_DEVICES, Horizon.LATER)
+        yield WHOLE_DEVICES, np.maximum(size.get(WHOLE_DEVICES, 0) - idle, short * _A_LITTLE)
+
+
+def has_fixed_size(compiled: CompiledTask) -> bool:
+    """Whether room for several tasks is several times the room for one. Shares are not so."""
+    shape = compiled.shape
+    is_whole = WHOLE_DEVICES in dict(capacity_bounds.size_of(shape))
+    return not compiled.devices or (is_whole and not capacity_bounds.asks_for_shares(shape))
+
+
+def fits_free_room(cluster: Cluster, rules: Rules, shapes: Shapes) -> bool:
+    """Whether each shape's tasks seem to have room once stopping work has left."""
+    for shape, count in shapes:
+        rows = rules.compiled(shape, Horizon.LATER).ranking(cluster) > UNFIT
+        slots = capacity_bounds.slots(cluster.table(), shape, Horizon.LATER)
+        if (
+            shares := capacity_bounds.share_slots(cluster.table(), shape, Horizon.LATER)
+        ) is not None:
+            slots = np.minimum(slots, shares)
+        if slots[rows].sum() < count:
+            return False
+    return True
+
+
+def lacking_names(cluster: Cluster, rules: Rules, shapes: Shapes) -> Steps[set[str]]:
+    """The resources and drivers that keep these tasks out, among the nodes that they can use.
+
+    They are those of which too little is free even by itself. If there is enough of each, though
+    not side by side, they are all that some node is short of.
+    """
+    everywhere, somewhere, used = set[str](), set[str](), set[str]()
+    for shape, count in shapes:
+        offer, size = offer_for(cluster, rules, shape), dict(capacity_bounds.size_of(shape))
+        used |= (priced := offer.price.names())
+        for name, deficit in deficits(cluster, rules.compiled(shape, Horizon.LATER)):
+            names = priced & (offer.price.drivers if name == WHOLE_DEVICES else {name})
+            ample = offer.rows & (deficit == 0)
+            free = capacity_bounds.free(cluster.table(), name, Horizon.LATER)[ample]
+            if not len(free) or (name in size and sum((free // size[name]).tolist()) < count):
+                everywhere |= names
+            if (ample != offer.rows).any():
+                somewhere |= names
+        yield
+    return everywhere or somewhere or used
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """One resource or driver, among the nodes and devices that some work can use."""
+
+    name: str
+    bits: int
+    rows: Mask = field(compare=False)
+    row_of: Mapping[str, int] = field(compare=False)
+    unusable: frozenset[tuple[str, DeviceKey]] = frozenset()
+    """Devices of those nodes that are not in the pool, each with its node."""
+    is_devices: bool = False
+    step: int = 1
+    """Shares of it are multiples of this."""
+
+    def held_by(self, resident: Resident) -> int:
+        held, node = resident.charge.get(self.name, 0), resident.allocation.node
+        if not (node in self.row_of and self.rows[self.row_of[node]]):
+            return 0
+        if self.unusable and held:
+            uses = peak_use(resident.allocation.devices).items()
+            outside = sum(use.quota_milli for key, use in uses if (node, key) in self.unusable)
+            return max(held - outside, 0)
+        return held
+
+    def supply(self, cluster: Cluster) -> Counter[str]:
+        """How much there is of it, under the narrowest base names."""
+        table = cluster.table()
+        if not self.is_devices:
+            amounts = capacity_bounds.free(table, self.name, Horizon.EMPTY)[self.rows]
+            return Counter({self.name: sum(amounts.tolist())})
+        nodes = table.classes(("models", self.name), partial(_models, self.name), static=True)
+        supply: Counter[str] = Counter()
+        for code, count in enumerate(np.bincount(nodes.values[self.rows]).tolist()):
+            for name, devices in nodes.distinct[code] if count else ():
+                supply[name] += WHOLE * devices * count
+        for node, key in self.unusable:
+            supply[device_names(key[0], cluster.nodes[node].devices()[key].model)[-1]] -= WHOLE
+        return +supply
+
+    def is_all_there_is(self, cluster: Cluster) -> bool:
+        """Whether no work can hold any of the resource outside the pool."""
+        holders = cluster.table().column(
+            ("holds", self.name), partial(_holds, self.name), np.bool_, node_only=True
+        )
+        return not (self.unusable or cluster.absent_nodes or (holders & ~self.rows).any())
+
+
+def _models(driver: str, node: NodeState) -> Amounts:
+    lists = (each for each in node.node.device_lists if each.driver == driver)
+    names = (device_names(driver, device.model)[-1] for each in lists for device in each.devices)
+    return tuple(sorted(Counter(names).items()))
+
+
+def _holds(name: str, node: NodeState) -> bool:
+    load = node.later
+    if name in node.capacity or name in load.resources:
+        return True
+    return any(each.driver == name for each in node.node.device_lists) or any(
+        driver == name for driver, _ in load.devices
+    )
+
+
+def pool_of(cluster: Cluster, rules: Rules, shapes: Iterable[Shape], name: str) -> Steps[Pool]:
+    """For the shapes that use this resource or driver."""
+    rows, unusable = np.zeros(len(cluster.nodes), np.bool_), dict[int, frozenset[DeviceKey]]()
+    is_devices, in_whole_devices = False, True
+    for shape in shapes:
+        offer = offer_for(cluster, rules, shape)
+        if name not in offer.price.names():
+            continue
+        if name in offer.price.drivers:
+            is_devices = True
+            in_whole_devices &= not total_of([(offer.price, 1)])[name] % WHOLE
+            barred = _unusable(cluster, rules, shape, name, offer.rows)
+            for row in np.flatnonzero(offer.rows & rows).tolist() if barred or unusable else ():
+                barred[row] = barred.get(row, frozenset()) & unusable.get(row, frozenset())
+            unusable |= barred
+        rows |= offer.rows
+        yield
+    names = cluster.table().names
+    devices = frozenset((names[row], key) for row, keys in unusable.items() for key in keys)
+    step = WHOLE if is_devices and in_whole_devices else 1
+    return Pool(name, _bits(rows), rows, cluster.table().rows, devices, is_devices, step)
+
+
+def _unusable(
+    cluster: Cluster, rules: Rules, shape: Shape, driver: str, rows: Mask
+) -> dict[int, frozenset[DeviceKey]]:
+    check = rules.compiled(shape, Horizon.EMPTY).devices
+    assert check is not None
+    nodes = check.unusable(cluster, driver)
+    mixed = np.flatnonzero(rows & nodes.where(bool)).tolist()
+    return {row: nodes.distinct[nodes.values[row]] for row in mixed}
+
+
+def can_use(cluster: Cluster, rules: Rules, shape: Shape, offer: Offer, pool: Pool) -> bool:
+    """Whether tasks of a shape could take any of a pool."""
+    if not offer.bits & pool.bits:
+        return False
+    if not (pool.unusable and pool.name in offer.price.drivers):
+        return True
+    shared, states = offer.rows & pool.rows, cluster.table().states
+    barred = _unusable(cluster, rules, shape, pool.name, shared)
+    return any(
+        key[0] == pool.name
+        and key not in barred.get(row, ())
+        and (states[row].name, key) not in pool.unusable
+        for row in np.flatnonzero(shared).tolist()
+        for key in states[row].devices()
+    )
+
+
+def with_models(charge: Mapping[str, int], supply: Iterable[str]) -> Iterator[Mapping[str, int]]:
+    """The charge as it is, and as it would be if its devices were all of each other model."""
+    yield charge
+    for name in supply:
+        driver, colon, _ = name.partition(":")
+        if colon and driver in charge and name not in charge:
+            others = {k: n for k, n in charge.items() if not k.startswith(model_key(driver, ""))}
+            yield others | {name: charge[driver]}

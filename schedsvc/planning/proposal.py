@@ -6,6 +6,7 @@ from typing import NamedTuple
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.budget import Budget
 from schedsvc.model.plan import Unplaced
+from schedsvc.planning.preemption.commit import Room
 from schedsvc.planning.work import Failure, Work
 
 SEARCH_UNITS = 40_000
@@ -25,6 +26,8 @@ class Decision(NamedTuple):
     unplaced: Sequence[Unplaced] = ()
     work: Work | None = None
     """What its minimum was placed for."""
+    rooms: Sequence[Room] = ()
+    """The preemptions that some of its placements are part of."""
 
 
 class Proposal:

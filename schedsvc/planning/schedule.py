@@ -13,8 +13,10 @@ from schedsvc.placement.plugins.holds import best_node, hold_checks
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
-from schedsvc.planning.preemption.eviction import PreemptionOptions
+from schedsvc.planning.preemption.commit import Room
+from schedsvc.planning.preemption.phases import PreemptionOptions
 from schedsvc.planning.proposal import Decision, Proposal
+from schedsvc.planning.shares import FairShares
 from schedsvc.planning.work import Failure, Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -29,7 +31,8 @@ def schedule(
     proposal: Proposal | None = None,
 ) -> Steps[Outcome]:
     """The proposal gets one decision for each workload."""
-    outcome, rights = Outcome(), PreemptionOptions() if preempt else None
+    outcome = Outcome()
+    rights = PreemptionOptions(FairShares(rules, workloads)) if preempt else None
     proposal = proposal or Proposal()
     learner = rules.learner(draft)
     for index, spec in enumerate(workloads):
@@ -46,13 +49,13 @@ def schedule(
         completed = yield from begin_gang(trial, spec, manager, index)
         work = work_of(trial.cluster, completed, manager)
         budget = proposal.budget_for(len(spec.tasks))
-        yield from place_work(trial, rules, work, step, rights, budget)
+        rooms = yield from place_work(trial, rules, work, step, rights, budget)
         if step.placed:
             draft.adopt(trial)
         else:
             yield from gangs.note_stated_successes(draft, spec, manager)
         proposal.decisions.append(
-            Decision(spec.name, step.placed, step.evicted, step.unplaced, work)
+            Decision(spec.name, step.placed, step.evicted, step.unplaced, work, rooms)
         )
         outcome.add(step)
     return outcome
@@ -96,9 +99,11 @@ def place_work(
     outcome: Outcome,
     rights: PreemptionOptions | None,
     budget: Budget,
-) -> Steps[None]:
+) -> Steps[list[Room]]:
+    """Returns the preemptions that it took."""
     attempt = Attempt(draft, rules, work, budget)
     yield from conclude(attempt, (yield from attempt.place_minimum(rights)), outcome)
+    return attempt.rooms
 
 
 def conclude(attempt: Attempt, failure: Failure | None, outcome: Outcome) -> Steps[None]:
@@ -112,5 +117,6 @@ def conclude(attempt: Attempt, failure: Failure | None, outcome: Outcome) -> Ste
     outcome.placed += attempt.placed
     outcome.evicted += attempt.evicted
     for members, reason in attempt.left_over:
-        outcome.unplaced += (Unplaced(member.task, reason) for member in members)
+        finding = attempt.failure(reason).preemption
+        outcome.unplaced += (Unplaced(member.task, reason, finding) for member in members)
     yield

@@ -50,6 +50,8 @@ class Work:
     """What its gang has already."""
     goal: str = ROOT
     """The subgroup that the members are in or below, and that they must bring to its minimum."""
+    is_extra: bool = False
+    """Its workload has its minimum already."""
     live: int = 0
     """How many members were placed before."""
     waits_for_room: bool = False

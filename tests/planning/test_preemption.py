@@ -26,7 +26,7 @@ def test_a_beneficiary_waits_for_its_victims_and_starts_when_the_last_has_gone(s
     assert site.names("assigned") == ["urgent"]
 
 
-def test_the_lowest_priorities_go_first_and_then_the_fewest(site, client):
+def test_the_lowest_priorities_go_first_however_many_they_are(site, client):
     client.register_nodes(node(name, cpu=4) for name in "abc")
     site.run(lone("one", priority=2, cpu=4, node_name="a"))
     site.run(several("four", 4, priority=0, cpu=1, node_name="b"))
@@ -34,6 +34,9 @@ def test_the_lowest_priorities_go_first_and_then_the_fewest(site, client):
     assert victims(client, cpu=4) == ["four0", "four1", "four2", "four3"]
     site.report("exited", "four0")
     site.run(lone("four0", priority=1, cpu=1))
+    assert victims(client, cpu=4) == ["four0", "four1", "four2", "four3"]
+    site.report("exited", "four1")
+    site.run(lone("four1", priority=2, cpu=1))
     assert victims(client, cpu=4) == ["two0", "two1"]
 
 
@@ -56,11 +59,12 @@ def test_room_that_is_being_released_is_waited_for_and_nobody_else_is_evicted(si
     assert len(site.names("stopping")) == 3
 
 
-def test_shares_are_taken_from_the_one_card_where_fewest_must_go(site, client):
+def test_shares_are_taken_from_the_one_card_where_the_least_must_go(site, client):
     client.register_nodes(node("n", gpus=8, gpu_memory="80Gi"))
     site.run([lone("a", gpus=0.4), lone("b", gpus=0.4), lone("c", gpus=0.2)])
     site.run(several("small", 70, gpus=0.1))
-    assert victims(client, gpus=0.7) == ["a", "b"]
+    assert victims(client, gpus=0.8) == ["a", "b"]
+    assert [name[:5] for name in victims(client, gpus=0.7)] == ["small"] * 7
     assert victims(client, gpus=1) == ["a", "b", "c"]
     assert len(victims(client, gpus=3)) == 23
 
@@ -159,10 +163,11 @@ def test_tasks_that_wait_to_be_near_each_other_both_start(site, client):
     assert site.names("assigned") == ["web0", "web1"]
 
 
-def test_a_spent_budget_is_its_own_answer(site, client, monkeypatch):
+def test_a_spent_budget_is_its_own_answer(start_site):
+    site = start_site(search_units=3)
+    client = site.client
     client.register_nodes(node("n", cpu=30))
     site.run([lone(f"low{index}", cpu=1) for index in range(30)])
-    monkeypatch.setattr("schedsvc.planning.preemption.eviction._STEPS_PER_MEMBER", -19_990)
     (unplaced,) = client.schedule(lone("urgent", priority=1, cpu=20), preempt=True).unplaced
     assert unplaced.preemption.code == "search_budget_spent"
     assert unplaced.reason.message == "0/1 nodes fit: 1 insufficient cpu"

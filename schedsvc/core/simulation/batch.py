@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
-from schedsvc.model.budget import Budget as WorkBudget
+from schedsvc.model.budget import Budget
 from schedsvc.model.plan import Outcome
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.task import Task
@@ -26,8 +26,10 @@ from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.likeness import traits_of
-from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions
-from schedsvc.planning.preemption.pool import Budget, cost_of
+from schedsvc.planning.preemption.harm import harm_of
+from schedsvc.planning.preemption.phases import PreemptionOptions
+from schedsvc.planning.proposal import Proposal
+from schedsvc.planning.residents import resident_of
 from schedsvc.planning.schedule import conclude, place_work
 from schedsvc.planning.work import Work, work_of
 from schedsvc.state.draft import Draft
@@ -35,11 +37,11 @@ from schedsvc.state.load import Horizon
 
 MAX_TASKS_REGROUPED = 64
 _TINY = 6
-"""So few tasks are regrouped at each priority, and with the whole search."""
+"""So few tasks are regrouped at each priority."""
 _MAX_ROUNDS = 8
 _MAX_FAILED_REGROUPINGS = 4
-_REGROUPING_STEPS = 40_000
-_REGROUPING_STEPS_PER_NODE = 20
+_REGROUPING_UNITS = 20_000
+_REGROUPING_UNITS_PER_NODE = 20
 
 
 class Turn(NamedTuple):
@@ -55,22 +57,28 @@ class Arrangement(NamedTuple):
     @property
     def price(self) -> tuple[float, int]:
         victims = [victim for turn in self.turns for victim in turn.step.evicted]
-        return max((v.terms.priority for v in victims), default=-float("inf")), cost_of(victims)
+        cluster, now_ms = self.trial.cluster, self.trial.now_ms
+        harm = sum(harm_of(resident_of(cluster, each), 0, now_ms) for each in victims)
+        return max((each.terms.priority for each in victims), default=-float("inf")), harm
 
 
 class BatchPlanner:
-    def __init__(self, rules: Rules, manager: str, rights: PreemptionOptions | None) -> None:
-        self._rules, self._manager, self._rights = rules, manager, rights
+    """It serves one simulation, whose proposal has the budget."""
+
+    def __init__(
+        self, rules: Rules, manager: str, rights: PreemptionOptions | None, proposal: Proposal
+    ) -> None:
+        self._rules, self._manager, self._rights, self._proposal = rules, manager, rights, proposal
         self._dependents: list[Task] = []
         """The tasks whose places an eviction could spoil."""
-        self._regrouping = Budget(_REGROUPING_STEPS)
+        self._regrouping = proposal.budget.part(_REGROUPING_UNITS)
 
     def arrange(self, draft: Draft, workloads: Sequence[WorkloadSpec]) -> Steps[Arrangement]:
         """The draft is left as it is."""
         few = sum(len(spec.tasks) for spec in workloads) <= MAX_TASKS_REGROUPED
         tasks = (task for spec in workloads for task in spec.tasks) if few else ()
         self._dependents = [task for task in tasks if task.shape.affinity or task.shape.spread]
-        self._regrouping.left += _REGROUPING_STEPS_PER_NODE * len(draft.cluster.nodes)
+        self._regrouping.units += _REGROUPING_UNITS_PER_NODE * len(draft.cluster.nodes)
 
         def priority(spec: WorkloadSpec) -> int:
             return effective_priority(draft.cluster, spec.terms)
@@ -95,8 +103,9 @@ class BatchPlanner:
         trial, turns, extras = draft.trial(), [], []
         for spec in band:
             work, step = work_of(trial.cluster, spec, self._manager), Outcome()
-            careful = yield from self._considerate(trial, work)
-            attempt = Attempt(trial, self._rules, careful, WorkBudget(20_000))
+            budget = self._budget_for(work)
+            careful = yield from self._considerate(trial, work, budget)
+            attempt = Attempt(trial, self._rules, careful, budget)
             failure = yield from attempt.place_minimum(self._rights)
             # The extras of a minimum that waits must wait in its group.
             if few and not any(each.state is State.WAITING for each in attempt.placed):
@@ -110,16 +119,17 @@ class BatchPlanner:
             turns.append((yield from self._turn(trial, work)))
         return arrangement
 
-    def _turn(self, trial: Draft, work: Work) -> Steps[Turn]:
+    def _turn(self, trial: Draft, work: Work, budget: Budget | None = None) -> Steps[Turn]:
         turn = Turn(work, Outcome())
-        yield from self._take(trial, turn, self._rights)
+        budget = budget or self._budget_for(work)
+        careful = yield from self._considerate(trial, work, budget)
+        yield from place_work(trial, self._rules, careful, turn.step, self._rights, budget)
         return turn
 
-    def _take(self, trial: Draft, turn: Turn, rights: PreemptionOptions | None) -> Steps[None]:
-        work = yield from self._considerate(trial, turn.work)
-        yield from place_work(trial, self._rules, work, turn.step, rights, WorkBudget(20_000))
+    def _budget_for(self, work: Work) -> Budget:
+        return self._proposal.budget_for(len(work.members))
 
-    def _considerate(self, draft: Draft, work: Work) -> Steps[Work]:
+    def _considerate(self, draft: Draft, work: Work, budget: Budget) -> Steps[Work]:
         """Spares the neighbours on which earlier turns rely, if other victims will do."""
         holders = (draft.cluster.holders(task.key, task.canary) for task in self._dependents)
         content = [
@@ -128,9 +138,7 @@ class BatchPlanner:
         careful = work
         for _ in range(_MAX_ROUNDS if content and self._rights else 0):
             trial, step = draft.trial(), Outcome()
-            yield from place_work(
-                trial, self._rules, careful, step, self._rights, WorkBudget(20_000)
-            )
+            yield from place_work(trial, self._rules, careful, step, self._rights, budget)
             if not step.placed:
                 break
             spoilt = [e for e in content if not _has_its_neighbours(trial, self._rules, e)]
@@ -208,14 +216,9 @@ class BatchPlanner:
             never_preempts=any(each.never_preempts for each in terms),
         )
         trial, work = draft.trial(), Work(members, len(members), lowest, self._manager)
-        rights = self._rights
-        if rights and len(members) > _TINY:
-            rights = rights._replace(steps=SEARCH_STEPS)  # A longer search seldom gains anything.
-        joint = Turn(work, Outcome())
-        for _ in self._take(trial, joint, rights):
-            if not self._regrouping.spend(1):
-                return None
-            yield
+        if self._regrouping.left <= 0:
+            return None
+        joint = yield from self._turn(trial, work, self._regrouping)
         return None if joint.step.unplaced else Arrangement(trial, [*rest, joint])
 
 
@@ -237,14 +240,14 @@ def _has_its_neighbours(draft: Draft, rules: Rules, placed: Allocation) -> bool:
 
 
 def _split_off_extras(attempt: Attempt) -> list[Work]:
-    """Each as work of its own, which may wait for room but evicts nobody."""
+    """Each as work of its own, which may wait for room, or evict as an extra does."""
     work = attempt.work
     if not attempt.extras or work.subgroups:  # A subgroup's extras may have to start together.
         return []
-    terms = replace(work.terms, min_tasks=1, never_preempts=True)
+    terms = replace(work.terms, min_tasks=1)
     live = work.live + len(attempt.placed)
     return [
-        dataclasses.replace(work, members=[member], needed=1, terms=terms, live=live)
+        dataclasses.replace(work, members=[member], needed=1, terms=terms, live=live, is_extra=True)
         for member in attempt.extras.take_all()
     ]
 

@@ -14,15 +14,17 @@ from schedsvc.placement import disruption, lifecycle
 from schedsvc.placement.gangs import members_of, record_of
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
-from schedsvc.planning.preemption.eviction import SEARCH_STEPS, PreemptionOptions, assignments_of
-from schedsvc.planning.proposal import Proposal
+from schedsvc.planning.preemption.commit import assignments_of
+from schedsvc.planning.preemption.phases import PreemptionOptions
+from schedsvc.planning.proposal import SEARCH_UNITS, Proposal
 from schedsvc.planning.schedule import begin_gang, place_work
+from schedsvc.planning.shares import FairShares
 from schedsvc.planning.work import Work, work_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
-# No write waits for a simulation, so it may search for longer.
-_RIGHTS = PreemptionOptions(steps=10 * SEARCH_STEPS)
+_SEARCH_UNITS = 4 * SEARCH_UNITS
+"""No write waits for a simulation, so it may search for longer."""
 
 
 class Simulation:
@@ -30,11 +32,14 @@ class Simulation:
 
     def __init__(self, draft: Draft, rules: Rules, manager: str, preempt: bool) -> None:
         self._draft, self._rules, self._manager = draft, rules, manager
-        self._rights = _RIGHTS if preempt else None
+        self._preempt, self._proposal = preempt, Proposal(_SEARCH_UNITS)
         self.outcome = Outcome()
         self.groups: list[Group] = []
         self._gangs: dict[str, WorkloadSpec] = {}
         """Those that no group has begun yet."""
+
+    def _rights(self, asked: Sequence[WorkloadSpec]) -> PreemptionOptions | None:
+        return PreemptionOptions(FairShares(self._rules, asked)) if self._preempt else None
 
     def drain(self, names: Sequence[str]) -> Steps[None]:
         draft = self._draft
@@ -65,9 +70,8 @@ class Simulation:
         if record := record_of(draft.cluster, name, work.manager):
             work.topology, work.subgroups = record.topology, record.subgroups
             work.goal = work.tree.path(task.subgroup)[0]
-        yield from place_work(
-            draft, self._rules, work, step, self._rights, Proposal().budget_for(1)
-        )
+        rights = self._rights([WorkloadSpec(name, (task,), terms)])
+        yield from place_work(draft, self._rules, work, step, rights, self._proposal.budget_for(1))
         self._record(step)
 
     def place(self, workloads: Sequence[WorkloadSpec]) -> Steps[None]:
@@ -76,7 +80,7 @@ class Simulation:
             specs.append((yield from begin_gang(self._draft, spec, self._manager, index)))
             if gang := work_of(self._draft.cluster, specs[-1], self._manager).gang:
                 self._gangs[gang.name] = gang
-        together = BatchPlanner(self._rules, self._manager, self._rights)
+        together = BatchPlanner(self._rules, self._manager, self._rights(specs), self._proposal)
         arrangement = yield from together.arrange(self._draft, specs)
         steps = [turn.step for turn in arrangement.turns]
         for step in (yield from self._trimmed(steps, arrangement.trial.cluster)):

@@ -11,7 +11,7 @@ from schedsvc.model.memo import memo
 from schedsvc.model.nomination import Obstacle
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import DeviceLists, inventory
+from schedsvc.placement.devices.asks import DeviceLists, inventory, offer_of
 from schedsvc.placement.devices.choice import device_order
 from schedsvc.placement.devices.claims import (
     Needs,
@@ -23,12 +23,15 @@ from schedsvc.placement.devices.claims import (
 from schedsvc.placement.devices.demand import Demand, class_names
 from schedsvc.placement.devices.named import Named
 from schedsvc.placement.devices.reasons import NAMED_MISMATCH, NAMED_NOT_FOUND
+from schedsvc.placement.devices.shortfalls import DeviceShortfalls
 from schedsvc.placement.devices.verdict import DeviceFit
 from schedsvc.placement.plugin import Check, Failures, Score
-from schedsvc.placement.traits import OF_ROOM, Traits
+from schedsvc.placement.shortfall import Shortfall
+from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
+from schedsvc.state.table import Classes
 
 
 class DeviceCheck(Check):
@@ -42,7 +45,22 @@ class DeviceCheck(Check):
         return [cluster.device_classes.get(name) for name in class_names(self._shape.devices, ())]
 
     def planning_traits(self, cluster: Cluster) -> Traits:
+        if self.local and self._horizon is Horizon.EMPTY:
+            return OF_NODE_FACTS
         return OF_ROOM._replace(reads_other_nodes=not self.local)
+
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+        needs = needs_of(cluster, self._shape)
+        if isinstance(needs, Rejection):
+            return ()
+        return DeviceShortfalls(node).of(needs.demand, 1 if self._shape.claims else count)
+
+    def unusable(self, cluster: Cluster, driver: str) -> Classes[frozenset[DeviceKey]]:
+        """The nodes, by those of one driver's devices that the task could never get."""
+        needs = needs_of(cluster, self._shape)
+        assert not isinstance(needs, Rejection)
+        read = partial(_unusable, needs.demand, driver)
+        return cluster.table().classes(("unusable", needs.demand, driver), read, static=True)
 
     def obstacle(self, cluster: Cluster, node: NodeState) -> Obstacle:
         return Obstacle(node=node.name)  # A waiting task's claims are allocated on its node.
@@ -150,6 +168,13 @@ class DeviceCheck(Check):
         if isinstance(uses, Rejection):
             return uses
         return DeviceFit(needs.demand, lists, uses, with_claims({}, needs.held), empty)
+
+
+def _unusable(demand: Demand, driver: str, node: NodeState) -> frozenset[DeviceKey]:
+    lists = node.node.device_lists
+    offers = (offer_of(option.ask, lists).candidates.values() for option in demand.options)
+    usable = {each.key for offer in offers for each in offer if not each.device.unhealthy}
+    return frozenset(key for key in inventory(lists) if key[0] == driver and key not in usable)
 
 
 def _general_verdict(demand: Demand, horizon: Horizon, node: NodeState) -> Rejection | None:

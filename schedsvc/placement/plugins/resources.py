@@ -7,6 +7,8 @@ from schedsvc.model.memo import memo
 from schedsvc.model.rejection import Rejection, Remedy, Unit
 from schedsvc.model.task import Shape
 from schedsvc.placement.plugin import Check, Failures, RoomCheck
+from schedsvc.placement.shortfall import Shortfall
+from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -70,6 +72,19 @@ class _Resources(RoomCheck):
         for horizon, remedy in self._stages:
             for name, needed in self._amounts:
                 yield _insufficient(name, remedy), free_column(table, name, horizon) < needed
+
+    def planning_traits(self, cluster: Cluster) -> Traits:
+        return OF_NODE_FACTS if self._horizon is Horizon.EMPTY else OF_ROOM
+
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+        used = node.loads[self._horizon].resources
+        for name, needed in self._amounts:
+            if (lacking := needed * count + used.get(name, 0) - node.capacity.get(name, 0)) > 0:
+                holders = node.allocations.items()
+                gives = {
+                    key: n for key, e in holders for k, n in e.task.shape.resources if k == name
+                }
+                yield Shortfall.of(lacking, gives)
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         short = {

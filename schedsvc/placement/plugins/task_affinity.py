@@ -15,6 +15,7 @@ from schedsvc.model.nomination import ANYTHING, Obstacle
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.placement.plugin import Check, Failures, one_of
+from schedsvc.placement.shortfall import Shortfall
 from schedsvc.placement.topology_counts import (
     CountKey,
     Matching,
@@ -47,11 +48,6 @@ def affinity(shape: Shape, horizon: Horizon) -> Check | None:
 def anti_affinity(shape: Shape, horizon: Horizon) -> Check | None:
     """Applies even to a task without terms, since the terms of running work may repel it."""
     return _AntiAffinity(shape, horizon) if horizon != Horizon.EMPTY else None
-
-
-def repellers(cluster: Cluster, shape: Shape) -> list[CountKey]:
-    """Counts of the work that will stay and that a task may not be near."""
-    return [count_key for _, count_key in _AntiAffinity(shape, Horizon.LATER).count_keys(cluster)]
 
 
 def _keys_in(terms: Iterable[AffinityTerm]) -> list[str]:
@@ -178,6 +174,10 @@ class _AntiAffinity(Check):
     def exclusive_levels(self, cluster: Cluster) -> Iterable[str]:
         terms = self._shape.anti_affinity
         return [term.topology_key for term in terms if term_matches(cluster, term, self._shape)]
+
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+        if foes := list(self.in_the_way(cluster, node)):
+            yield Shortfall.of_all(foes)
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         return [each for _, key in self.count_keys(cluster) for each in key.near(cluster, node)]

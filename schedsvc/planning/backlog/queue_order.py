@@ -13,7 +13,7 @@ from schedsvc.model.workload import Workload
 from schedsvc.planning.backlog.equivalence import EquivalenceClass, Rank
 from schedsvc.planning.backlog.precedence import Precedence
 from schedsvc.planning.minimum import Standing
-from schedsvc.planning.shares import Shares
+from schedsvc.planning.shares import FairShares
 from schedsvc.state.cluster import Cluster
 
 _Judge: TypeAlias = Callable[[Cluster, Rank], tuple[Any, ...]]
@@ -44,10 +44,10 @@ class _Branch:
 
 
 class QueueOrder:
-    """Take `next`, serve it, then call `done`. Lines of several queues need the shares."""
+    """Take `next`, serve it, then call `done`."""
 
     def __init__(
-        self, cluster: Cluster, lines: Iterable[EquivalenceClass], shares: Shares | None
+        self, cluster: Cluster, lines: Iterable[EquivalenceClass], shares: FairShares
     ) -> None:
         self._shares, self._precedence = shares, Precedence(shares)
         self._root, self._repairs, self._numbers = _Branch(), _Branch(), itertools.count()
@@ -66,7 +66,7 @@ class QueueOrder:
 
     def _branch_of(self, cluster: Cluster, queue: str, user: str) -> _Branch:
         branch = self._root
-        for account in self._shares.paths[queue] if self._shares else ():
+        for account in self._shares.tree(cluster).path(queue):
             branch = branch.child(account, partial(self._precedence.of_queue, account))
         if (record := cluster.queues.get(queue)) and record.skip_user_turns:
             user = ""

@@ -20,11 +20,10 @@ from schedsvc.planning.backlog.wakeups import Backlog, Recheck
 from schedsvc.planning.holds import HoldKeeper, HoldTimes
 from schedsvc.planning.likeness import traits_of
 from schedsvc.planning.placer import Placer
-from schedsvc.planning.preemption.eviction import PreemptionOptions
+from schedsvc.planning.preemption.phases import PreemptionOptions
 from schedsvc.planning.proposal import Decision, Proposal
-from schedsvc.planning.shares import Shares, fair_shares
+from schedsvc.planning.shares import FairShares
 from schedsvc.planning.work import Failure, Work, pending_work
-from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
 UNITS_PER_PASS = 1000
@@ -52,10 +51,9 @@ class SchedulingPass:
         on_fault: Callable[[str, Exception], None],
     ) -> None:
         self._draft, self._rules, self._backlog, self._on_fault = draft, rules, backlog, on_fault
-        self._proposal = proposal
-        self._rights = PreemptionOptions(self._fair_shares, can_stay_pending=True)
+        self._proposal, self._shares = proposal, FairShares(rules)
+        self._rights = PreemptionOptions(self._shares, can_stay_pending=True)
         self._passed_over = 0
-        self._shares: Shares | None = None
         self._under_way: dict[str, tuple[Attempt, int | None]] = {}
         """Workloads that have extras left, which take a turn each."""
         self._holds = HoldKeeper(draft, times, self._is_over_share)
@@ -64,11 +62,12 @@ class SchedulingPass:
     def run(self) -> Steps[None]:
         draft, backlog = self._draft, self._backlog
         yield from backlog.wake(draft.cluster, draft.now_ms)
-        self._triage = Triage(self._rules, backlog.freed, self._fair_shares)
+        self._triage = Triage(self._rules, backlog.freed, self._shares)
         for awake in backlog.awake:
             awake.take_place(draft.cluster)
-        if len({line.queue for line in backlog.awake}) > 1:
-            yield from self._fair_shares(draft.cluster)
+        rivals = {line.queue: line.shapes for line in backlog.awake}
+        for shapes in dict.fromkeys(rivals.values()) if len(rivals) > 1 else ():
+            yield from self._shares.contest_on_all(draft.cluster, shapes)  # The order cannot pause.
         turns = QueueOrder(draft.cluster, backlog.awake, self._shares)
         budget, learner = self._proposal.budget, self._rules.learner(draft)
         limit = budget.spent + UNITS_PER_PASS + len(backlog.awake) // 4
@@ -80,12 +79,6 @@ class SchedulingPass:
         backlog.charge_review(self._passed_over // _LINES_PASSED_OVER_PER_UNIT, draft.now_ms)
         yield from self._record_reasons()
         backlog.plan_next_pass()
-
-    def _fair_shares(self, cluster: Cluster, _already_counted: object = None) -> Steps[Shares]:
-        """Placing work leaves demand as it is, so they hold for the whole pass."""
-        if self._shares is None:
-            self._shares = yield from fair_shares(cluster)
-        return self._shares
 
     def _serve(self, line: EquivalenceClass) -> Steps[None]:
         draft, backlog, name = self._draft, self._backlog, line.first()[-1]
@@ -159,11 +152,14 @@ class SchedulingPass:
         draft, line.needed = self._draft, 0
         if name in self._under_way:
             attempt, ready_ms = self._under_way.pop(name)
-            before = len(attempt.placed)
+            before, rooms_before = len(attempt.placed), len(attempt.rooms)
             while attempt.extras and len(attempt.placed) == before:
                 yield from attempt.place_extra()
             self._proposal.expect(1)
-            self._proposal.decisions.append(Decision(name, attempt.placed[before:]))
+            rooms = attempt.rooms[rooms_before:]
+            evicted = [victim for room in rooms for victim in room.evicted]
+            decision = Decision(name, attempt.placed[before:], evicted, rooms=rooms)
+            self._proposal.decisions.append(decision)
         else:
             work, ready_ms = pending_work(
                 draft.cluster, draft.cluster.workloads[name], draft.now_ms
@@ -177,7 +173,9 @@ class SchedulingPass:
                 line.needed = work.needed
                 return failure.or_retry_at(ready_ms)
             self._proposal.decisions.append(
-                Decision(name, attempt.placed[:], attempt.evicted[:], work=work)
+                Decision(
+                    name, attempt.placed[:], attempt.evicted, work=work, rooms=attempt.rooms[:]
+                )
             )
             self._holds.release(name)
         if attempt.extras:
@@ -185,7 +183,7 @@ class SchedulingPass:
             return None
         if attempt.left_over:
             reasons = (reason for _, reason in attempt.left_over)
-            return Failure(max(reasons, key=lambda reason: reason.remedy), retry_ms=ready_ms)
+            return attempt.failure(max(reasons, key=lambda each: each.remedy)).or_retry_at(ready_ms)
         return None if ready_ms is None else Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
 
     def _review_hold(self, line: EquivalenceClass, workload: Workload) -> Steps[EquivalenceClass]:
@@ -229,11 +227,13 @@ class SchedulingPass:
         cluster = self._draft.cluster
         if len(cluster.pending_shapes) < 2:
             return False
-        shares = yield from self._fair_shares(cluster)
+        shapes = frozenset(member.task.shape for member in work.members)
+        contest = yield from self._shares.contest_on_all(cluster, shapes)
         return any(
-            account.used(cluster, name) > account.share.get(name, 0)
-            for account in shares.paths[work.terms.queue]
-            for name in shares.scarce
+            division.used(cluster, account) > division.share.get(account, 0)
+            for account in self._shares.tree(cluster).path(work.terms.queue)
+            for division in contest.divisions
+            if division.is_scarce
         )
 
     def _record_reasons(self) -> Steps[None]:

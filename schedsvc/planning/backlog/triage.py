@@ -1,6 +1,6 @@
 """Tells cheaply that another attempt would fail, so that a long backlog is quick to review."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from schedsvc.model.base import Steps
 from schedsvc.model.task import Shape
@@ -11,8 +11,8 @@ from schedsvc.placement.rules import Rules
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.backlog.equivalence import EquivalenceClass
 from schedsvc.planning.backlog.scope import Scope
-from schedsvc.planning.preemption.policies import Tier, is_movable, tiers_in
-from schedsvc.planning.shares import Shares
+from schedsvc.planning.preemption.precheck import may_evict_nobody
+from schedsvc.planning.shares import FairShares
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
@@ -22,11 +22,8 @@ from schedsvc.state.table import Ints
 class Triage:
     """What it works out about free room holds until `forget_room`."""
 
-    def __init__(
-        self, rules: Rules, freed: Iterable[str], shares: Callable[[Cluster], Steps[Shares]]
-    ) -> None:
+    def __init__(self, rules: Rules, freed: Iterable[str], shares: FairShares) -> None:
         self._rules, self._freed_nodes, self._shares = rules, freed, shares
-        self._tiers: set[Tier] | None = None
         self.forget_room()
 
     def forget_room(self) -> None:
@@ -81,17 +78,5 @@ class Triage:
             return False
         if terms.never_preempts or line.scope:
             return True
-        if self._tiers is None:
-            self._tiers = tiers_in(cluster)
-        others = False
-        for queue, priority in self._tiers:
-            if (queue == terms.queue and priority < terms.priority) or is_movable(cluster, queue):
-                return False
-            others |= queue != terms.queue
         finding = line.failure.preemption
-        if not others:
-            return True
-        if finding is None or finding.code != "over_fair_share":
-            return False
-        account, name = (yield from self._shares(cluster)).paths[terms.queue][-1], finding.subject
-        return account.used(cluster, name) + (finding.needed or 0) > int(account.share.get(name, 0))
+        return (yield from may_evict_nobody(cluster, self._shares, terms, line.shapes, finding))

@@ -102,7 +102,7 @@ class Extras:
             cursors = (c for leaf in work.tree.leaves(goal) for c in self._cursors.pop(leaf, ()))
             members = [member for each in cursors for member in self._unplaced(each)]
         return dataclasses.replace(
-            work, members=members, needed=needed, goal=goal, tally=tally, runs=None
+            work, members=members, needed=needed, goal=goal, tally=tally, runs=None, is_extra=True
         )
 
     def take_all(self) -> list[Assignment]:

@@ -23,7 +23,7 @@ from schedsvc.placement.timeline import BoundTimeline, Openings, Timeline, slots
 from schedsvc.planning import capacity_bounds, gangs, topology
 from schedsvc.planning.likeness import likeness, traits_of
 from schedsvc.planning.placer import Barred, Placer
-from schedsvc.planning.preemption.node import without
+from schedsvc.planning.preemption.way import without
 from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon

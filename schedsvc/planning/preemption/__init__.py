@@ -1,7 +1,20 @@
-"""One search for victims, with three policies: consolidate, reclaim and preempt.
+"""Makes room for work that does not fit, by the promises that open docs/queues.md.
 
-Of two sets of victims, the better has the lower highest priority; then the fewer members; then the
-lower sum of priorities. `search` tries one ceiling on priority at a time, `node` finds the ways to
-clear one node, and `needs` and `estimates` spare it most trials by arithmetic. Only the applier's
-own checks, on a fork, decide whether a set of victims is enough.
+    phases      the steps of one preemption, from the top down: start here
+    rights      whose work may be taken, and which sets of it (promises 1, 2, 3 and 5)
+    victims     a set of victims, and what it takes from each queue
+    stability   keeps queues from evicting each other in turn (promise 3)
+    harm        which of two sets is better (promise 4)
+    lenders     the queues that could give, in order
+    candidates  the possible victims, graded
+    bounds      the least harm that each node could cost, for all nodes at once
+    search      room for a task or a gang, through `greedy` and `whole_gang`
+    node        the best victims on one node
+    way         tries a set of victims on a fork
+    commit      checks an outcome against the present state, and hands it to the applier
+    findings    why there is no room
+    precheck    spares a backlog the searches that are sure to fail
+
+Arithmetic spares the search most trials, but only the applier's own checks, on a fork, decide
+whether a set of victims is enough.
 """

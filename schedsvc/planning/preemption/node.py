@@ -1,261 +1,366 @@
-"""The ways to make room on one node: branch and bound over sets of victims.
+"""The best victims for some members on one node: branch and bound over sets of victims.
 
-Each step picks something that is still lacking and tries, in turn, every victim that could give
-it; a later turn does without those tried before. So no set comes twice, and none is missed.
+The checks say what the node lacks. Each step picks a victim that could give some of it, and tries
+first with that victim and then without. A set that meets the arithmetic is tried on a fork, and if
+a check still objects, those in its way are the next to choose from.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy
-from schedsvc.planning.placer import Placer
-from schedsvc.planning.preemption.policies import Batch
-from schedsvc.planning.preemption.pool import NEVER, Budget, Pool, cost_of, weight
-from schedsvc.planning.preemption.shortfall import Lack, Limits, Need, Problem
+from schedsvc.placement.quota import Bound, bounds_of
+from schedsvc.placement.shortfall import Deficit, Shortfall
+from schedsvc.planning import demand
+from schedsvc.planning.preemption.harm import UNBOUNDED
+from schedsvc.planning.preemption.stability import is_stable
+from schedsvc.planning.preemption.victims import Victim, VictimSet
+from schedsvc.planning.preemption.way import Scope, Way, allocations_of, completed, without
+from schedsvc.planning.residents import Resident, resident_of
 from schedsvc.state.draft import Draft
 
-_TRIAL_STEPS = 4
-_CANDIDATES_PER_STEP = 8
+_VICTIMS_PER_UNIT = 8
+_SPARE_PAYERS = 16
+_SHARE_OF_BUDGET = 8
+"""One node may use up this part of what is left, so that it cannot starve the others."""
+_LEAST_UNITS = 200
 
 
-class Way(NamedTuple):
-    """A trial from which victims have gone, and in which work has been placed in their room."""
+class _Giver(NamedTuple):
+    """A victim, as far as one deficit is concerned."""
 
-    trial: Draft
-    victims: tuple[Allocation, ...] = ()
-    placed: tuple[Allocation, ...] = ()
-    cost: int = 0
-
-    def then(self, more: "Way") -> "Way":
-        victims, placed = self.victims + more.victims, self.placed + more.placed
-        return Way(more.trial, victims, placed, self.cost + more.cost)
+    number: int
+    gives: int
+    harm: int
+    """Its harm, split evenly among the options that it helps."""
 
 
-class Setting(NamedTuple):
-    placer: Placer
-    pool: Pool
-    budget: Budget
+class _Gap(NamedTuple):
+    """A deficit, with those that could close it, the least harm for what they give first."""
+
+    deficit: Deficit
+    givers: list[_Giver]
+    moves_help: bool
 
 
-def without(draft: Draft, victims: Sequence[Allocation]) -> Steps[Draft]:
-    """A trial whose room later is as if they had been told to stop."""
-    trial = draft.trial()
-    for victim in victims:
-        if victim.task.shape.claims:
-            trial.put(victim, state=State.STOPPING)  # A claim without users would stay charged.
-        else:
-            trial.remove(victim)
-        yield
-    return trial
+class _Need(NamedTuple):
+    """A shortfall, in gaps."""
 
-
-def rehouse(trial: Draft, setting: Setting, victims: Sequence[Allocation]) -> Steps[Way | None]:
-    """Places the victims again, if the policy demands it."""
-    placer, placed = setting.placer.anywhere(), []
-    for victim in sorted(victims, key=_largest_first) if setting.pool.policy.moves else ():
-        result = placer.place(trial, Assignment(victim.task, "", (), victim.workload, victim.terms))
-        yield
-        if not isinstance(result, Allocation):
-            return None
-        placed.append(result)
-    return Way(trial, tuple(victims), tuple(placed), cost_of(victims))
-
-
-def _largest_first(victim: Allocation) -> tuple[int, list[int], str]:
-    devices = sum(grant.quota_milli for grant in victim.devices)
-    return -devices, [-amount for _, amount in victim.task.shape.resources], victim.id
+    options: list[list[_Gap]]
+    wanted: int
 
 
 class _Choice(NamedTuple):
-    batches: tuple[Batch, ...]
-    chosen: dict[str, Allocation]
-    passed_over: frozenset[str]
-    floor: int
-    """No way that goes on from here costs less."""
+    """A point in the search."""
+
+    taken: VictimSet
+    passed_over: frozenset[int] = frozenset()
+    """By number. Nothing that goes on from here takes them."""
 
 
 class _Outlook(NamedTuple):
-    fewest: int
-    helpers: list[str]
-    """The most promising first."""
+    """What it would take to meet a need or to have one of its options."""
+
+    floor: int
+    """The least further harm. It is 0 if no more is needed."""
+    next: int = -1
+    """The victim to try."""
+    forced: tuple[int, ...] = ()
+    """The victims that it cannot do without."""
+
+
+_MET, _HOPELESS = _Outlook(0), _Outlook(UNBOUNDED)
+
+
+class _Misfit(NamedTuple):
+    """A trial in which a member was rejected."""
+
+    trial: Draft
+    member: Assignment
+    rejection: Rejection
 
 
 class NodeSearch:
-    def __init__(
-        self,
-        draft: Draft,
-        setting: Setting,
-        limits: Limits,
-        node: str,
-        members: Sequence[Assignment],
-    ) -> None:
-        self._draft, self._setting, self._node, self._members = draft, setting, node, members
-        cluster = self._cluster = draft.cluster
-        self._problem = Problem(cluster, cluster.nodes[node], members[0], len(members), limits)
-        offered = (e for e in self._problem.residents.values() if setting.pool.offers(cluster, e))
-        # Of equals, the newest has the least to lose.
-        ordered = sorted(offered, key=lambda each: (weight(each), -each.start_ms, each.id))
-        self._offered = {each.id: each for each in ordered}
-        self._rank = {key: position for position, key in enumerate(self._offered)}
-        self._givers = {
-            dimension: sorted(
-                ((key, amount) for key, amount in gives.items() if amount and key in self._rank),
-                key=lambda pair: (-pair[1], self._rank[pair[0]]),
-            )
-            for dimension, gives in self._problem.gives.items()
-        }
+    """The next step of a way: room for these members, which are alike, on this node."""
 
-    def ways(self, limit: Callable[[], int], most_steps: Callable[[], int]) -> Iterator[Way | None]:
-        """Ways that cost less than the limit, among them all that have no victim to spare.
+    def __init__(self, scope: Scope, way: Way, node: str, members: Sequence[Assignment]) -> None:
+        self._scope, self._way, self._node, self._members = scope, way, node, members
+        self._victims: list[Victim] = []
+        self._numbers: dict[str, list[int]] = {}
+        """By allocation id: the victims that it is a member of."""
+        cluster = way.trial.cluster
+        self._row = cluster.table().rows[node]
+        self._here = {e.allocation.id: e for e in scope.candidates.residents.on_row[self._row]}
+        checks, state = scope.placer.compiled(members[0]).checks, cluster.nodes[node]
+        lacking = [each for c in checks for each in c.shortfalls(cluster, state, len(members))]
+        self._needs = [self._need(each, moves_help=True) for each in lacking]
+        self._needs += (self._need(each, moves_help=False) for each in self._over_limits())
 
-        None is only a pause.
-        """
-        budget, stack = self._setting.budget, [_Choice((), {}, frozenset(), 0)]
-        start = budget.left
-        while stack:
+    def best(self, limit: int, has_answer: bool, is_last: bool) -> Steps[Way | None]:
+        """The way that adds the least harm, if that is under the limit. `is_last` says that it
+        places all the members that are left."""
+        scope, before, best = self._scope, self._way.taken.harm, None
+        units, stack = 1 + len(self._victims) // _VICTIMS_PER_UNIT, [_Choice(self._way.taken)]
+        allowed = max(scope.placer.budget.left // _SHARE_OF_BUDGET, _LEAST_UNITS)
+        stop_at = scope.placer.budget.spent + allowed
+        while stack and scope.spend(units, has_answer or best is not None):
+            if scope.placer.budget.spent > stop_at:
+                scope.candidates.notes.was_cut_short = True
+                break
             choice = stack.pop()
-            if choice.floor >= limit():
+            outlook = self._assess(choice)
+            yield
+            if choice.taken.harm - before + outlook.floor >= limit:
                 continue
-            if not budget.spend(1 + len(self._offered) // _CANDIDATES_PER_STEP):
-                return
-            if start - budget.left > most_steps():
-                budget.ran_out = True
-                return
-            yield None
-            floor, outlook = self._assess(choice)
-            if floor >= limit():
+            if outlook.floor:
+                stack += self._branches(choice, outlook)
                 continue
-            if outlook is None:
-                result = yield from self._try(choice)
-                if isinstance(result, Way):
-                    yield result
-                    continue
-                outlook = self._after(result, choice)
-            stack += reversed(list(self._branches(choice._replace(floor=floor), outlook)))
+            scope.spend(len(choice.taken.by_id) - len(self._way.taken.by_id), has_answer)
+            result = yield from self._try(choice.taken)
+            if isinstance(result, _Misfit):
+                stack += yield from self._past_the_obstacle(choice, result)
+            elif result and (not is_last or (yield from is_stable(scope, result))):
+                best, limit = result, result.taken.harm - before
+        return best
 
-    def _assess(self, choice: _Choice) -> tuple[int, _Outlook | None]:
-        """The least that a way could cost, and the need with the fewest helpers, if any is left."""
-        more, narrowest = 0, None
-        for need in self._problem.needs:
-            outlook = self._outlook(need, choice)
-            if outlook.fewest > len(outlook.helpers):
-                return NEVER, None
-            if outlook.fewest:
-                weights = sorted(weight(self._offered[key]) for key in outlook.helpers)
-                more = max(more, sum(weights[: outlook.fewest]))
-                if narrowest is None or _breadth(outlook) < _breadth(narrowest):
-                    narrowest = outlook
-        return cost_of(choice.chosen.values()) + more, narrowest
+    # What the node lacks.
 
-    def _outlook(self, need: Need, choice: _Choice) -> _Outlook:
-        options = sorted((self._mend(lack, choice) for lack in need.options), key=self._promise)
-        if len(options) < need.wanted or options[need.wanted - 1].fewest == NEVER:
-            return _Outlook(NEVER, [])
-        counts = [option.fewest for option in options[: need.wanted]]
-        helps = Counter(
-            key for option in options if option.fewest < NEVER for key in option.helpers
+    def _over_limits(self) -> Iterator[Shortfall]:
+        """Work on any node may be evicted to keep a queue's limits."""
+        cluster, member, scope = self._way.trial.cluster, self._members[0], self._scope
+        bounds = [each for each in bounds_of(cluster, member.terms) if each.yields_to_eviction]
+        if bounds:
+            rules, node = scope.placer.rules, cluster.nodes[self._node]
+            charge = demand.least_charge_on(
+                cluster, rules, member.task.shape, node, len(self._members)
+            )
+            for bound in bounds:
+                if bound.is_passed_by(charge):
+                    excess = bound.needed(charge) - bound.left
+                    yield Shortfall.of(excess, self._payers(bound, excess))
+
+    def _payers(self, bound: Bound, excess: int) -> dict[str, int]:
+        """Those on the node, enough of the others, and some more to choose from."""
+        scope, gives = self._scope, dict[str, int]()
+
+        def add(resident: Resident) -> int:
+            if not bound.is_eased_by(scope.rights.cluster, resident.allocation.terms):
+                return 0
+            for victim in map(self._victims.__getitem__, self._numbers_of(resident)):
+                if not victim.is_moved:
+                    gives.update((e.allocation.id, bound.needed(e.charge)) for e in victim.members)
+            return gives.get(resident.allocation.id, 0)
+
+        for resident in self._here.values():
+            add(resident)
+        total = count = 0
+        for resident in scope.bounds.residents(scope.bounds.payers(bound, excess)):
+            if total >= excess and (count := count + 1) > _SPARE_PAYERS:
+                break
+            total += add(resident)
+        return gives
+
+    def _numbers_of(self, resident: Resident) -> list[int]:
+        """The victims that it could be, each numbered when it is first seen."""
+        key, scope, taken = resident.allocation.id, self._scope, self._way.taken
+        if key not in self._numbers:
+            self._numbers[key] = []
+            victims = scope.candidates.victims(resident, scope.ceiling, taken)
+            for victim in () if key in taken.by_id else victims:
+                for each in victim.members:
+                    self._numbers.setdefault(each.allocation.id, []).append(len(self._victims))
+                self._victims.append(victim)
+        return self._numbers[key]
+
+    def _numbers_by_id(self, key: str) -> list[int]:
+        if key in self._numbers:
+            return self._numbers[key]
+        if key in self._here:
+            return self._numbers_of(self._here[key])
+        cluster = self._scope.rights.cluster
+        allocation = cluster.allocations.get(key)
+        return self._numbers_of(resident_of(cluster, allocation)) if allocation else []
+
+    def _need(self, shortfall: Shortfall, moves_help: bool) -> _Need:
+        options = [
+            [(deficit, self._gives(deficit, moves_help)) for deficit in option]
+            for option in shortfall.options
+        ]
+        reach = Counter(n for option in options for n in {n for _, gives in option for n in gives})
+        return _Need(
+            [[self._gap(*each, reach, moves_help) for each in option] for option in options],
+            shortfall.wanted,
         )
-        if not counts[-1]:
-            return _Outlook(0, [])
-        # One victim may count towards several options, as a task with four devices does.
-        fewest, left = 0, sum(counts)
-        for reach in sorted(helps.values(), reverse=True):
-            if left > 0:
-                fewest, left = fewest + 1, left - reach
-        return _Outlook(max(fewest, counts[-1]), sorted(helps, key=lambda key: -helps[key]))
 
-    def _promise(self, option: _Outlook) -> tuple[int, int]:
-        return option.fewest, self._rank[option.helpers[0]] if option.helpers else 0
+    def _gives(self, deficit: Deficit, moves_help: bool) -> dict[int, int]:
+        gives: dict[int, int] = {}
+        for key, amount in sorted(deficit.gives.items()):
+            for number in self._numbers_by_id(key) if amount else ():
+                if moves_help or not self._victims[number].is_moved:
+                    gives[number] = gives.get(number, 0) + amount
+        return gives
 
-    def _mend(self, lack: Lack, choice: _Choice) -> _Outlook:
-        """The fewest more victims that could make good one option."""
-        hardest = _Outlook(0, [])
-        for dimension, lacking in lack.items():
-            givers = self._givers[dimension]
-            lacking -= sum([amount for key, amount in givers if key in choice.chosen])
-            if lacking <= 0:
-                continue
-            left = [
-                e for e in givers if e[0] not in choice.chosen and e[0] not in choice.passed_over
-            ]
-            count = 0
-            while lacking > 0 and count < len(left):
-                lacking, count = lacking - left[count][1], count + 1
+    def _gap(
+        self, deficit: Deficit, gives: Mapping[int, int], reach: Mapping[int, int], moves_help: bool
+    ) -> _Gap:
+        givers = [
+            _Giver(number, min(amount, deficit.amount), self._victims[number].harm // reach[number])
+            for number, amount in gives.items()
+        ]
+        givers.sort(key=lambda each: (each.harm << 64) // each.gives)
+        return _Gap(deficit, givers, moves_help)
+
+    # The arithmetic.
+
+    def _assess(self, choice: _Choice) -> _Outlook:
+        """Of the need that takes the most, with the victims that any need forces."""
+        hardest, forced = _MET, list[int]()
+        for need in self._needs:
+            options = sorted(self._option(gaps, choice) for gaps in need.options)
+            if len(options) < need.wanted or options[need.wanted - 1] is _HOPELESS:
+                return _HOPELESS
+            lacking = [each for each in options[: need.wanted] if each.floor]
+            if len(options) == need.wanted or options[need.wanted] is _HOPELESS:
+                forced += (number for each in lacking for number in each.forced)
+            if (floor := sum([each.floor for each in lacking])) > hardest.floor:
+                hardest = _Outlook(floor, lacking[0].next)
+        return hardest._replace(forced=tuple(dict.fromkeys(forced))) if forced else hardest
+
+    def _option(self, gaps: Sequence[_Gap], choice: _Choice) -> _Outlook:
+        hardest, gone, victims = _MET, choice.taken.by_id, self._victims
+        for (lacking, gives), givers, moves_help in gaps:
+            for key, amount in gives.items():
+                if key in gone and (moves_help or not gone[key].is_moved):
+                    lacking -= amount
             if lacking > 0:
-                return _Outlook(NEVER, [])
-            if count > hardest.fewest:
-                hardest = _Outlook(count, [key for key, _ in left])
+                left = [
+                    each
+                    for each in givers
+                    if each.number not in choice.passed_over and victims[each.number].id not in gone
+                ]
+                hardest = max(hardest, _closing(lacking, left))
         return hardest
 
-    def _after(self, rejection: Rejection | None, choice: _Choice) -> _Outlook:
-        if rejection is None or rejection.remedy is not Remedy.EVICTION:
-            return _Outlook(0, [])
-        suspects = (
-            set(self._problem.suspects(rejection)) - choice.passed_over - choice.chosen.keys()
-        )
-        return _Outlook(0, [key for key in self._offered if key in suspects])
-
     def _branches(self, choice: _Choice, outlook: _Outlook) -> Iterator[_Choice]:
-        if outlook.fewest == len(outlook.helpers) > 0:
-            if forced := self._taking(choice, outlook.helpers):
-                yield forced
-            return
-        passed_over, seen = set(choice.passed_over), set()
-        for key in sorted(outlook.helpers, key=self._toll):
-            # Only the arithmetic can tell that two victims would do the same.
-            likeness = self._likeness(key) if outlook.fewest else key
-            if likeness not in seen:
-                seen.add(likeness)
-                if branch := self._taking(
-                    choice._replace(passed_over=frozenset(passed_over)), [key]
-                ):
-                    yield branch
-            passed_over.add(key)
+        """The one to be tried first comes last."""
+        if not outlook.forced:
+            yield choice._replace(
+                passed_over=choice.passed_over | self._no_better_than(outlook.next)
+            )
+        yield from self._taking(choice, outlook.forced or [outlook.next])
 
-    def _toll(self, key: str) -> int:
-        spare, size = self._setting.pool.spare(self._cluster, self._offered[key])
-        return 1 if spare > 0 else size
+    def _taking(self, choice: _Choice, numbers: Iterable[int]) -> Iterator[_Choice]:
+        victims = [self._victims[number] for number in numbers]
+        are_distinct = len({each.id for each in victims}) == len(victims)  # Not moved and evicted.
+        if are_distinct and (taken := self._scope.taking(choice.taken, victims)):
+            yield choice._replace(taken=taken)
 
-    def _likeness(self, key: str) -> Hashable:
-        victim = self._offered[key]
-        gang = victim.workload if self._setting.pool.is_in_gang(self._cluster, victim) else ""
-        gives = tuple([gives.get(key) for gives in self._problem.gives.values()])
-        shape = victim.task.shape
-        wanted = self._members[0].task.shape
-        sensitive = self._setting.pool.policy.moves or wanted.affinity or wanted.spread
-        held = shape if sensitive else (shape.resources, shape.namespace, shape.claims)
-        return victim.node, victim.terms, victim.devices, gang, gives, held
+    def _no_better_than(self, number: int) -> set[int]:
+        """A victim, and those that would do exactly the same for no less harm."""
+        victim = self._victims[number]
+        return {
+            other
+            for other, each in enumerate(self._victims)
+            if other == number or (each.harm >= victim.harm and _are_twins(each, victim))
+        }
 
-    def _taking(self, choice: _Choice, keys: Sequence[str]) -> _Choice | None:
-        pool, batches, chosen = self._setting.pool, list(choice.batches), dict(choice.chosen)
-        for key in keys:
-            if key not in chosen:
-                batch = pool.batch(self._cluster, self._offered[key], chosen.values())
-                if batch is None:
-                    return None
-                batches.append(batch)
-                chosen.update((victim.id, victim) for victim in batch)
-        if not pool.policy.permits(self._cluster, batches):
-            return None
-        floor = max(choice.floor, cost_of(chosen.values()))
-        return _Choice(tuple(batches), chosen, choice.passed_over, floor)
+    # Trials.
 
-    def _try(self, choice: _Choice) -> Steps[Way | Rejection | None]:
-        victims, placed = list(choice.chosen.values()), []
-        self._setting.budget.spend(_TRIAL_STEPS * (len(victims) + len(self._members)))
-        trial = yield from without(self._draft, victims)
+    def _try(self, taken: VictimSet) -> Steps[Way | _Misfit | None]:
+        scope, way, placed = self._scope, self._way, []
+        fresh = taken.victims[len(way.taken.victims) :]
+        trial = yield from without(way.trial, allocations_of(fresh))
         for member in self._members:
-            result = self._setting.placer.put(trial, member, self._node)
+            result = scope.placer.put(trial, member, self._node)
             yield
             if isinstance(result, Rejection):
-                return result
+                return _Misfit(trial, member, result) if result.remedy is Remedy.EVICTION else None
             placed.append(result)
-        moves = yield from rehouse(trial, self._setting, victims)
-        return moves and Way(trial, placed=tuple(placed)).then(moves)
+        return (yield from completed(scope, way, trial, taken, placed))
+
+    def _past_the_obstacle(self, choice: _Choice, misfit: _Misfit) -> Steps[list[_Choice]]:
+        """Finds victims that mend what the arithmetic did not foresee. Any other way does without
+        at least one of them, so those are the other branches."""
+        gone = choice.taken.by_id
+        numbers = {n for key in self._suspects(misfit) for n in self._numbers_by_id(key)}
+        suspects = [
+            number
+            for number in numbers - choice.passed_over
+            if self._victims[number].id not in gone
+        ]
+        suspects.sort(key=lambda n: (self._victims[n].harm, self._victims[n].id))
+        culprits = yield from self._culprits(misfit, suspects)
+        branches: list[_Choice] = []
+        for count, spared in enumerate(culprits):
+            sparing = choice._replace(passed_over=choice.passed_over | {spared})
+            branches += self._taking(sparing, culprits[:count])
+        return [*branches, *self._taking(choice, culprits)] if culprits else []
+
+    def _suspects(self, misfit: _Misfit) -> Iterator[str]:
+        trial, member, rejection = misfit
+        cluster, placer = trial.cluster, self._scope.placer
+        for check in placer.compiled(member).checks:
+            if not check.passes(cluster, cluster.nodes[self._node]):
+                yield from sorted(
+                    e.id for e in check.in_the_way(cluster, cluster.nodes[self._node])
+                )
+                return
+        for bound in bounds_of(cluster, member.terms):
+            if bound.yields_to_eviction and bound.key == rejection.subject:
+                yield from self._payers(bound, max((rejection.needed or 0) - bound.left, 1))
+
+    def _culprits(self, misfit: _Misfit, suspects: list[int]) -> Steps[list[int]]:
+        """A set of the suspects that lifts the rejection and has none to spare, the earliest if
+        there are several. Each is the last of the shortest run of suspects that would do."""
+        culprits: list[int] = []
+        if not (suspects and (yield from self._lifts(misfit, suspects))):
+            return []
+        while suspects and not (culprits and (yield from self._lifts(misfit, culprits))):
+            low, high = 0, len(suspects) - 1
+            while low < high:
+                middle = (low + high) // 2
+                if (yield from self._lifts(misfit, culprits + suspects[: middle + 1])):
+                    high = middle
+                else:
+                    low = middle + 1
+            culprits, suspects = [*culprits, suspects[low]], suspects[:low]
+        return culprits
+
+    def _lifts(self, misfit: _Misfit, numbers: Sequence[int]) -> Steps[bool]:
+        victims = allocations_of(self._victims[number] for number in numbers)
+        present: dict[str, Allocation] = {each.id: each for each in victims}
+        self._scope.placer.budget.spend(len(present) // 2)
+        trial = yield from without(misfit.trial, present.values())
+        result = self._scope.placer.put(trial, misfit.member, self._node)
+        return not isinstance(result, Rejection) or result.general() != misfit.rejection.general()
 
 
-def _breadth(outlook: _Outlook) -> int:
-    return len(outlook.helpers) - outlook.fewest
+def _closing(lacking: int, givers: Sequence[_Giver]) -> _Outlook:
+    """The floor is what it would take if a victim could go in part, but no less than one whole."""
+    surplus = sum([each.gives for each in givers]) - lacking
+    if surplus < 0:
+        return _HOPELESS
+    floor, left = 0, lacking
+    for _, gives, harm in givers:
+        floor += harm if gives <= left else harm * left // gives
+        if (left := left - gives) <= 0:
+            break
+    best = min(givers, key=lambda each: each.harm // min(each.gives, lacking))
+    forced = tuple([each.number for each in givers if each.gives > surplus])
+    return _Outlook(max(floor, min([each.harm for each in givers]), 1), best.number, forced)
+
+
+def _are_twins(one: Victim, other: Victim) -> bool:
+    if len(one.members) + len(other.members) > 2 or one.members[0][1:] != other.members[0][1:]:
+        return False
+    return _likeness(one) == _likeness(other)
+
+
+def _likeness(victim: Victim) -> Hashable:
+    each = victim.members[0].allocation
+    gang = None if victim.of_minimum else (each.workload, each.task.subgroup)
+    state = each.state, each.healthy, victim.is_moved
+    return each.node, each.task.shape, each.devices, each.volumes, each.terms, gang, state

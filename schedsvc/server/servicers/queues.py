@@ -10,10 +10,11 @@ from schedsvc.codec.tasks import workload_name
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import DEFAULT, Steps
 from schedsvc.model.errors import NotFoundError
+from schedsvc.placement.rules import Rules
 from schedsvc.planning import workloads
 from schedsvc.planning.queue_warnings import warnings_about
 from schedsvc.planning.queues import put_queues, remove_queues
-from schedsvc.planning.shares import fair_shares
+from schedsvc.planning.shares import FairShares
 from schedsvc.server.servicers.base import BaseServicer, read_names, read_records, stamped
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -48,7 +49,7 @@ class QueueServicer(BaseServicer):
     async def list_queues(self, request: pb.ListQueuesRequest) -> pb.ListQueuesResponse:
         page = await self.pager.page(request, self.engine.read(), _queue_names)
         reply = stamped(pb.ListQueuesResponse, page.cluster)
-        write = await drive(_queue_writer(page.cluster))
+        write = await drive(_queue_writer(page.cluster, self.engine.rules))
         reply.next_page_token = await page.fill(reply.queues, write)
         return reply
 
@@ -121,9 +122,9 @@ def _queue_names(cluster: Cluster) -> set[str]:
     return {*cluster.queues, DEFAULT} if in_use else set(cluster.queues)
 
 
-def _queue_writer(cluster: Cluster) -> Steps[Callable[[QueueStatus, str], None]]:
+def _queue_writer(cluster: Cluster, rules: Rules) -> Steps[Callable[[QueueStatus, str], None]]:
     """Counts what the statuses of all queues need, and returns what writes one."""
-    shares = yield from fair_shares(cluster)
+    divisions = yield from FairShares(rules).of_fleet(cluster)
     waiting: Counter[str] = Counter()
     for name in cluster.pending_by_workload:
         waiting.update(cluster.lineage(cluster.workloads[name].terms.queue))
@@ -131,6 +132,6 @@ def _queue_writer(cluster: Cluster) -> Steps[Callable[[QueueStatus, str], None]]
 
     def write(out: QueueStatus, name: str) -> None:
         out.pending_workload_count = waiting[name]
-        write_queue_status(out, shares.accounts[name], cluster)
+        write_queue_status(out, name, divisions, cluster)
 
     return write

@@ -1,0 +1,204 @@
+"""One preemption, from the top down."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from schedsvc.model.base import Steps
+from schedsvc.model.device import WHOLE
+from schedsvc.model.rejection import Remedy
+from schedsvc.model.task import Shape
+from schedsvc.placement.quota import bounds_of, over_quota
+from schedsvc.planning import capacity_bounds, demand
+from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
+from schedsvc.planning.gangs import kinds_of
+from schedsvc.planning.likeness import traits_of
+from schedsvc.planning.placer import Placer
+from schedsvc.planning.preemption import search, whole_gang
+from schedsvc.planning.preemption.bounds import Bounds
+from schedsvc.planning.preemption.candidates import Candidates, candidates_for
+from schedsvc.planning.preemption.commit import Preemption, preemption_of, without_victims
+from schedsvc.planning.preemption.findings import DELAYED, NO_VICTIMS, NoRoom, explain
+from schedsvc.planning.preemption.harm import Grade, capacity_in
+from schedsvc.planning.preemption.rights import Leeway, rights_of
+from schedsvc.planning.preemption.way import Request, Scope, Way
+from schedsvc.planning.residents import ALL_DEVICES
+from schedsvc.planning.shares import FairShares
+from schedsvc.planning.work import Work
+from schedsvc.state.draft import Draft
+
+_BUDGET_PER_POLISH = 12
+"""A search may spend this part of what is left on bettering an answer that it has."""
+
+
+class PreemptionOptions(NamedTuple):
+    """How a planner may make room. It serves one request or pass."""
+
+    shares: FairShares
+    can_stay_pending: bool = False
+    """Work that could evict nobody is then not tied to room that is still being released."""
+
+
+def find_room(
+    draft: Draft, placer: Placer, work: Work, options: PreemptionOptions
+) -> Steps[Preemption | NoRoom]:
+    """For work whose minimum does not fit. It leaves the draft as it is."""
+    placer = placer.waiting(placer.nomination or draft.next_id())
+    request = yield from _request(draft, placer, work)
+    candidates = yield from _candidates(request, options.shares)
+    has_candidates = isinstance(candidates, Candidates) and len(candidates.columns.positions) > 0
+    may_wait = draft.cluster.stopping and (has_candidates or not options.can_stay_pending)
+    if may_wait and (placed := (yield from whole_gang.fit(request, placer, draft.trial()))):
+        return without_victims(work, placed)
+    if isinstance(candidates, NoRoom):
+        return candidates
+    for phase in (_by_moves_alone, _down_to_quotas, _across_a_quota) if has_candidates else ():
+        if way := (yield from phase(request, placer, candidates)):
+            leeway = Leeway(crosses_quota=phase is _across_a_quota)
+            way = yield from _evened_out(request, placer, candidates, way, leeway)
+            return (yield from preemption_of(candidates.rights, placer, way, leeway))
+    return explain(candidates.rights, candidates.notes, has_candidates)
+
+
+def _request(draft: Draft, placer: Placer, work: Work) -> Steps[Request]:
+    """What the work asks for, and where it could have it."""
+    cluster, kinds, rows = draft.cluster, (yield from kinds_of(draft, placer, work.members)), []
+    for kind in kinds:
+        offer = demand.offer_for(cluster, placer.rules, kind[0].task.shape)
+        rows.append(offer.rows & demand.could_pass(cluster, placer.checks(draft, kind[0])))
+        yield
+    traits = traits_of(cluster, placer.rules, (kind[0].task.shape for kind in kinds))
+    has_limits = any(each.yields_to_eviction for each in bounds_of(cluster, work.terms))
+    return Request(draft, work, kinds, rows, traits.reads_other_nodes or has_limits)
+
+
+def _candidates(request: Request, shares: FairShares) -> Steps[Candidates | NoRoom]:
+    """Whether it may evict at all, what its queue is due, and who could be a victim."""
+    draft, work = request.draft, request.work
+    if work.terms.never_preempts:
+        return NoRoom(NO_VICTIMS)
+    record = draft.cluster.workloads.get(work.name)
+    if record and (until_ms := record.enqueue_ms + work.terms.preemption_delay_ms) > draft.now_ms:
+        return NoRoom(DELAYED, until_ms)
+    shapes: Counter[Shape] = Counter()
+    for kind in reversed(request.kinds):  # The minimum, if it were made up of the easiest members.
+        shapes[kind[0].task.shape] += min(len(kind), work.needed - shapes.total())
+    rights = yield from rights_of(draft, work, list(shapes.items()), shares)
+    refusal = over_quota(draft.cluster, work.terms, rights.least_charge)
+    if refusal and refusal.remedy is not Remedy.EVICTION:
+        return NoRoom(refusal)
+    return (
+        yield from candidates_for(rights, np.logical_or.reduce(request.rows) | request.reaches_far)
+    )
+
+
+def _by_moves_alone(request: Request, placer: Placer, candidates: Candidates) -> Steps[Way | None]:
+    """Every victim is placed again, so neither quotas nor shares have a say."""
+    if not (candidates.columns.is_movable.any() and _has_room_in_total(request, candidates)):
+        return None
+    return (yield from _least_harmful(request, _halved(placer), candidates, Leeway(), [0]))
+
+
+def _down_to_quotas(request: Request, placer: Placer, candidates: Candidates) -> Steps[Way | None]:
+    """Moves, reclaim and preemption in any mix, which take no queue under its quota."""
+    placer = _halved(placer) if candidates.lenders else placer
+    return _least_harmful(request, placer, candidates, Leeway(), candidates.standings())
+
+
+def _across_a_quota(request: Request, placer: Placer, candidates: Candidates) -> Steps[Way | None]:
+    """The last resort of entitled work: its last victim from a queue may be too large."""
+    if not candidates.notes.met_a_quota:
+        return None
+    leeway = Leeway(crosses_quota=True)
+    return (yield from _least_harmful(request, placer, candidates, leeway, candidates.standings()))
+
+
+def _evened_out(
+    request: Request, placer: Placer, candidates: Candidates, way: Way, leeway: Leeway
+) -> Steps[Way]:
+    """A queue is the furthest over its share only until it has given enough. Where several are
+    over, the victims are spread among them if that stops no more capacity."""
+    even = leeway._replace(keeps_shares=True)
+    if candidates.lenders > 1 and not candidates.rights.allows(way.taken, way.usage, even):
+        others = list(range(1, candidates.lenders + 1))
+        standings = [
+            s for s in candidates.standings() if s in others or s <= way.taken.grade.standing
+        ]
+        other = yield from _least_harmful(request, placer, candidates, even, standings)
+        if other and capacity_in(other.taken.harm) <= capacity_in(way.taken.harm):
+            return other
+    return way
+
+
+def _has_room_in_total(request: Request, candidates: Candidates) -> bool:
+    """Moving work about frees nothing."""
+    rights = candidates.rights
+    for name, amount in capacity_bounds.smallest(kind[0].task.shape for kind in request.kinds):
+        free, each = (ALL_DEVICES, amount * WHOLE) if name == WHOLE_DEVICES else (name, amount)
+        if candidates.free(free).sum() < each * request.work.needed:
+            return False
+    return not over_quota(rights.cluster, request.work.terms, rights.least_charge)
+
+
+def _halved(placer: Placer) -> Placer:
+    """So that a phase that finds nothing leaves the next one its chance."""
+    return placer.limited(placer.budget.left // 2)
+
+
+def _least_harmful(
+    request: Request,
+    placer: Placer,
+    candidates: Candidates,
+    leeway: Leeway,
+    standings: Sequence[int],
+) -> Steps[Way | None]:
+    """Under the lowest ceiling that allows any way: on queues first, and then on priorities."""
+    scopes: dict[Grade, Scope | None] = {}
+
+    def scope_for(ceiling: Grade) -> Scope | None:
+        """None if arithmetic rules it out."""
+        if ceiling not in scopes:
+            polish = placer.budget.part(placer.budget.left // _BUDGET_PER_POLISH)
+            bounds = Bounds(candidates, ceiling)
+            scope = Scope(request, placer, candidates, leeway, polish, ceiling, bounds)
+            scopes[ceiling] = scope if search.is_conceivable(scope) else None
+        return scopes[ceiling]
+
+    def under(ceiling: Grade) -> Steps[Way | None]:
+        scope = scope_for(ceiling)
+        return scope and (yield from search.least_harmful(scope))
+
+    def at(standing: int) -> Steps[Way | None]:
+        return _lowest(
+            candidates.seniorities(standing),
+            lambda seniority: scope_for(Grade(standing, seniority)) is not None,
+            lambda seniority: under(Grade(standing, seniority)),
+            lambda way: way.taken.grade.seniority,
+        )
+
+    def is_conceivable(standing: int) -> bool:
+        return any(scope_for(Grade(standing, top)) for top in candidates.seniorities(standing)[-1:])
+
+    return _lowest(standings, is_conceivable, at, lambda way: way.taken.grade.standing)
+
+
+def _lowest(
+    levels: Sequence[int],
+    is_conceivable: Callable[[int], bool],
+    attempt: Callable[[int], Steps[Way | None]],
+    level_of: Callable[[Way], int],
+) -> Steps[Way | None]:
+    """The way of the lowest level that has one. Each level allows all that those before it do."""
+    best, low, high = None, bisect_left(levels, True, key=is_conceivable), len(levels)
+    # The lowest that is conceivable is most often enough; if not, the highest says whether any is.
+    probes = [high - 1, low]
+    while low < high:
+        probe = probes.pop() if probes else (low + high) // 2
+        if way := (yield from attempt(levels[probe])):
+            best, high = way, min(bisect_left(levels, level_of(way)), probe)
+        else:
+            low = probe + 1
+    return best

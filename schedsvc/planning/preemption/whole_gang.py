@@ -1,0 +1,180 @@
+"""Searches that take a set of victims as given, and ask the gang planner whether it is enough."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+
+from schedsvc.model.allocation import Allocation
+from schedsvc.model.base import Steps
+from schedsvc.planning import capacity_bounds
+from schedsvc.planning.gangs import could_fit, place_minimum
+from schedsvc.planning.placer import Placer
+from schedsvc.planning.preemption.bounds import Prospect
+from schedsvc.planning.preemption.harm import UNBOUNDED
+from schedsvc.planning.preemption.node import NodeSearch
+from schedsvc.planning.preemption.stability import is_stable
+from schedsvc.planning.preemption.victims import NOBODY, Victim, VictimSet
+from schedsvc.planning.preemption.way import (
+    Request,
+    Scope,
+    Way,
+    allocations_of,
+    completed,
+    placed_as_before,
+    unplaced,
+    without,
+)
+from schedsvc.state.draft import Draft
+from schedsvc.state.load import Horizon
+
+_MAX_VICTIMS_ALWAYS_TRIMMED = 64
+_MAX_VICTIMS_COMBINED = 12
+_UNITS_PER_FIT = 500
+_UNITS_PER_MEMBER = 8
+
+
+def fit(request: Request, placer: Placer, trial: Draft) -> Steps[list[Allocation] | None]:
+    """Places the minimum in the room that a trial has, or leaves it as it was."""
+    work = request.work
+    if len(work.members) > 1 and not (
+        yield from could_fit(trial, placer, request.kinds, work.needed)
+    ):
+        return None
+    placed = yield from place_minimum(trial, placer, work)
+    return placed if isinstance(placed, list) else None
+
+
+def _fit_briefly(scope: Scope, trial: Draft) -> Steps[list[Allocation] | None]:
+    units = _UNITS_PER_FIT + _UNITS_PER_MEMBER * len(scope.request.work.members)
+    return fit(scope.request, scope.placer.limited(units), trial)
+
+
+def _with_exactly(scope: Scope, taken: VictimSet, like: Way | None = None) -> Steps[Way | None]:
+    """The way with these victims, if there is one. It first puts members as another way did."""
+    cleared = yield from without(scope.request.draft, taken.allocations())
+    trial = cleared.trial()
+    members = (yield from placed_as_before(scope, trial, like)) if like else None
+    if members is None:
+        trial = cleared.trial()
+        members = yield from _fit_briefly(scope, trial)
+    return (
+        members and (yield from completed(scope, Way(scope.request.draft), trial, taken, members))
+    ) or None
+
+
+def _likely_rows(prospects: Sequence[Prospect]) -> list[int]:
+    """The best for each kind first."""
+    ranked = sorted(entry for each in prospects for entry in enumerate(each.rows.tolist()))
+    return list(dict.fromkeys(row for _, row in ranked))
+
+
+def _victims_on(scope: Scope, rows: Iterable[int]) -> Iterator[Victim]:
+    candidates = scope.candidates
+    for row in rows:
+        for resident in candidates.residents.on_row[row]:
+            yield from candidates.victims(resident, scope.ceiling, NOBODY)
+
+
+def around_a_placement(scope: Scope, prospects: Sequence[Prospect]) -> Steps[Way | None]:
+    """Clears ever more nodes until the gang fits, and then finds victims for the nodes it got."""
+    rows, cleared, done = _likely_rows(prospects), scope.request.draft, 0
+    while done < len(rows):
+        more = rows[done : max(2 * done, 1)]
+        done += len(more)
+        present = cleared.cluster.allocations
+        victims = {e.id: e for e in allocations_of(_victims_on(scope, more)) if e.id in present}
+        if not scope.spend(len(victims) + len(more), has_answer=False):
+            break
+        cleared = yield from without(cleared, victims.values())
+        members = yield from _fit_briefly(scope, cleared.trial())
+        if members and (way := (yield from _on_their_nodes(scope, members))):
+            return way
+    return None
+
+
+def _on_their_nodes(scope: Scope, members: Sequence[Allocation]) -> Steps[Way | None]:
+    way = Way(scope.request.draft)
+    for (node, _), alike in groupby(members, lambda each: (each.node, each.task.shape)):
+        search = NodeSearch(scope, way, node, list(map(unplaced, alike)))
+        step = yield from search.best(UNBOUNDED, has_answer=False, is_last=False)
+        if step is None:
+            return None
+        way = step
+    return way
+
+
+def trimmed(scope: Scope, way: Way) -> Steps[Way]:
+    """Spares each victim that the gang can do without, the most valued first."""
+    request, table, victims = scope.request, way.trial.cluster.table(), way.taken.victims
+    slots = capacity_bounds.slots(table, request.kinds[0][0].task.shape, Horizon.LATER)
+    is_tight = len(request.kinds) == 1 and not slots.any()
+    if len(victims) < 2 or (is_tight and len(victims) > _MAX_VICTIMS_ALWAYS_TRIMMED):
+        return way
+    cleared = yield from without(request.draft, way.taken.allocations())
+    for victim in sorted(victims, key=lambda each: (each.grade, each.harm, each.id), reverse=True):
+        spared = cleared.trial()
+        for member in victim.members:
+            spared.put(member.allocation)
+        if not (yield from could_fit(spared, scope.placer, request.kinds, request.work.needed)):
+            continue
+        if not scope.placer.budget.spend(len(way.taken.by_id) // 2):
+            break
+        rest = scope.taking(NOBODY, (each for each in way.taken.victims if each.id != victim.id))
+        if (
+            rest
+            and rest.harm < way.taken.harm
+            and (better := (yield from _with_exactly(scope, rest, way)))
+        ):
+            way, cleared = better, (yield from without(request.draft, rest.allocations()))
+    return way
+
+
+def recombined(scope: Scope, prospects: Sequence[Prospect], best: Way | None) -> Steps[Way | None]:
+    """The best of all sets of a few victims: those of the best way so far, and the next likely."""
+    victims = _shortlist(scope, prospects, best)
+    stack = [(NOBODY, 0, False)] if victims else []
+    while stack:
+        taken, decided, may_fit = stack.pop()
+        if best and taken.harm >= best.taken.harm:
+            continue
+        rest = [each for each in victims[decided:] if each.id not in taken.by_id]
+        if not scope.polish.spend(1 if may_fit and rest else len(taken.by_id) + len(rest)):
+            break
+        if not (may_fit or (yield from _could_do(scope, taken, rest))):
+            continue
+        if rest:
+            decided = victims.index(rest[0], decided) + 1
+            if more := scope.taking(taken, rest[:1]):
+                stack.append((more, decided, True))
+            stack.append((taken, decided, False))
+        elif (way := (yield from _with_exactly(scope, taken))) and (
+            yield from is_stable(scope, way)
+        ):
+            best = way
+        yield
+    return best
+
+
+def _shortlist(scope: Scope, prospects: Sequence[Prospect], best: Way | None) -> list[Victim]:
+    """The most harmful first. There is none if the best way alone has too many."""
+    likely = {(each.id, each.is_moved): each for each in best.taken.victims} if best else {}
+    if len(likely) > _MAX_VICTIMS_COMBINED:
+        return []
+    elsewhere = scope.bounds.rows_with_candidates() if scope.request.reaches_far else ()
+    for victim in _victims_on(scope, chain(_likely_rows(prospects), elsewhere)):
+        if len(likely) == _MAX_VICTIMS_COMBINED:
+            break
+        likely.setdefault((victim.id, victim.is_moved), victim)
+    return sorted(likely.values(), key=lambda each: (each.harm, each.id), reverse=True)
+
+
+def _could_do(scope: Scope, taken: VictimSet, more: Sequence[Victim]) -> Steps[bool]:
+    """With all of these gone, and with whole gangs of which they are members."""
+    request, rights = scope.request, scope.rights
+    victims = {each.id: each for each in (*taken.allocations(), *allocations_of(more))}
+    for victim in more:
+        lead = victim.members[0].allocation
+        gang = None if victim.of_minimum else rights.gang_of(lead.workload, lead.manager)
+        if gang and sum(each.id in victims for each in gang.members) > gang.spare:
+            victims.update((each.id, each) for each in gang.members)
+    trial = yield from without(request.draft, victims.values())
+    return (yield from could_fit(trial, scope.placer, request.kinds, request.work.needed))
