@@ -41,7 +41,7 @@ class Check(ABC):
         """Why the task cannot go on this node, or None if it can."""
 
     def passes(self, cluster: Cluster, node: NodeState) -> bool:
-        """Override this where wording a rejection costs more than finding it."""
+        """Whether `reject` gives None. Override it where wording the reason is the costly part."""
         return self.reject(cluster, node) is None
 
     def failures(self, cluster: Cluster) -> Failures:
@@ -153,7 +153,7 @@ class Score(ABC):
 
     @abstractmethod
     def rate(self, cluster: Cluster, node: NodeState) -> float:
-        """Asked only about nodes that passed the local checks. It must be finite."""
+        """A finite rating. It is asked only about nodes that passed the local checks."""
 
     def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
         """The same ratings, to the last bit, for the table's rows. Rows that are not feasible may

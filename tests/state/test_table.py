@@ -88,7 +88,7 @@ def test_warm_and_cold_tables_give_equal_answers(seed, monkeypatch):
         for _ in range(rng.choice([1, 1, 3, 15])):
             change(rng, draft, rules)
         cold = draft.cluster.fork()
-        cold.table_cache = NodeTable()
+        cold.table_cache = NodeTable()  # Not through `fork`, so that it has none to copy from.
         shapes = rng.sample(SHAPES, 4)
         assert answers(draft.cluster, rules, shapes) == answers(cold, rules, shapes)
         assert draft.cluster.table().names == sorted(draft.cluster.nodes)
