@@ -17,8 +17,8 @@ from schedsvc.model.plan import Outcome, Plan
 from schedsvc.model.workload import Order, Queue, Workload
 from schedsvc.placement.quota import shown_use
 from schedsvc.placement.supply import device_supply
+from schedsvc.planning.minimum import Standing
 from schedsvc.planning.shares import Division
-from schedsvc.planning.workloads import members_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.maps import EMPTY
 from schedsvc.v1 import queue_pb2 as pb
@@ -97,7 +97,8 @@ def write_workload(out: pb.WorkloadStatus, workload: Workload) -> None:
 def write_workload_status(out: pb.WorkloadStatus, name: str, cluster: Cluster) -> Steps[None]:
     workload, hold = cluster.workloads[name], cluster.holds.get(name)
     write_workload(out, workload)
-    out.placed_count = len(members_of(cluster, name, workload.manager))
+    out.placed_count = Standing(cluster, name, workload.manager).live
+    out.succeeded_count = len(cluster.succeeded_by_gang.get((name, workload.manager), EMPTY))
     if hold and not hold.resting:
         out.held_nodes.extend(hold.nodes)
     yield

@@ -144,6 +144,21 @@ class _GuardedCheck(Check):
             self._faults.note()
             return Traits()
 
+    def labels_read(self, cluster: Cluster) -> Iterable[str] | None:
+        try:
+            keys = self._check.labels_read(cluster)
+            return None if keys is None else frozenset(keys)
+        except Exception:
+            self._faults.note()
+            return None
+
+    def exclusive_levels(self, cluster: Cluster) -> Iterable[str]:
+        try:
+            return [str(key) for key in self._check.exclusive_levels(cluster)]
+        except Exception:
+            self._faults.note()
+            return ()
+
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         try:
             return [cluster.allocations[each.id] for each in self._check.in_the_way(cluster, node)]

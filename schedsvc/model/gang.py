@@ -114,6 +114,12 @@ class GangTree:
             names.append(self.groups[names[-1]].parent)
         return names
 
+    def descendants(self, name: str) -> Iterator[str]:
+        """Each comes before those below it."""
+        for child in self.children[name]:
+            yield child
+            yield from self.descendants(child)
+
     def leaves(self, name: str) -> Iterator[str]:
         """The subgroups at or below this one that hold tasks."""
         if not self.children[name]:

@@ -12,7 +12,7 @@ from schedsvc.planning.placer import Placer
 from schedsvc.planning.preemption.commit import Preemption, Room, commit_preemption
 from schedsvc.planning.preemption.findings import NoRoom
 from schedsvc.planning.preemption.phases import PreemptionOptions, find_room
-from schedsvc.planning.work import Failure, Work
+from schedsvc.planning.work import Failure, Work, runs_of
 from schedsvc.state.draft import Draft
 
 GANG_WAITS = Rejection(
@@ -61,7 +61,8 @@ class Attempt:
             if result[0].nomination:  # Extras must not start before the minimum does.
                 self._placer = self._placer.waiting(result[0].nomination)
         if work.runs is not None or len(work.members) > work.needed:
-            self.extras = gangs.Extras(work, self.placed)
+            runs = work.runs or (yield from runs_of(work.members))
+            self.extras = gangs.Extras(work, runs, self.placed)
         return None
 
     def failure(self, reason: Summary) -> Failure:

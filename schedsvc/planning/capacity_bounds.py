@@ -14,7 +14,7 @@ from schedsvc.placement.plugins.resources import free_column
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Floats, Ints, NodeTable
+from schedsvc.state.table import Floats, Ints, Mask, NodeTable
 
 WHOLE_DEVICES = ""
 """In place of a resource's name, which is never empty."""
@@ -56,18 +56,35 @@ def shares_without_compute(shape: Shape) -> bool:
     return any(not share.compute_milli for share, _ in _shares(shape))
 
 
-def device_size(table: NodeTable, shape: Shape) -> Amounts:
-    """The least memory and compute that a task takes of the devices of any node."""
+def device_pieces(table: NodeTable, shape: Shape) -> list[tuple[tuple[int, int], int]]:
+    """The least MiB and compute that a task takes of a device, each with its number of devices."""
     empty = device_room(table, Horizon.EMPTY).values
     if not (shape.devices and empty.size):
-        return ()
-    smallest_bytes, whole = int(empty[DeviceRoom.SIZE].min()), whole_devices(shape.devices)
-    memory = whole * (smallest_bytes // MIB)
-    compute = whole * int(empty[DeviceRoom.COMPUTE].min())
-    for share, count in _shares(shape):
-        memory += count * (share_memory(share, smallest_bytes) // MIB)
-        compute += count * share.compute_milli
-    return (DEVICE_MEMORY, memory), (DEVICE_COMPUTE, compute)
+        return []
+    smallest_bytes = int(empty[DeviceRoom.SIZE].min())
+    pieces = [
+        ((share_memory(share, smallest_bytes) // MIB, share.compute_milli), count)
+        for share, count in _shares(shape)
+    ]
+    if whole := whole_devices(shape.devices):
+        pieces.append(((smallest_bytes // MIB, int(empty[DeviceRoom.COMPUTE].min())), whole))
+    return pieces
+
+
+def device_size(table: NodeTable, shape: Shape) -> Amounts:
+    """The sums of its `device_pieces`."""
+    pieces = device_pieces(table, shape)
+    return (
+        (DEVICE_MEMORY, sum(memory * count for (memory, _), count in pieces)),
+        (DEVICE_COMPUTE, sum(compute * count for (_, compute), count in pieces)),
+    )
+
+
+def device_room_on(table: NodeTable, nodes: Mask, horizon: Horizon) -> Ints:
+    """A line for each device of these nodes, with the MiB and the compute that it has left."""
+    memory, compute = _device_free(table, horizon)
+    chosen = np.repeat(nodes, device_layout(table).counts) & (memory >= 0)
+    return np.column_stack((-(-memory[chosen] // MIB), compute[chosen]))
 
 
 def _device_free(table: NodeTable, horizon: Horizon) -> tuple[Ints, Ints]:

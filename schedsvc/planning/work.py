@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Assignment
-from schedsvc.model.base import Value
+from schedsvc.model.base import Steps, Value
 from schedsvc.model.gang import ROOT, GangTree, Subgroups, Topology, rank_order, tree_of
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.task import Shape, Terms
@@ -18,6 +18,8 @@ from schedsvc.placement.gangs import is_plain, similar_pending
 from schedsvc.planning.minimum import Standing, Tally, by_subgroup
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.gangs import SimilarKey, similar_key
+
+_MEMBERS_PER_PAUSE = 200
 
 TOO_FEW = Rejection(
     "gang", "gang_incomplete", "the gang has fewer tasks than its minimum", remedy=Remedy.TIME
@@ -149,11 +151,20 @@ def _enough(
                     wanted[task.shape], left = wanted[task.shape] - 1, left - 1
 
 
-def runs_of(members: Iterable[Assignment]) -> list[Run]:
+def runs_of(members: Iterable[Assignment]) -> Steps[list[Run]]:
     groups: dict[SimilarKey, list[Assignment]] = {}
-    for member in sorted(members, key=lambda member: rank_order(member.task)):
+    for member in (yield from by_rank(members)):
         groups.setdefault(similar_key(member.task), []).append(member)
     return [Run(each.__iter__, len({m.task.shape for m in each})) for each in groups.values()]
+
+
+def by_rank(members: Iterable[Assignment]) -> Steps[list[Assignment]]:
+    keyed = []
+    for index, member in enumerate(members, 1):
+        keyed.append((rank_order(member.task), index, member))
+        if not index % _MEMBERS_PER_PAUSE:
+            yield
+    return [member for _, _, member in sorted(keyed)]
 
 
 def _without_members(

@@ -11,7 +11,6 @@ from schedsvc.model.gang import tree_of
 from schedsvc.model.task import Task
 from schedsvc.model.workload import CANARY_SUFFIX, PendingTask, Workload, WorkloadSpec
 from schedsvc.placement import gangs, lifecycle
-from schedsvc.placement.gangs import members_of as members_of
 from schedsvc.placement.quota import effective_priority
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft

@@ -44,6 +44,7 @@ def test_a_success_counts_after_a_replacement_has_joined(site, client):
     site.enqueue(one("retry", min_tasks=3))
     site.advance(600)
     assert site.names("assigned") == ["g2", "retry"]
+    assert client.get_workload("g").succeeded_count == 1
 
 
 def test_a_success_counts_for_a_gang_that_was_scheduled(site, client):
@@ -98,6 +99,16 @@ def test_a_replacement_inherits_terms_and_topology_on_every_path(site, client, b
     mended = site.allocations()[1]
     terms = mended.terms
     assert (mended.node, terms.queue, terms.priority, terms.user) == ("b1", "team", 5, "ada")
+
+
+def test_a_replacement_goes_before_older_work(site, client):
+    site.enqueue(lone("older", cpu=1, node_name="spare", terms={"never_preempts": True}))
+    site.enqueue(gang("g", 6, CORE, queue="team"))
+    client.remove_nodes(["a0"])
+    site.settle()
+    client.register_nodes(node("spare", cpu=1))
+    site.settle()
+    assert site.nodes()["g0"] == "spare"
 
 
 def test_a_plan_that_begins_a_gang_is_bound_by_its_topology(client):

@@ -2,9 +2,14 @@
 
 import itertools
 
+import pytest
+
+from schedsvc.planning.work import pending_work
+from schedsvc.plugins import Check, Rejection
 from schedsvc.v1.common_pb2 import Selector
 from schedsvc.v1.task_pb2 import AffinityTerm
-from schedsvc_client import GPU, assignment, node, report, task, workload
+from schedsvc_client import GPU, assignment, node, queue, report, subgroup, task, workload
+from tests.planning.plugins import clearance, one_zone
 from tests.planning.support import World, evicted, gang, lone, where
 
 
@@ -137,3 +142,130 @@ def test_a_gang_that_stays_under_its_minimum_is_evicted(site, client):
     site.enqueue(workload("mended", task("mended0", cpu=1)))
     site.advance(1)
     assert site.names("stopping") == ["broken1", "broken2"]
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_members_that_differ_only_in_a_label_that_a_plugin_reads_are_told_apart(names):
+    machines = [node(f"n{i}", cpu=1, labels={"clearance": level}) for i, level in enumerate("51")]
+    tasks = [task(n, cpu=1, labels={"clearance": c}) for n, c in zip(names, "14", strict=True)]
+    assert len(World(machines, plugins=[clearance]).schedule(workload("g", tasks)).placed) == 2
+
+
+def test_a_rule_that_reads_other_nodes_finds_the_zone_that_holds_them_all():
+    machines = [node(f"n{i}", cpu=1, labels={"zone": zone}) for i, zone in enumerate("abb")]
+    work = gang("g", 2, {"cpu": 1, "labels": {"volume": "v"}})
+    placed = World(machines, plugins=[one_zone]).schedule(work).placed
+    assert {each.node for each in placed} == {"n1", "n2"}
+
+
+def test_members_are_tried_in_another_order_for_a_rule_that_minds_it():
+    class OnlyOnAnEmptyNode(Check):
+        local = True
+
+        def reject(self, cluster, node):
+            return Rejection("first", "not_first", "not first") if node.allocations else None
+
+    def first(shape, horizon):
+        return OnlyOnAnEmptyNode() if shape.labels else None
+
+    tasks = [task("large", cpu=3), task("small", cpu=1, labels={"first": "yes"})]
+    placed = World([node("n", cpu=4)], plugins=[first]).schedule(workload("g", tasks)).placed
+    assert [each.task.name for each in placed] == ["small", "large"]
+
+
+def test_shares_are_tried_on_other_cards(client):
+    client.register_nodes(node("n", gpus=2, gpu_memory="80Gi"))
+    tasks = [task(f"t{i}", gpu_memory=f"{n}Gi") for i, n in enumerate((40, 32, 24, 24, 24, 16))]
+    assert len(client.schedule(workload("g", tasks)).placements) == 6
+
+
+@pytest.mark.parametrize("policy", ["binpack", "spread", "expected-waste"])
+def test_consecutive_ranks_share_a_node_and_then_a_rack(client, policy):
+    client.register_nodes(
+        node(f"n{i}", gpus=3, labels={"zone": "z", "rack": "ab"[i % 2]}) for i in range(4)
+    )
+    spec = {"gpus": 1, "node_policy": policy}
+    nodes = where(
+        client.simulate(gang("g", 12, spec, levels=["zone", "rack"], required_level="zone"))
+    )
+    numbers = [int(nodes[f"g{rank}"][1]) for rank in range(12)]
+    assert len(list(itertools.groupby(numbers))) == 4
+    assert len(list(itertools.groupby(number % 2 for number in numbers))) == 2
+
+
+def test_a_stated_rank_comes_before_the_name(site, client):
+    client.register_nodes(node("n", cpu=2))
+    ranks = {"a": None, "b": 7, "c": 8, "d": 0}
+    site.enqueue(workload("g", [task(n, cpu=1, rank=r) for n, r in ranks.items()], min_tasks=1))
+    assert [(each.task.name, each.task.rank) for each in site.allocations()] == [("b", 7), ("d", 0)]
+
+
+def test_a_gang_too_large_for_its_preferred_level_spans_the_fewest_domains(client):
+    racks(client, a1=1, a2=1, a3=4, a4=3)
+    reply = client.simulate(gang("g", 6, {"cpu": 1}, preferred_level="rack"))
+    assert racks_used(reply) == {"a3", "a4"}
+
+
+def test_a_gang_says_that_it_can_never_fit_and_seeks_no_victims(site, client):
+    racks(client, a1=3)
+    site.run(lone("low", cpu=1))
+    site.enqueue(gang("large", 4, {"cpu": 1}, priority=1))
+    site.enqueue(gang("misspelt", 2, {"cpu": 1}, priority=1, required_level="rakc"))
+    assert site.reason("large").startswith("the gang can never fit, even on empty nodes")
+    assert site.reason("misspelt") == "no node has the label rakc, which is the required level"
+    assert site.finding("large") == site.finding("misspelt") == ""
+    racks(client, a2=2)
+    site.settle()
+    assert client.get_workload("large").placed_count == 4
+
+
+def test_a_limit_is_held_against_the_whole_minimum(site, client):
+    client.register_nodes(node(f"n{i}", gpus=8, labels={"rack": str(i // 2)}) for i in range(6))
+    client.put_queues([queue("a", limit={GPU: 8})])
+    tasks = [task(f"t{index}", gpus=4, subgroup="xy"[index % 2]) for index in range(6)]
+    parts = [subgroup(name, min_tasks=2, required_level="rack") for name in "xy"]
+    site.enqueue(workload("g", tasks, subgroups=parts, queue="a"))
+    assert site.reason("g") == f"over the {GPU} limit of queue a: needs 16, 8 available"
+
+
+def _apart(name):
+    term = AffinityTerm(topology_key="host", selector=Selector(labels={"job": "g"}))
+    return task(name, labels={"job": "g", "index": name}, anti_affinity=[term])
+
+
+@pytest.mark.parametrize(
+    "tasks",
+    [
+        [task(f"t{index}", cpu=40 if index < 12 else 28) for index in range(21)],
+        [task(f"t{index}", gpu_memory="50Gi" if index < 32 else "35Gi") for index in range(33)],
+        [_apart(f"t{index}") for index in range(17)],
+    ],
+    ids=["two sizes", "shares", "one to a host"],
+)
+def test_a_hard_gang_is_decided_by_counting(tasks):
+    machines = [
+        node(
+            f"n{i}",
+            cpu=64 + i % 4,
+            gpus=2,
+            gpu_memory="80Gi",
+            labels={"host": str(i), "rack": str(i // 16)},
+        )
+        for i in range(64)
+    ]
+    world = World(machines, search_units=0)
+    world.enqueue(workload("g", tasks, required_level="rack"))
+    world.settle()
+    assert world.cluster.workloads["g"].reason.code == "no_domain_fits"
+
+
+def test_a_turn_reads_no_more_of_an_array_than_it_could_place():
+    world = World([node("n", cpu=2)])
+    world.enqueue(gang("g", 600, {"cpu": 1}, min_tasks=1))
+    world.settle()
+    world.report(world.allocations())
+    work, _ = pending_work(world.cluster, world.cluster.workloads["g"], world.now_ms)
+    assert [each.task.name for each in work.members] == ["g2"]
+    world.settle()
+    assert [each.task.name for each in world.allocations()] == ["g2", "g3"]
+    world.audit()

@@ -13,9 +13,10 @@ from schedsvc.core.simulation.suppositions import Suppositions
 from schedsvc.model.allocation import Assignment, Event, State
 from schedsvc.model.base import DEFAULT
 from schedsvc.model.rejection import Rejection, Remedy
+from schedsvc.placement.gangs import members_of
 from schedsvc.placement.plugin import Check
 from schedsvc.planning.schedule import schedule
-from schedsvc.planning.workloads import cancel, members_of
+from schedsvc.planning.workloads import cancel
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 from schedsvc.state.table import Classes

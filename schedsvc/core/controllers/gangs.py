@@ -28,9 +28,9 @@ class Gangs(Controller):
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._stranded_since: dict[GangKey, dict[str, int]] = {}
         """When each subgroup that is under its minimum fell under it."""
-        for gang, cohorts in sorted(cluster.cohorts.items()):
-            if len(cohorts) > 1 or any(each.minimums.keys() != {1} for each in cohorts.values()):
-                self.alarms.ring(gang)
+        members = (each for each in cluster.allocations.values() if is_in_gang(cluster, each))
+        for gang in sorted({(member.workload, member.manager) for member in members}):
+            self.alarms.ring(gang)
 
     def react(self, draft: Draft, changes: Sequence[Change]) -> Steps[None]:
         return follow_members(draft, changes)

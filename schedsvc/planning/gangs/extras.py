@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from schedsvc.model.allocation import Allocation, Assignment
-from schedsvc.model.base import Steps
+from schedsvc.model.base import Steps, finish
 from schedsvc.model.gang import RankKey, rank_order
 from schedsvc.model.rejection import Summary
 from schedsvc.model.task import Shape
@@ -43,8 +43,8 @@ class Extras:
     read only as far as they are tried, so a turn costs the same however many wait.
     """
 
-    def __init__(self, work: Work, placed: Sequence[Allocation]) -> None:
-        """`placed` is what its minimum has just got."""
+    def __init__(self, work: Work, runs: Iterable[Run], placed: Sequence[Allocation]) -> None:
+        """`runs` are all its tasks, and `placed` is what its minimum has just got."""
         self.left_over: list[tuple[Iterable[Assignment], Summary]] = []
         """Those that found no place. Each iterable can be read once."""
         self._work, self._tally = work, work.tally
@@ -56,8 +56,7 @@ class Extras:
         self._surroundings: dict[str, list[Placer]] = {}
         self._misfit_units: dict[Hashable, Summary] = {}
         self._count(placed)
-        if work.runs is not None or len(work.members) > len(self._done):
-            self._add_runs(runs_of(work.members) if work.runs is None else work.runs)
+        self._add_runs(runs)
 
     def __bool__(self) -> bool:
         while self._heap and self._heap[0][2].head is None:
@@ -147,7 +146,7 @@ class Extras:
             self._count(result)
             if cursor is None:
                 self._surroundings.clear()
-                self._add_runs(runs_of(unit.members))
+                self._add_runs(finish(runs_of(unit.members)))
             else:
                 self._advance(cursor)
         elif cursor is None:

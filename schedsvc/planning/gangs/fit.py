@@ -11,7 +11,6 @@ from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.placement.verify import name_taken
 from schedsvc.planning.gangs.kinds import Kind, Part, kinds_of
 from schedsvc.planning.gangs.layout import Layout
-from schedsvc.planning.gangs.packing import OutOfBudgetError
 from schedsvc.planning.gangs.ranks import in_rank_order
 from schedsvc.planning.gangs.relaxation import Relaxation
 from schedsvc.planning.gangs.roster import Roster
@@ -30,6 +29,8 @@ BUDGET_SPENT = Rejection(
     remedy=Remedy.TIME,
 )
 _DOES_NOT_FIT = Rejection("gang", "gang_does_not_fit", "the gang's minimum does not fit")
+_UNITS_PER_GANG, _UNITS_PER_TASK = 20_000, 20
+"""What the search in all domains may spend. The rest is kept for the search for victims."""
 _UNITS_TO_PROVE_NEVER = 200
 
 
@@ -51,6 +52,7 @@ def place_minimum(draft: Draft, placer: Placer, work: Work) -> Steps[list[Alloca
         if isinstance(result, Allocation):
             return [result]
         return placer.explain(draft, work.members[0], result)
+    placer = placer.limited(_UNITS_PER_GANG + _UNITS_PER_TASK * len(work.members))
     roster, trial = (yield from _roster(draft, placer, work)), draft.trial()
     layout = Layout(trial, placer, roster, work.goal, work.needed)
     placed = yield from layout.run()
@@ -160,11 +162,8 @@ def _never_fits(draft: Draft, placer: Placer, work: Work, roster: Roster) -> Ste
         codes = np.flatnonzero(np.minimum(slots, counts).sum(0) >= work.needed)
         fences = [roster.levels.at(keys).fence([code], None, goal) for code in codes.tolist()]
     for fence in fences:
-        if (yield from roster.could_meet(empty, goal, work.needed, fence)):
+        if (yield from roster.has_domains(empty, goal, fence)):
             problem = yield from empty.problem(roster.least_parts(goal, work.needed, fence))
-            try:
-                if problem and (yield from problem.packing.solve(budget, {})) is not None:
-                    return False
-            except OutOfBudgetError:
+            if problem and (yield from problem.packing.may_be_possible(budget)):
                 return False
     return True

@@ -5,19 +5,17 @@ from typing import NamedTuple, TypeAlias
 
 from schedsvc.model.allocation import Assignment
 from schedsvc.model.base import Steps
-from schedsvc.model.gang import rank_order
 from schedsvc.model.task import Shape
 from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.likeness import Likeness
 from schedsvc.planning.placer import Barred, Placer
+from schedsvc.planning.work import by_rank
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
 Kind: TypeAlias = list[Assignment]
 """Members of one subgroup that every rule treats alike, in rank order. The first go first."""
-
-_MEMBERS_PER_PAUSE = 200
 
 
 class Part(NamedTuple):
@@ -39,15 +37,9 @@ def kinds_of(draft: Draft, placer: Placer, members: Sequence[Assignment]) -> Ste
     likeness = yield from Likeness.among(
         draft.cluster, placer.rules, (member.task.shape for member in members)
     )
-    keyed = []
-    for index, member in enumerate(members):
-        keyed.append((rank_order(member.task), index))
-        if not index % _MEMBERS_PER_PAUSE:
-            yield
     kinds: dict[tuple[str, Hashable], Kind] = {}
-    for _, index in sorted(keyed):
-        task = members[index].task
-        kinds.setdefault((task.subgroup, likeness.of(task.shape)), []).append(members[index])
+    for member in (yield from by_rank(members)):
+        kinds.setdefault((member.task.subgroup, likeness.of(member.task.shape)), []).append(member)
     ease: dict[Hashable, float] = {}
     for (_, alike), kind in kinds.items() if len(kinds) > 1 else ():
         if alike not in ease:

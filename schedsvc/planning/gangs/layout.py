@@ -8,8 +8,9 @@ The methods that return `Ways` give each state that they can reach, the best fir
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from immutables import Map
@@ -182,47 +183,61 @@ class Layout:
                 stack.append(moves(move[0], move[1]))
 
     def _next_subgroup(self, name: str, unmet: list[str], state: _Choices, start: int) -> _Moves:
-        """More subgroups than it lacks are started only if a `min_tasks` needs their tasks."""
-        tally = state.tally
-        lacking = tally.subgroups_lacking(name)
+        lacking = state.tally.subgroups_lacking(name)
         if not lacking:
             for way in self._top_up(name, state):
                 yield way and (way, None)
-            path = self._tree.path(name)
-            if not any(map(tally.tasks_lacking, path[: path.index(self._goal) + 1])):
-                return
-        tried = set()
-        for at in range(start, len(unmet) - max(lacking - 1, 0)):
-            child, needed = unmet[at], tally.needed(unmet[at])
-            if (signature := self._roster.signature(child)) not in tried:
-                tried.add(signature)
-                for way in self._inside(child, needed, partial(self._meet, child, needed), state):
-                    yield way and (way, at + 1)
+            return
+        tried: set[Hashable] = set()
+        for at in range(start, len(unmet) - lacking + 1):
+            for way in self._start(unmet[at], state, tried):
+                yield way and (way, at + 1)
+
+    def _start(self, name: str, state: _Choices, tried: set[Hashable]) -> Ways:
+        """Meets a subgroup, unless one that can stand in for it has been `tried`."""
+        mark = self._tree.groups[name].parent, self._roster.signature(name)
+        if mark not in tried:
+            tried.add(mark)
+            needed = state.tally.needed(name)
+            yield from self._inside(name, needed, partial(self._meet, name, needed), state)
 
     def _top_up(self, name: str, state: _Choices) -> Ways:
-        """Adds tasks to subgroups that are met, until this one has its `min_tasks`."""
-        tally = state.tally
+        """Adds tasks until a subgroup has its `min_tasks`: first to the subgroups in it that are
+        met, then by starting others."""
+        tree, tally = self._tree, state.tally
         if not tally.tasks_lacking(name):
             yield state
             return
-        leaves = []
-        for leaf in self._tree.leaves(name):
-            path = self._tree.path(leaf)
-            if self._unused(leaf, state) and all(map(tally.is_met, path[: path.index(name)])):
-                leaves.append(leaf)
-        self._placer.budget.spend(len(self._tree.children[name]) // _PARTS_PER_UNIT)
-        yield from self._explore(state, partial(self._next_task, name, leaves))
+        below = [each for each in tree.descendants(name) if self._roster.can_be_met(each)]
+        below.sort(key=lambda each: not (tally.is_met(each) and self._is_open(each, name, tally)))
+        unused = (0 if tree.children[each] else self._unused(each, state) for each in below[::-1])
+        unused_from = [*accumulate(unused, initial=0)][::-1]
+        self._placer.budget.spend(len(below) // _PARTS_PER_UNIT)
+        yield from self._explore(state, partial(self._next_task, name, below, unused_from))
 
-    def _next_task(self, name: str, leaves: list[str], state: _Choices, start: int) -> _Moves:
-        unused = [self._unused(leaf, state) for leaf in leaves[start:]]
-        left, lacking = sum(unused), state.tally.tasks_lacking(name)
-        for at, count in enumerate(unused, start):
-            if left < lacking:
+    def _is_open(self, name: str, top: str, tally: Tally) -> bool:
+        """Whether the subgroups between these two are met, so that tasks in it are of use."""
+        path = self._tree.path(name)
+        return all(map(tally.is_met, path[1 : path.index(top)]))
+
+    def _next_task(
+        self, name: str, below: list[str], unused_from: list[int], state: _Choices, start: int
+    ) -> _Moves:
+        tally, tried = state.tally, set[Hashable]()
+        for at in range(start, len(below)):
+            group = below[at]
+            unused = 0 if self._tree.children[group] else self._unused(group, state)
+            if unused + unused_from[at + 1] < tally.tasks_lacking(name):
                 return
-            left -= count
-            if count:
-                for way in self._inside(leaves[at], 1, partial(self._add, leaves[at], 1), state):
-                    yield way and (way, at if lacking > 1 else None)
+            if not self._is_open(group, name, tally):
+                continue
+            ways: Ways = iter(())
+            if not tally.is_met(group):
+                ways = self._start(group, state, tried)
+            elif unused:
+                ways = self._inside(group, 1, partial(self._add, group, 1), state)
+            for way in ways:
+                yield way and (way, at if way.tally.tasks_lacking(name) else None)
 
     def _unused(self, leaf: str, state: _Choices) -> int:
         return self._roster.size(leaf) - (state.parts[leaf].needed if leaf in state.parts else 0)

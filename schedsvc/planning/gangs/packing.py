@@ -63,6 +63,15 @@ class Packing:
         slots, room = self._slots.sum(0).tolist(), self._useful_room.sum(0).tolist()
         return not self._may_suffice(available, self._needs, slots, room) or self._is_crowded()
 
+    def may_be_possible(self, budget: Budget) -> Steps[bool]:
+        """False is certain."""
+        if self.is_plainly_impossible():
+            return False
+        try:
+            return (yield from self.solve(budget, {})) is not None
+        except OutOfBudgetError:
+            return True
+
     def _may_suffice(
         self, left: Pattern, needs: Sequence[int], slots: Sequence[int], room: Sequence[float]
     ) -> bool:

@@ -10,6 +10,7 @@ from schedsvc.model.base import Steps
 from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning import capacity_bounds
+from schedsvc.planning.gangs.cards import cards_suffice
 from schedsvc.planning.gangs.kinds import Kind, Part
 from schedsvc.planning.gangs.packing import Item, Packing
 from schedsvc.planning.likeness import Likeness
@@ -19,7 +20,7 @@ from schedsvc.state.load import Horizon
 from schedsvc.state.table import Ints
 
 _UNITS_PER_PACKING = 2
-_NODES_PER_UNIT = 1000
+_NODES_PER_UNIT = 5000
 
 
 class Problem(NamedTuple):
@@ -105,7 +106,9 @@ class Relaxation:
         for _, _, slots, _ in groups.values():
             usable |= slots > 0
         rows = np.flatnonzero(usable)
-        self._placer.budget.spend(_UNITS_PER_PACKING + len(groups) * len(rows) // _NODES_PER_UNIT)
+        self._placer.budget.spend(
+            _UNITS_PER_PACKING + len(groups) * (1 + len(usable) // _NODES_PER_UNIT)
+        )
         if not len(rows):
             return None
         names = sorted({name for _, size, _, _ in groups.values() for name in size})
@@ -119,6 +122,9 @@ class Relaxation:
             items.append(Item(amounts, most, index, np.minimum(slots[rows], most)))
         packing = Packing(items, [part.needed for part in parts], rows, room)
         if packing.is_plainly_impossible():
+            return None
+        budget = self._placer.budget
+        if shares and not (yield from cards_suffice(table, self._horizon, usable, parts, budget)):
             return None
         return Problem(packing, [(index, kinds) for index, _, _, kinds in groups.values()])
 

@@ -40,10 +40,14 @@ class Roster:
     def size(self, name: str) -> int:
         return self._sizes[name]
 
+    def can_be_met(self, name: str) -> bool:
+        """Whether it has enough tasks."""
+        return self._with_all.is_met(name)
+
     def unmet_children(self, name: str) -> list[str]:
-        """Those that have enough tasks to be met."""
+        """Those that can be met."""
         children = self.tree.children[name]
-        return [c for c in children if not self.tally.is_met(c) and self._with_all.is_met(c)]
+        return [c for c in children if not self.tally.is_met(c) and self.can_be_met(c)]
 
     def signature(self, name: str) -> Hashable:
         """Equal for subgroups that can stand in for each other."""
@@ -99,9 +103,9 @@ class Roster:
             and (yield from relaxation.problem(self.least_parts(name, needed, fence))) is None
         ):
             return False
-        return (yield from self._has_domains(relaxation, name, fence))
+        return (yield from self.has_domains(relaxation, name, fence))
 
-    def _has_domains(self, relaxation: Relaxation, name: str, fence: Barred | None) -> Steps[bool]:
+    def has_domains(self, relaxation: Relaxation, name: str, fence: Barred | None) -> Steps[bool]:
         """Whether enough of its subgroups could each find the domain that they require."""
         alike: dict[Hashable, list[str]] = {}
         for child in self.unmet_children(name):
@@ -114,5 +118,5 @@ class Roster:
                 keys = topology.required_keys
                 slots, _ = yield from self.slots_by_domain(relaxation, child, keys, fence)
                 most = min(most, int((slots.sum(0) // self.tally.needed(child)).sum()))
-            possible += most * (yield from self._has_domains(relaxation, child, fence))
+            possible += most * (yield from self.has_domains(relaxation, child, fence))
         return possible >= self.tally.subgroups_lacking(name)
