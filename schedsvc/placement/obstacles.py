@@ -19,7 +19,7 @@ from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState, exceeds
 
 
-class _Misfit(NamedTuple):
+class _FailedMember(NamedTuple):
     """A member that failed its verification, and the state that it was verified against."""
 
     member: Allocation
@@ -95,7 +95,7 @@ def lost_room(draft: Draft, rules: Rules, members: Sequence[Allocation]) -> Step
 
 def _misfits(
     draft: Draft, rules: Rules, members: Sequence[Allocation], horizon: Horizon
-) -> Steps[list[_Misfit]]:
+) -> Steps[list[_FailedMember]]:
     misfits = yield from _verify_in_turn(draft.trial(), rules, members, horizon)
     if misfits and misfits[0].rejection.code == SPREAD_EXCEEDED and len(members) > 1:
         # Work placed since has counted on all of them, so the spread may be even only with all.
@@ -107,7 +107,7 @@ def _misfits(
 
 def _verify_in_turn(
     scratch: Draft, rules: Rules, members: Sequence[Allocation], horizon: Horizon
-) -> Steps[list[_Misfit]]:
+) -> Steps[list[_FailedMember]]:
     """Take the members out, and put them back one by one, each verified beside those before it.
 
     Returns the first misfit, and each later one that precedes all of them in scrambled order.
@@ -117,11 +117,11 @@ def _verify_in_turn(
         yield
     unallocated = _unallocate_claims(scratch, members)
     state = State.ASSIGNED if horizon is Horizon.NOW else State.WAITING
-    misfits: list[_Misfit] = []
+    misfits: list[_FailedMember] = []
     for member in members:
         matters = not misfits or scrambled(member.id) < scrambled(misfits[-1].member.id)
         if matters and (rejection := _verify(scratch.cluster, rules, member, horizon)):
-            misfits.append(_Misfit(member, rejection, scratch.cluster.fork()))
+            misfits.append(_FailedMember(member, rejection, scratch.cluster.fork()))
         for key in member.task.shape.claim_keys:
             if key in unallocated:
                 scratch.put(unallocated.pop(key))

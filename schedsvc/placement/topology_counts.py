@@ -83,7 +83,7 @@ class Repelling(TaskMatcher, frozen=True, cache_hash=True):
         return shapes
 
 
-class Scope(Value, frozen=True, cache_hash=True):
+class CountedNodes(Value, frozen=True, cache_hash=True):
     """The nodes that are counted: those that have these labels."""
 
     keys: tuple[str, ...]
@@ -109,7 +109,7 @@ class TopologyCounts(View):
     unlabelled: Mask
     total: int
 
-    def __init__(self, matcher: TaskMatcher, key: str, scope: Scope) -> None:
+    def __init__(self, matcher: TaskMatcher, key: str, scope: CountedNodes) -> None:
         self._matcher, self._key, self._scope = matcher, key, scope
 
     def inputs(self, cluster: Ledger) -> object:
@@ -210,7 +210,9 @@ class TopologyCounts(View):
 
 
 @memo(8)
-def _shared(identity: tuple[TaskMatcher, str, Scope]) -> tuple[TaskMatcher, str, Scope]:
+def _shared(
+    identity: tuple[TaskMatcher, str, CountedNodes],
+) -> tuple[TaskMatcher, str, CountedNodes]:
     """Equal keys become one object, so that finding a view compares no terms."""
     return identity
 
@@ -218,9 +220,9 @@ def _shared(identity: tuple[TaskMatcher, str, Scope]) -> tuple[TaskMatcher, str,
 class CountKey:
     """Names a `TopologyCounts`, so that a check can fetch it for any cluster."""
 
-    def __init__(self, matcher: TaskMatcher, key: str, scope: Scope | None = None) -> None:
+    def __init__(self, matcher: TaskMatcher, key: str, scope: CountedNodes | None = None) -> None:
         self.matcher, self.key = matcher, key
-        self._identity = _shared((matcher, key, scope or Scope((key,))))
+        self._identity = _shared((matcher, key, scope or CountedNodes((key,))))
 
     def of(self, table: NodeTable) -> TopologyCounts:
         return table.view(self._identity, self._make)

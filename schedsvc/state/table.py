@@ -171,7 +171,7 @@ class _Derived(View):
         self.values = self._compute(table)
 
 
-class _Entry:
+class _KeptView:
     """A view in a table, and how far it has caught up."""
 
     __slots__ = ("clock", "edition", "inputs", "key_bytes", "log", "order", "size", "view")
@@ -197,7 +197,7 @@ class NodeTable(NodeRows):
 
     def __init__(self) -> None:
         super().__init__()
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _KeptView] = OrderedDict()
         self._family: WeakSet[NodeTable] = WeakSet([self])
         self.view_bytes = 0
 
@@ -238,7 +238,7 @@ class NodeTable(NodeRows):
                 entry = self._caught_up(key, entry)
         return entry.view  # type: ignore[return-value]
 
-    def _outdated(self, entry: _Entry) -> bool:
+    def _outdated(self, entry: _KeptView) -> bool:
         if entry.view.inputs(self.cluster) != entry.inputs:
             return True
         entry.edition, entry.inputs = self.cluster.edition, entry.view.inputs(self.cluster)
@@ -248,7 +248,7 @@ class NodeTable(NodeRows):
         view.build(self)
         return view
 
-    def _caught_up(self, key: Hashable, entry: _Entry) -> _Entry:
+    def _caught_up(self, key: Hashable, entry: _KeptView) -> _KeptView:
         view, rows = entry.view, entry.log.since(entry.clock)
         is_far_behind = view.portable and len(rows) > FAR_BEHIND_ROWS + len(self) // 8
         if twin := is_far_behind and self._copied(key, len(rows)):
@@ -278,9 +278,9 @@ class NodeTable(NodeRows):
                     return view
         return None
 
-    def _add(self, key: Hashable, view: View, key_bytes: int = 0) -> _Entry:
+    def _add(self, key: Hashable, view: View, key_bytes: int = 0) -> _KeptView:
         """Keep a view that is up to date, and make room for it."""
-        entry = _Entry()
+        entry = _KeptView()
         entry.view, entry.log = view, self.node_changes if view.static else self.changes
         entry.clock, entry.order = entry.log.clock, self.order
         entry.edition, entry.inputs = self.cluster.edition, view.inputs(self.cluster)

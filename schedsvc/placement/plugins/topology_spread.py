@@ -11,7 +11,7 @@ from schedsvc.placement.plugins.node_affinity import selected_nodes
 from schedsvc.placement.plugins.taints import blocked_nodes
 from schedsvc.placement.plugins.task_affinity import STAYING
 from schedsvc.placement.shortfall import Shortfall
-from schedsvc.placement.topology_counts import CountKey, Matching, Scope, TopologyCounts
+from schedsvc.placement.topology_counts import CountedNodes, CountKey, Matching, TopologyCounts
 from schedsvc.placement.traits import OF_NODE_FACTS, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -27,14 +27,14 @@ def topology_spread(shape: Shape, horizon: Horizon) -> Check | None:
     return _Spread(constraints, horizon) if constraints else None
 
 
-class _SpreadScope(Scope, frozen=True, cache_hash=True):
+class _SpreadScope(CountedNodes, frozen=True, cache_hash=True):
     """The nodes that a constraint counts: labelled, and optionally selected and tolerated."""
 
     selection: tuple[Selector, tuple[NodeTerm, ...]] | None
     tolerations: tuple[Toleration, ...] | None
 
     def nodes(self, table: NodeTable) -> Mask:
-        mask = Scope.nodes(self, table)
+        mask = CountedNodes.nodes(self, table)
         if self.selection is not None:
             mask &= selected_nodes(table, *self.selection)
         if self.tolerations is not None:
