@@ -64,6 +64,8 @@ class Work:
     """By task key: nodes to use only if no other fits."""
     spared: frozenset[str] = frozenset()
     """The ids of allocations that are not to be evicted for it."""
+    suspendable: frozenset[str] = frozenset()
+    """The ids of allocations of its own queue and priority that it may suspend."""
     gang: WorkloadSpec | None = None
     """What a plan must say of its gang, if that is not enqueued. It has no tasks."""
 

@@ -84,6 +84,15 @@ class EquivalenceClass:
         shape, served_ms = self._sample.task.shape, self._sample.served_ms
         self._handicap_ms = handicap_ms(cluster, shape, self._terms, served_ms)
 
+    @property
+    def turn_ms(self) -> int:
+        """That of its first."""
+        return self.first()[-3]
+
+    @property
+    def served_ms(self) -> int:
+        return self._sample.served_ms
+
     def first(self) -> Rank:
         while self.arrivals.get(self._order[0][2]) is not self._order[0]:
             heapq.heappop(self._order)

@@ -1,41 +1,38 @@
 """One bounded pass over the lines that are awake. Only this records why a workload waits."""
 
-from collections import Counter
 from collections.abc import Callable
 
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.workload import Workload
-from schedsvc.placement.plugins.holds import HELD, LIMIT_HELD
-from schedsvc.placement.quota import BoundKind
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import Traits
 from schedsvc.placement.verify import NAME_TAKEN
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.backlog.equivalence import EquivalenceClass
+from schedsvc.planning.backlog.hold_review import HoldReview, names_a_hold
 from schedsvc.planning.backlog.queue_order import QueueOrder
 from schedsvc.planning.backlog.scope import scope_of
 from schedsvc.planning.backlog.triage import Triage
 from schedsvc.planning.backlog.wakeups import Backlog, Recheck
 from schedsvc.planning.holds import HoldKeeper, HoldTimes
 from schedsvc.planning.likeness import traits_of
-from schedsvc.planning.placer import Placer
 from schedsvc.planning.preemption.phases import PreemptionOptions
 from schedsvc.planning.proposal import Decision, Proposal
 from schedsvc.planning.shares import FairShares
+from schedsvc.planning.suspension import LONG_SERVED_MS, Suspendable, Suspensions, least_run_ms
 from schedsvc.planning.work import Failure, Work, pending_work
 from schedsvc.state.draft import Draft
 
 UNITS_PER_PASS = 1000
 _REASONS_PER_PASS = 2000
-_NEW_HOLDS_TRIED_PER_QUEUE = 16
 _LINES_PASSED_OVER_PER_UNIT = 8
 
 BACKING_OFF = Rejection(
     "queue", "backing_off", "backing off after a declined placement", remedy=Remedy.TIME
 )
 FAULT = Rejection("queue", "internal_error", "the attempt failed: see the server's log")
-_LIMIT_CODES = {LIMIT_HELD.code, *(kind.value for kind in BoundKind)}
+_NOBODY = Suspendable()
 
 
 class SchedulingPass:
@@ -56,13 +53,18 @@ class SchedulingPass:
         self._passed_over = 0
         self._under_way: dict[str, tuple[Attempt, int | None]] = {}
         """Workloads that have extras left, which take a turn each."""
-        self._holds = HoldKeeper(draft, times, self._is_over_share)
-        self._holds_tried: Counter[str] = Counter()
+        self._holds = HoldKeeper(draft, self._shares, times)
+        self._suspensions = Suspensions(draft, rules, proposal.budget)
+        self._offer = _NOBODY
+        """Whom the line that has its turn may suspend."""
 
     def run(self) -> Steps[None]:
         draft, backlog = self._draft, self._backlog
         yield from backlog.wake(draft.cluster, draft.now_ms)
         self._triage = Triage(self._rules, backlog.freed, self._shares)
+        self._hold_review = HoldReview(
+            draft, self._holds, self._triage, backlog.asleep, self._proposal
+        )
         for awake in backlog.awake:
             awake.take_place(draft.cluster)
         rivals = {line.queue: line.shapes for line in backlog.awake}
@@ -95,7 +97,7 @@ class SchedulingPass:
                 self._passed_over += 1
                 yield
             if backlog.awake[line] is not Recheck.FREED_ROOM:
-                line = yield from self._review_hold(line, workload)
+                line = yield from self._look_ahead(line, workload)
         except Exception as error:  # One workload must not hold up the others.
             self._on_fault(f"workload {name}", error)
             self._under_way.pop(name, None)
@@ -109,12 +111,40 @@ class SchedulingPass:
         backlog.sleep(line)
 
     def _is_worth_trying(self, line: EquivalenceClass, workload: Workload) -> Steps[bool]:
-        draft, wake = self._draft, self._backlog.awake[line]
+        draft, wake, self._offer = self._draft, self._backlog.awake[line], _NOBODY
         if wake is Recheck.FREED_ROOM:
             return self._triage.fits_freed_room(draft.cluster, line)
         if wake is Recheck.FULL or line.failure is None or workload.name in draft.cluster.members:
             return True
-        return not (yield from self._triage.is_still_stuck(draft, line, workload))
+        if not (yield from self._triage.is_still_stuck(draft, line, workload)):
+            return True
+        yield from self._find_suspendable(line, workload)
+        return bool(self._offer.everyone)
+
+    def _find_suspendable(self, line: EquivalenceClass, workload: Workload) -> Steps[None]:
+        terms, needed = workload.terms, line.needed
+        if needed and least_run_ms(self._draft.cluster, terms) and line.served_ms < LONG_SERVED_MS:
+            self._offer = yield from self._suspensions.offer(
+                terms, line.turn_ms, line.shapes, needed
+            )
+
+    def _place_minimum(
+        self, line: EquivalenceClass, work: Work, in_full: bool
+    ) -> Steps[tuple[Attempt, Failure | None]]:
+        """As it is, or else by suspending the last in turn, or else any that may be suspended."""
+        draft, budget = self._draft, self._proposal.budget_for(max(work.needed, 1))
+        line.needed = work.needed
+        if in_full and self._offer is _NOBODY:
+            yield from self._find_suspendable(line, draft.cluster.workloads[work.name])
+        for offered in dict.fromkeys((self._offer.fewest, self._offer.everyone)):
+            work.suspendable = offered
+            attempt = Attempt(draft, self._rules, work, budget)
+            if not (
+                failure := (yield from attempt.place_minimum(self._rights if in_full else None))
+            ):
+                line.needed = 0
+                break
+        return attempt, failure
 
     def _try(self, line: EquivalenceClass, workload: Workload) -> Steps[bool]:
         """Gives the line's first its turn. Says whether that failed for the whole line."""
@@ -139,7 +169,7 @@ class SchedulingPass:
             line.scope = (
                 scope_of(cluster, rules, line.shapes, workload.terms, traits) if is_local else None
             )
-            line.holds_seen = cluster.holds if _names_a_hold(failure.reason) else None
+            line.holds_seen = cluster.holds if names_a_hold(failure.reason) else None
         return True
 
     def _is_own(self, name: str, failure: Failure) -> bool:
@@ -166,11 +196,8 @@ class SchedulingPass:
             )
             if ready_ms is not None and (work.shortage() or not work.members):
                 return Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
-            attempt = Attempt(
-                draft, self._rules, work, self._proposal.budget_for(max(work.needed, 1))
-            )
-            if failure := (yield from attempt.place_minimum(self._rights if in_full else None)):
-                line.needed = work.needed
+            attempt, failure = yield from self._place_minimum(line, work, in_full)
+            if failure:
                 return failure.or_retry_at(ready_ms)
             self._proposal.decisions.append(
                 Decision(
@@ -186,55 +213,17 @@ class SchedulingPass:
             return attempt.failure(max(reasons, key=lambda each: each.remedy)).or_retry_at(ready_ms)
         return None if ready_ms is None else Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
 
-    def _review_hold(self, line: EquivalenceClass, workload: Workload) -> Steps[EquivalenceClass]:
-        """For a line's first that goes on waiting. Returns its line, which may now be its own."""
-        draft, backlog, now_ms = self._draft, self._backlog, self._draft.now_ms
-        turn_ms, hold_from_ms = line.first()[1], workload.enqueue_ms + self._holds.times.after_ms
-        assert line.failure is not None
-        if not (line.needed and _lacks_room(line.failure.reason)):
-            self._holds.release(workload.name)
-            return line
-        if workload.name not in draft.cluster.holds:
-            if not self._could_hold(line, workload, turn_ms):
-                return line
-            if now_ms < hold_from_ms:
-                backlog.remind(line, hold_from_ms)
-                return line
-            self._holds_tried[line.queue] += 1
-        work, _ = pending_work(draft.cluster, workload, now_ms)
-        placer = Placer(self._rules, work.manager, self._proposal.budget_for(work.needed))
-        hold = yield from self._holds.renew(placer, workload, work, turn_ms)
-        if hold is not None:
-            line = backlog.set_apart(workload)
-            times = (hold.start_ms, hold.lapse_ms, hold.suspends_until_ms)
-            backlog.remind(line, min(time_ms for time_ms in times if time_ms > now_ms))
+    def _look_ahead(self, line: EquivalenceClass, workload: Workload) -> Steps[EquivalenceClass]:
+        """For a line's first that goes on waiting. Returns its line: a holder has its own."""
+        draft, times = self._draft, [(yield from self._hold_review.review(line, workload))]
+        if least_ms := line.needed and least_run_ms(draft.cluster, workload.terms):
+            # Running work falls behind as it runs, and no event tells of that.
+            waited_ms = draft.now_ms - workload.enqueue_ms
+            times += [self._offer.retry_ms, draft.now_ms + max(least_ms, waited_ms // 2)]
+        if workload.name in draft.cluster.holds:
+            line = self._backlog.set_apart(workload)
+        self._backlog.remind(line, min(filter(None, times), default=None))
         return line
-
-    def _could_hold(self, line: EquivalenceClass, workload: Workload, turn_ms: int) -> bool:
-        """Cheap tests. There is no need while nothing has overtaken it, and nothing could."""
-        if self._holds_tried[line.queue] >= _NEW_HOLDS_TRIED_PER_QUEUE:
-            return False
-        if not self._backlog.asleep.is_overtaken(line, workload):
-            cause = line.failure and line.failure.reason.cause
-            is_at_limit = cause and cause.code in _LIMIT_CODES and cause.available == 0
-            if is_at_limit or not self._triage.has_idle_room(self._draft.cluster, line):
-                return False
-        ahead = self._holds.ahead_of(workload, turn_ms) if line.scope else ()
-        return not any(line.scope and line.scope.nodes.intersection(e.nodes) for e in ahead)
-
-    def _is_over_share(self, work: Work) -> Steps[bool]:
-        """A queue that has more than its due is not starving."""
-        cluster = self._draft.cluster
-        if len(cluster.pending_shapes) < 2:
-            return False
-        shapes = frozenset(member.task.shape for member in work.members)
-        contest = yield from self._shares.contest_on_all(cluster, shapes)
-        return any(
-            division.used(cluster, account) > division.share.get(account, 0)
-            for account in self._shares.tree(cluster).path(work.terms.queue)
-            for division in contest.divisions
-            if division.is_scarce
-        )
 
     def _record_reasons(self) -> Steps[None]:
         draft, uninformed, left = self._draft, self._backlog.uninformed, _REASONS_PER_PASS
@@ -252,13 +241,3 @@ class SchedulingPass:
             if (left := left - len(names)) < 0:
                 return
             del uninformed[line]
-
-
-def _names_a_hold(reason: Summary) -> bool:
-    rejections = (reason.cause, *(rejection for rejection, _ in reason.counts))
-    return any(each and each.plugin == HELD.plugin for each in rejections)
-
-
-def _lacks_room(reason: Summary) -> bool:
-    """Whether exits could let it in: on the nodes, or under a limit."""
-    return reason.remedy is not Remedy.NONE and (reason.nodes > 0 or reason.code in _LIMIT_CODES)

@@ -6,18 +6,18 @@ yet been promised, and only work from before the term can lengthen its time for 
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import NamedTuple
 
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Hold, Workload
 from schedsvc.placement.entitlement import is_entitled
-from schedsvc.placement.order import ordering_queue
 from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import staying
 from schedsvc.planning.holds.earliest import Berth, EarliestRoom
 from schedsvc.planning.placer import Placer
+from schedsvc.planning.shares import FairShares
+from schedsvc.planning.suspension import least_run_ms
 from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
 from schedsvc.state.table import Mask
@@ -39,10 +39,8 @@ class HoldTimes(NamedTuple):
 class HoldKeeper:
     """Serves one pass. Of a queue's workloads that want the same nodes, the first has the hold."""
 
-    def __init__(
-        self, draft: Draft, times: HoldTimes, is_over_share: Callable[[Work], Steps[bool]]
-    ) -> None:
-        self._draft, self.times, self._is_over_share = draft, times, is_over_share
+    def __init__(self, draft: Draft, shares: FairShares, times: HoldTimes) -> None:
+        self._draft, self._shares, self.rules, self.times = draft, shares, shares.rules, times
         self._by_queue: defaultdict[str, dict[str, Hold]] | None = None
 
     def _holds_of(self, queue: str) -> dict[str, Hold]:
@@ -110,6 +108,20 @@ class HoldKeeper:
                 self.release(other.workload)
         return self._record(workload, berth, turn_ms, old)
 
+    def _is_over_share(self, work: Work) -> Steps[bool]:
+        """A queue that has more than its due is not starving."""
+        cluster = self._draft.cluster
+        if len(cluster.pending_shapes) < 2:
+            return False
+        shapes = frozenset(member.task.shape for member in work.members)
+        contest = yield from self._shares.contest_on_all(cluster, shapes)
+        return any(
+            division.used(cluster, account) > division.share.get(account, 0)
+            for account in self._shares.tree(cluster).path(work.terms.queue)
+            for division in contest.divisions
+            if division.is_scarce
+        )
+
     def _open_to(self, search: EarliestRoom, work: Work, suitable: Mask) -> Mask:
         """Its nodes, but for those of other queues' holds that would not yield to it."""
         cluster, terms = self._draft.cluster, work.terms
@@ -129,8 +141,7 @@ class HoldKeeper:
         term_ms = max(self.times.least_ms, (now_ms - workload.enqueue_ms) // _WAITS_PER_TERM)
         nodes = tuple(sorted(berth.kept))
         whole = {node for node in old.nodes if old.kept_on(node) is None} if old else ()
-        queue = ordering_queue(cluster, terms)
-        can_suspend = queue and queue.suspend_after_ms and not terms.never_preempts
+        can_suspend = least_run_ms(cluster, terms) is not None
         return Hold(
             workload.name,
             nodes,

@@ -172,7 +172,10 @@ class Candidates:
         gangs = residents.gang_codes[index]
         in_gang = residents.in_gang[index]
         is_elastic = yield from self._elastic(gangs, in_gang)
-        evictable = (standing > 0) & (in_gang | (by_itself > 0)) & (is_elastic | (extras_only == 0))
+        has_ground = is_elastic | (extras_only == 0)
+        if suspendable := rights.work.suspendable:
+            has_ground |= [residents.at(at).allocation.id in suspendable for at in index.tolist()]
+        evictable = (standing > 0) & (in_gang | (by_itself > 0)) & has_ground
         is_movable = (
             (may_move > 0) & self._fits_free_room(index) if may_move.any() else may_move > 0
         )

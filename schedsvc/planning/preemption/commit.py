@@ -61,6 +61,8 @@ def preemption_of(rights: Rights, placer: Placer, way: Way, leeway: Leeway) -> S
             if victim.is_moved:
                 moved.add(each.allocation.id)
                 message = f"moved for {name}"
+            elif each.allocation.id in work.suspendable:
+                message = f"suspended for {name}"
             elif rights.ground(each.tier) is Ground.BORROWED:
                 message = f"reclaimed for {name} of queue {work.terms.queue}"
             else:

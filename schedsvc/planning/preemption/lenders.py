@@ -40,7 +40,7 @@ def rank_queues(rights: Rights, residents: Residents, notes: Notes) -> Steps[Ran
     if rights.work.terms.critical:
         return Ranking(_in_order(rights, set(present)))
     grounds = ((rights.ground(residents.tiers[code]), code) for code in present.get(own, ()))
-    has_own = any(
+    has_own = bool(rights.work.suspendable) or any(
         g and (g is not Ground.EXTRA or code in residents.gang_tiers) for g, code in grounds
     )
     borrowers = borrowers_in(rights.cluster, residents, rights.shares)

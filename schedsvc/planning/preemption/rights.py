@@ -33,7 +33,7 @@ class Ground(enum.Enum):
     PRIORITY = enum.auto()
     """It has a lower priority: in the same queue, or in any if the waiting work is critical."""
     EXTRA = enum.auto()
-    """It has the same queue and priority, so a minimum may take its extras."""
+    """It has the same queue and priority, so a minimum may take its extras, or suspend it."""
     OUTRANKED = enum.auto()
     """It is never reclaimed, but has a lower priority. Its quota still protects it."""
     BORROWED = enum.auto()
@@ -174,7 +174,9 @@ class Rights:
 
     def _can_evict(self, resident: Resident, of_minimum: bool) -> bool:
         ground = self.ground(resident.tier)
-        return ground is not None and not (ground is Ground.EXTRA and of_minimum)
+        if ground is Ground.EXTRA and of_minimum:
+            return resident.allocation.id in self.work.suspendable
+        return ground is not None
 
     def _can_move(self, resident: Resident) -> bool:
         allocation = resident.allocation
