@@ -612,7 +612,7 @@ class Group(_message.Message):
     @_builtins.property
     def gangs(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.Workload]:
         """The terms, topology and subgroups of gangs that these placements begin, each without tasks.
-        They bind this group and later ones. A gang that is known already keeps what it has.
+        They bind this group and later ones. An enqueued gang keeps what it has.
         """
 
     def __init__(

@@ -10,11 +10,22 @@ from schedsvc_client import workload
 from tests.planning import gang_oracle as oracle
 from tests.planning.generate import seeds
 from tests.planning.plugins import clearance, one_zone
-from tests.planning.support import World
+from tests.planning.support import World, lone
 
 
 def world_of(machines, **options):
     return World([each.message() for each in machines], plugins=[clearance, one_zone], **options)
+
+
+def members_in(world):
+    return [e for e in world.allocations() if e.workload == "g" and e.state is not State.STOPPING]
+
+
+def obey(world):
+    world.settle()
+    while stopping := world.allocations(State.STOPPING):
+        world.report(stopping)
+        world.settle()
 
 
 def test_a_gang_is_placed_if_and_only_if_there_is_a_way():
@@ -86,6 +97,29 @@ def test_a_gang_survives_whenever_its_successes_and_replacements_allow():
                 break
         world.audit()
     assert min(seen[key] for key in itertools.product([True, False], repeat=2)) >= 1
+
+
+def test_evictions_make_room_for_a_whole_gang_and_leave_no_part_of_one_useless():
+    seen = Counter()
+    for seed in seeds(30):
+        machines, root, members = oracle.random_gang(seed, ("cards", "shares", "clearance"))
+        world = world_of(machines)
+        world.schedule([lone(f"low-{m.name}", cpu=m.cpu, node_name=m.name) for m in machines])
+        world.enqueue(root.message(members, priority=1))
+        obey(world)
+        spots = oracle.spots_of(members_in(world), machines, members)
+        assert oracle.keeps_rules(root, spots), seed
+        running = [member for member, _, _ in spots]
+        assert root.is_useful(running) == oracle.can_start(machines, root, members), seed
+        if not running:
+            continue
+        machine = random.Random(seed).choice(spots)[1]
+        world.schedule(lone("high", priority=2, cpu=machine.cpu, node_name=machine.name), True)
+        staying = {each.task.name for each in members_in(world)}
+        running = [member for member in members if member.name in staying]
+        assert not running or root.is_useful(running), seed
+        seen[bool(running)] += 1
+    assert min(seen[True], seen[False]) >= 3
 
 
 def test_a_gang_loses_the_least_that_leaves_no_member_useless():

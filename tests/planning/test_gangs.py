@@ -58,6 +58,12 @@ def test_extras_are_placed_as_room_allows(site, client):
     assert site.names() == ["g3", "g4"]
 
 
+def test_the_minimum_of_an_equal_goes_before_extras(site, client):
+    client.register_nodes(node("n", cpu=4))
+    site.enqueue([gang(name, 4, {"cpu": 1}, min_tasks=2, never_preempts=True) for name in "ab"])
+    assert site.names() == ["a0", "a1", "b0", "b1"]
+
+
 def test_members_that_come_one_by_one_wait_for_the_minimum_and_reported_ones_count(site, client):
     client.register_nodes(node("n", cpu=8))
     fact = assignment(task("old", cpu=1), "n", workload="g", min_tasks=3)

@@ -4,6 +4,7 @@ import copy
 import heapq
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from itertools import chain
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -24,6 +25,8 @@ Rank: TypeAlias = tuple[int, int, int, str]
 _Arrival: TypeAlias = tuple[int, int, str]
 """A workload's ticket, time of arrival and name."""
 
+_MAX_EXTRAS_COMPARED = 256
+
 
 class EquivalenceClass:
     """A line of workloads that would all fail as its first does."""
@@ -32,10 +35,15 @@ class EquivalenceClass:
         """It is for such workloads as this one, which has yet to be added."""
         waiting = cluster.pending_by_workload[workload.name]
         self.key, self.queue = key, workload.terms.queue
-        self.shapes = frozenset([each.task.shape for each in waiting.values()])
-        self.size = capacity_bounds.smallest(self.shapes)
+        if similar := cluster.similar_pending.get(workload.name):
+            samples = [next(iter(each)) for each in similar.values()]
+            self.shapes = frozenset(chain.from_iterable(each.shapes for each in similar.values()))
+        else:
+            samples = list(waiting.values())
+            self.shapes = frozenset([each.task.shape for each in samples])
+        self.size = capacity_bounds.smallest(each.task.shape for each in samples)
         """The least room that could let one of its tasks in."""
-        self._sample = waiting[min(waiting)]
+        self._sample = min(samples, key=lambda each: each.key)
         self._terms = replace(workload.terms, min_tasks=workload.terms.min_tasks or len(waiting))
         self._priority = self._handicap_ms = 0
         self.arrivals: dict[str, _Arrival] = {}
@@ -125,16 +133,19 @@ def _least_news(failure: Failure, traits: Traits) -> ClusterEvent:
 
 def line_key(cluster: Cluster, workload: Workload) -> Hashable:
     """Equal for workloads that ask for the same. One with a history has its name as its key."""
-    name, waiting = workload.name, cluster.pending_by_workload[workload.name].values()
+    name, waiting = workload.name, cluster.pending_by_workload[workload.name]
     if name in cluster.members or name in cluster.holds or workload.finished:
         return name
     if workload.subgroups or (name, workload.manager) in cluster.cohorts:
         return name
+    if len(waiting) - (workload.terms.min_tasks or len(waiting)) > _MAX_EXTRAS_COMPARED:
+        return name
     if any(
-        each.declined_on or each.served_ms or each.task.key in cluster.names for each in waiting
+        each.declined_on or each.served_ms or each.task.key in cluster.names
+        for each in waiting.values()
     ):
         return name
-    shapes = [each.task.shape for each in waiting]
+    shapes = [each.task.shape for each in waiting.values()]
     asked = shapes[0] if len(shapes) == 1 else frozenset(Counter(shapes).items())
-    job_groups = frozenset([each.task.job_group for each in waiting if each.task.replica])
+    job_groups = frozenset([each.task.job_group for each in waiting.values() if each.task.replica])
     return asked, job_groups, workload.terms, workload.topology, workload.manager

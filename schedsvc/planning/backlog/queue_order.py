@@ -61,7 +61,7 @@ class QueueOrder:
             owner = line.queue, workload.terms.user
             if owner not in users:
                 users[owner] = self._branch_of(cluster, *owner)
-            self._push(users[owner], (), line.first(), line)
+            self._push_line(cluster, users[owner], line)
         self._fill(cluster, self._root)
 
     def _branch_of(self, cluster: Cluster, queue: str, user: str) -> _Branch:
@@ -87,12 +87,17 @@ class QueueOrder:
             turn = heapq.heappop(turn.waiting).turn
         return turn
 
-    def done(self, cluster: Cluster, again: EquivalenceClass | None) -> None:
+    def done(self, cluster: Cluster, again: Iterable[EquivalenceClass]) -> None:
         """A repaired gang's extras are new work, and wait for the next pass."""
-        if again is not None and self._path[0] is not self._repairs:
-            self._push(self._path[-1], (), again.first(), again)
+        for line in again if self._path[0] is not self._repairs else ():
+            self._push_line(cluster, self._path[-1], line)
         for child, parent in itertools.pairwise(reversed(self._path)):
             self._push_branch(cluster, parent, child)
+
+    def _push_line(self, cluster: Cluster, user: _Branch, line: EquivalenceClass) -> None:
+        """Of equal priority, minimums go before extras, which they could otherwise evict."""
+        rank = line.first()
+        self._push(user, (rank[0], _has_its_minimum(cluster, rank[-1])), rank, line)
 
     def _push_branch(self, cluster: Cluster, parent: _Branch, child: _Branch) -> None:
         if child.waiting:
@@ -104,6 +109,11 @@ class QueueOrder:
         self, branch: _Branch, key: tuple[Any, ...], rank: Rank, turn: _Branch | EquivalenceClass
     ) -> None:
         heapq.heappush(branch.waiting, _Entry(key, rank, next(self._numbers), turn))
+
+
+def _has_its_minimum(cluster: Cluster, name: str) -> bool:
+    gang = name, cluster.workloads[name].manager
+    return gang in cluster.cohorts and Standing(cluster, *gang).tally.is_met()
 
 
 def _is_broken(cluster: Cluster, workload: Workload) -> bool:

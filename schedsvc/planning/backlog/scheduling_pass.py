@@ -74,10 +74,14 @@ class SchedulingPass:
         budget, learner = self._proposal.budget, self._rules.learner(draft)
         limit = budget.spent + UNITS_PER_PASS + len(backlog.awake) // 4
         while budget.spent < limit and (line := turns.next()):
+            name = line.first()[-1]
             yield from self._serve(line)
             if learner.is_due():
                 yield from learner.catch_up()
-            turns.done(draft.cluster, line if line in backlog.awake else None)
+            again = [line]
+            if name in self._under_way and line.key != name:  # Its extras go after the line's rest.
+                again.append(backlog.set_apart(draft.cluster.workloads[name]))
+            turns.done(draft.cluster, [each for each in again if each in backlog.awake])
         backlog.charge_review(self._passed_over // _LINES_PASSED_OVER_PER_UNIT, draft.now_ms)
         yield from self._record_reasons()
         backlog.plan_next_pass()
