@@ -64,6 +64,7 @@ def kube_bridge(
         raise CommandError(f"--lease: expected NAMESPACE/NAME in lower case, not {lease!r}")
     configure_logs("info", stream=sys.stderr)
     gc.freeze()  # The client library's thousands of classes need not be looked through again.
+    gc.set_threshold(20_000)  # Nearly all that a bind allocates is freed before then.
     # A manager of its own keeps the bridge's syncs away from what others have registered.
     new_client = functools.partial(connection.async_client, manager=connection.manager or _MANAGER)
     bridge = Bridge(new_client, scheduler_name, lease, lease_seconds)

@@ -16,6 +16,7 @@ import structlog
 import tenacity
 from kubernetes_asyncio import client
 from kubernetes_asyncio.client.rest import RESTClientObject
+from yarl import URL
 
 from schedsvc_kube.bridge import metrics
 from schedsvc_kube.bridge.kubeconfig import ConfigurationError, Credentials
@@ -26,7 +27,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Object)
 
 MAX_REQUESTS_IN_FLIGHT = 32
-REQUEST_SECONDS = 60
+_REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=60)
 _ATTEMPTS = 10
 _MAX_RETRY_AFTER_SECONDS = 60
 _log = structlog.get_logger()
@@ -58,25 +59,28 @@ class _Connections:
     """The pool of connections, which is replaced when the client's certificate is."""
 
     def __init__(self) -> None:
-        self._pool: Any = None
+        self._pool: aiohttp.ClientSession | None = None
         self._made_for: client.Configuration | None = None
         self._certificate = b""
 
-    async def pool(self, configuration: client.Configuration) -> Any:
+    async def pool(self, configuration: client.Configuration) -> aiohttp.ClientSession:
         if configuration is not self._made_for:
             path = configuration.cert_file
             certificate = Path(path).read_bytes() if path else b""
             old = None
             if self._pool is None or certificate != self._certificate:
                 # `Api` limits the requests, and each watch needs a connection to itself.
-                old, self._pool = self._pool, RESTClientObject(configuration, maxsize=0)
+                rest: Any = RESTClientObject(configuration, maxsize=0)
+                old, self._pool = self._pool, rest.pool_manager
             self._made_for, self._certificate = configuration, certificate
             if old:
                 await old.close()
+        assert self._pool is not None
         return self._pool
 
     async def close(self) -> None:
-        await self._pool.close()
+        if self._pool:
+            await self._pool.close()
 
 
 class Api:
@@ -118,8 +122,9 @@ class Api:
         self, path: str, query: Mapping[str, str], seconds: float
     ) -> AsyncGenerator[list[bytes]]:
         """The lines of a streamed reply, as many at a time as have come: none when it opens."""
+        timeout = aiohttp.ClientTimeout(total=seconds)
         with _as_api_errors():
-            async with await self._open("GET", path, query, None, "", seconds) as response:
+            async with await self._open("GET", path, query, None, "", timeout) as response:
                 yield []
                 unfinished = b""
                 async for chunk in response.content.iter_any():
@@ -137,7 +142,7 @@ class Api:
     ) -> bytes:
         async with self._slots:
             with _as_api_errors():
-                response = await self._open(method, path, query, body, media, REQUEST_SECONDS)
+                response = await self._open(method, path, query, body, media, _REQUEST_TIMEOUT)
                 return await response.read()
 
     async def _open(
@@ -147,14 +152,14 @@ class Api:
         query: Mapping[str, str] | None,
         body: object,
         media: str,
-        seconds: float,
+        timeout: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
         """Repeats a request that was turned away unread: for its credentials, or for overload."""
         headers = {"Content-Type": media or "application/json", "User-Agent": "schedsvc"}
         renewed = False
         for _ in range(_ATTEMPTS):
             used = await self._credentials.current()
-            response = await self._send(used, method, path, query, headers, body, seconds)
+            response = await self._send(used, method, path, query, headers, body, timeout)
             if response.status < 300:
                 return response
             error = ApiError(response.status, _status_message(await response.read()))
@@ -178,26 +183,27 @@ class Api:
         query: Mapping[str, str] | None,
         headers: dict[str, str],
         body: object,
-        seconds: float,
+        timeout: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
         if token := configuration.api_key.get("BearerToken"):
             headers["Authorization"] = token
         status = 0
         try:
             pool = await self._connections.pool(configuration)
-            response: aiohttp.ClientResponse = await pool.request(
+            response = await pool.request(
                 method,
-                f"{configuration.host}{path}",
-                query_params=query,
+                URL(f"{configuration.host}{path}", encoded=True),
+                params=query,
                 headers=headers,
-                body=body,
-                _preload_content=False,
-                _request_timeout=seconds,
+                data=None if body is None else msgspec.json.encode(body),
+                timeout=timeout,
+                proxy=configuration.proxy,
+                server_hostname=configuration.tls_server_name,
             )
             status = response.status
             return response
         finally:
-            metrics.REQUESTS.labels(method, status).inc()
+            metrics.requests(method, status).inc()
 
 
 @contextlib.asynccontextmanager

@@ -25,7 +25,8 @@ def new_allocation_id(pod: Pod) -> str:
 
 def stand_in(pod: Pod, around: pods.Surroundings) -> Pod | None:
     """What keeps the room of a pod that another scheduler has nominated."""
-    return None if around.is_ours(pod) else pods.as_nominee(pod)
+    theirs = pod.status.nominated_node_name and not around.is_ours(pod)
+    return pods.as_nominee(pod) if theirs else None
 
 
 def fact(pod: Pod, around: pods.Surroundings, allocation_id: str) -> AllocationReport | None:

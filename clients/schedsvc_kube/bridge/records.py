@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, AllocationState
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc.v1.task_pb2 import Task, Terms
-from schedsvc_kube.bridge.facts import Size, size_in
+from schedsvc_kube.bridge.facts import Size, size, size_in
 from schedsvc_kube.objects import Pod
 
 
@@ -44,15 +44,16 @@ class Placed:
 
     def update(self, allocation: Allocation) -> None:
         self.node, self.state = allocation.node, allocation.state
-        self.size = size_in(allocation.task.spec.resources)
-        self.pools = {binding.volume: binding.storage_pool for binding in allocation.volumes}
-        self.revision = allocation.update_revision
-        # Copies, since a part of a message keeps the whole message alive.
-        self.devices = [DeviceGrant.FromString(g.SerializeToString()) for g in allocation.devices]
+        self.revision, self.nomination = allocation.update_revision, allocation.nomination
         if allocation.evicted != self.evicted:  # Other news must not repeat a refused eviction.
             self.evicted = allocation.evicted
             self.eviction = allocation.message if allocation.evicted else None
-        self.nomination = allocation.nomination
+        if self.reported:  # The rest is only for binding its pod.
+            return
+        self.size = size_in(allocation.task.spec.resources)
+        self.pools = {binding.volume: binding.storage_pool for binding in allocation.volumes}
+        # Copies, since a part of a message keeps the whole message alive.
+        self.devices = [DeviceGrant.FromString(g.SerializeToString()) for g in allocation.devices]
 
 
 @dataclasses.dataclass(slots=True)
@@ -76,6 +77,12 @@ class Entry:
     """The uid and node of another scheduler's nomination that gave way to a higher priority."""
     busy: bool = False
     """A request to the API server is under way. Nothing is decided until it ends."""
+
+    def size_of(self, pod: Pod) -> Size | None:
+        queued = self.queued
+        if queued and queued.pod is pod and queued.message:
+            return size_in(queued.message[0].spec.resources)
+        return size(pod)
 
     @property
     def idle(self) -> bool:

@@ -88,7 +88,8 @@ class Tracker:
         """Takes over after a sync. `synced` has the pods that it reported, by allocation id."""
         awaited = {each.nomination for each in allocations if self._still_waits(each)}
         for allocation in allocations:
-            key, placed = _key(allocation), self._record(allocation)
+            key = _key(allocation)
+            placed = self._record(key, allocation)
             if pod := synced.get(allocation.id):
                 placed.described_by, placed.reported = pod, pods.running_event(pod)
                 placed.ready = pod.ready
@@ -141,17 +142,21 @@ class Tracker:
             claims = (f"{allocation.task.spec.namespace}/{c}" for c in allocation.task.spec.claims)
             self._claims.touch(claims, even_if_unchanged=True)
         elif allocation.id not in self._released:
-            if allocation.update_revision > cancelled.get(key, 0):
-                self._record(allocation)
-            self._touch([key], urgent=allocation.state != ALLOCATION_STATE_RUNNING)
+            running = allocation.state == ALLOCATION_STATE_RUNNING
+            is_current = allocation.update_revision > cancelled.get(key, 0)
+            placed = self._record(key, allocation) if is_current else None
+            if not (running and placed and placed.reported):  # That only echoes our report.
+                self._touch([key], urgent=not running)
 
-    def _record(self, allocation: Allocation) -> Placed:
-        placed = self._entries[_key(allocation)].placed.setdefault(
-            allocation.id,
-            Placed(allocation.id, allocation.task.reference, allocation.node, allocation.state),
-        )
+    def _record(self, key: str, allocation: Allocation) -> Placed:
+        known = self._entries[key].placed
+        if (placed := known.get(allocation.id)) is None:
+            uid = allocation.task.reference
+            placed = known[allocation.id] = Placed(
+                allocation.id, uid, allocation.node, allocation.state
+            )
         placed.update(allocation)
-        placed.in_gang = allocation.workload != _key(allocation)
+        placed.in_gang = allocation.workload != key
         return placed
 
     def _note_reason(self, workload: WorkloadStatus) -> None:
@@ -268,7 +273,7 @@ class Tracker:
             del self._entries[key]
 
     def _stand_in(self, entry: Entry, pod: Pod | None) -> Pod | None:
-        found = pod and facts.stand_in(pod, self._around)
+        found = facts.stand_in(pod, self._around) if pod else None
         if found and entry.displaced == (found.metadata.uid, found.spec.node_name):
             return None
         entry.displaced = None
@@ -324,7 +329,7 @@ class Tracker:
 
         self._reporter.no_longer_pending(pod.key)
         placed.described_by = entry.queued.pod if entry.queued else None
-        if wanted() and not placed.doubtful and placed.size == facts.size(pod):
+        if wanted() and not placed.doubtful and placed.size == entry.size_of(pod):
             work = self._actions.launch(pod, placed.node, placed.devices, placed.pools, wanted)
         else:
             work = self._actions.withdraw(pod, placed.node, placed.devices)
@@ -338,7 +343,7 @@ class Tracker:
         result = (
             "bound" if outcome is None else "declined" if outcome.node_to_blame else "withdrawn"
         )
-        metrics.BINDS.labels(result).observe(time.monotonic() - began)
+        metrics.binds(result).observe(time.monotonic() - began)
         if outcome is None:
             placed.launched = True
         elif outcome.node_to_blame:

@@ -95,6 +95,8 @@ def terms(pod: Pod, around: Surroundings) -> Terms:
 
 def workload(name: str, members: Sequence[tuple[Task, Terms]]) -> Workload:
     """A gang has one set of terms: those of its member with the highest priority."""
+    if len(members) == 1:
+        return Workload(name=name, tasks=[members[0][0]], terms=members[0][1])
     _, best = min(members, key=lambda member: (-member[1].priority, member[0].name))
     built = Workload(name=name, tasks=[task for task, _ in members], terms=best)
     if slowest := max(terms.exit_deadline_ms for _, terms in members):

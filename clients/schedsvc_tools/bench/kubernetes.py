@@ -24,7 +24,7 @@ from schedsvc_tools.loadtest.workload import Scenario
 from schedsvc_tools.local_server import LocalServer
 
 SCENARIOS: tuple[Scenario, ...] = get_args(Scenario)
-_TARGETS = {"plain": 1, "spread": 2, "anti-affinity": 2}
+_TARGET = 3
 _PODS = "/api/v1/namespaces/default/pods"
 _DECISIONS = "scheduler_scheduling_algorithm_duration_seconds"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
@@ -151,8 +151,8 @@ def bridge(run: Run) -> Iterator[Row]:
                 f"{ours.pods_per_second:,.0f} against {theirs.pods_per_second:,.0f}: {ratio:.1f}x "
                 f"({ours.seconds_from_launch:.1f} s against {theirs.seconds_from_launch:.1f} s "
                 "from launch)",
-                f"{_TARGETS[scenario]}x kube-scheduler",
-                ratio >= _TARGETS[scenario],
+                f"{_TARGET}x kube-scheduler",
+                ratio >= _TARGET,
                 _NOTE,
             )
 

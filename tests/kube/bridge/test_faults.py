@@ -159,7 +159,7 @@ def test_a_refused_bind_declines_the_placement(cluster, bridge, proxy):
 
     proxy.intercept = intercept
     with bridge(proxy.kubeconfig):
-        assert f'"name": "{cluster.await_node("p")}"'.encode() not in refused[0]
+        assert f'"name":"{cluster.await_node("p")}"'.encode() not in refused[0]
         cluster.await_event("p", "FailedScheduling", "denied by policy")
 
 
