@@ -1,5 +1,6 @@
 """Other schedulers' pods, critical pods, and evictions that must not happen by halves."""
 
+from schedsvc_client import queue
 from tests.kube.bridge.cluster import PODS, eventually
 from tests.kube.objects import GROUP, disruption_budget, node, pod, pod_group, priority_class
 
@@ -13,6 +14,51 @@ def nominate(cluster, name, node_name):
 
 def refused(client, text):
     return {each.task.name for each in client.list_allocations() if text in each.message}
+
+
+def test_another_schedulers_pod_yields_to_a_higher_priority_but_to_no_quota(
+    cluster, bridge, client
+):
+    client.put_queues(queue("team", quota={"cpu": 4}))
+    in_team = {"labels": {"schedsvc.io/queue": "team"}}
+    cluster.create(node("a"), priority_class("above", 1))
+    cluster.create(pod("theirs", {"cpu": 4}, nodeName="a", **THEIRS))
+    with bridge():
+        cluster.create(pod("entitled", {"cpu": 4}, **in_team))
+        cluster.await_reason("entitled", "preemption")
+        assert not cluster.terminating()
+        cluster.create(pod("higher", {"cpu": 4}, priorityClassName="above", **in_team))
+        eventually(lambda: cluster.terminating() == {"theirs"})
+
+
+def test_a_critical_pod_gets_in_where_a_team_is_within_its_quota(cluster, bridge, client):
+    client.put_queues(queue("team", quota={"cpu": 4}))
+    cluster.create(node("a"), pod("work", {"cpu": 4}, labels={"schedsvc.io/queue": "team"}))
+    with bridge():
+        cluster.await_node("work")
+        cluster.create(pod("agent", {"cpu": 1}, priorityClassName="system-node-critical"))
+        eventually(lambda: cluster.terminating() == {"work"})
+        cluster.remove_pod("work")
+        cluster.await_node("agent")
+
+
+def test_room_is_kept_for_a_nominated_pod_until_it_goes_elsewhere(cluster, bridge, client):
+    cluster.create(node("a"), pod("nominee", {"cpu": 4}, **THEIRS), pod("p", {"cpu": 1}))
+    nominate(cluster, "nominee", "a")
+    with bridge():
+        cluster.await_reason("p", "insufficient cpu")
+    with bridge():
+        nominate(cluster, "nominee", None)
+        cluster.await_node("p")
+        cluster.create(node("b"))
+        nominate(cluster, "nominee", "b")
+        cluster.create(pod("q", {"cpu": 4}))
+        cluster.await_reason("q", "2 insufficient cpu")
+        binding = {"metadata": {"name": "nominee"}, "target": {"name": "b"}}
+        cluster.api.call("POST", f"{PODS}/nominee/binding", binding)
+        on_b = {"priorityClassName": "above", "nodeSelector": {"kubernetes.io/hostname": "b"}}
+        cluster.create(priority_class("above", 1), pod("r", {"cpu": 4}, **on_b))
+        eventually(lambda: cluster.terminating() == {"nominee"})
 
 
 def test_a_higher_priority_takes_a_nominated_pods_room_and_evicts_nothing(cluster, bridge):
