@@ -188,14 +188,15 @@ class Standing:
             going = [member for member in peers if member.id not in gone and member.id not in lost]
         return Loss(tuple(lost.values()), broken == ROOT)
 
-    def losses(self, victims: Sequence[Allocation]) -> list[Loss]:
+    def inseparable(self, victims: Sequence[Allocation]) -> list[list[Allocation]]:
         """Some of its members as the sets that can be spared only together."""
         tally = self.tally.plus_all(by_subgroup(victims), -1)
         sets: dict[tuple[str | None, str], list[Allocation]] = {}
         for victim in victims:
-            broken = tally.outermost_unmet(victim.task.subgroup)
+            subgroup = victim.task.subgroup
+            broken = tally.plus(subgroup, 1).outermost_unmet(subgroup)
             sets.setdefault((broken, victim.id if broken is None else ""), []).append(victim)
-        return [Loss(tuple(members), key[0] == ROOT) for key, members in sets.items()]
+        return list(sets.values())
 
     def extras(self) -> list[Allocation]:
         """Members that it can lose all at once and keep its minimum, the highest ranks first."""

@@ -19,7 +19,7 @@ from schedsvc.planning.jobs.reconcile import Reconciler
 from schedsvc.planning.proposal import Proposal
 from schedsvc.planning.workloads import cancel
 from schedsvc.state.cluster import Cluster
-from schedsvc_client import node
+from schedsvc_client import node, task, workload
 from tests.planning.support import World, gang, lone, names, several
 
 
@@ -159,6 +159,18 @@ def test_nobody_is_evicted_for_room_that_came_free_during_the_search():
     world.resume()
     assert search.result.evicted == []
     assert names(world.allocations(State.RUNNING, State.ASSIGNED)) == ["kept", "urgent"]
+
+
+def test_a_gang_that_is_committed_to_a_newer_state_keeps_its_topology():
+    world = PausingWorld([node(n, cpu=2, labels={"rack": n}) for n in "ab"])
+    [old] = world.schedule(lone("old")).placed
+    batch = world.start(world.scheduling(gang("g", 2, {"cpu": 1}, required_level="rack")))
+    world.report([old])
+    assert batch.result is None
+    world.resume()
+    [third] = world.schedule(workload("g", task("g2", cpu=1))).unplaced
+    assert "outside the workload's rack" in third.reason.message
+    world.audit()
 
 
 def put_job(world, name, cpu, priority=0):

@@ -1,12 +1,13 @@
 """The gang search, and a gang's life, against a brute force."""
 
+import dataclasses
 import itertools
 import random
 from collections import Counter
 
 from schedsvc.model.allocation import Event, State
 from schedsvc.planning.minimum import Standing
-from schedsvc_client import workload
+from schedsvc_client import task, workload
 from tests.planning import gang_oracle as oracle
 from tests.planning.generate import seeds
 from tests.planning.plugins import clearance, one_zone
@@ -32,7 +33,10 @@ def test_a_gang_is_placed_if_and_only_if_there_is_a_way():
     seen = Counter()
     for seed in seeds(120):
         machines, root, members = oracle.random_gang(seed)
-        world = world_of(machines)
+        world, empty = world_of(machines), machines
+        if seed % 2:
+            world.schedule([task(m.name, cpu=2, node_name=m.name) for m in machines])
+            machines = [dataclasses.replace(m, cpu=m.cpu - 2) for m in machines]
         outcome = world.schedule(root.message(members))
         spots = oracle.spots_of(outcome.placed, machines, members)
         assert len(outcome.placed) + len(outcome.unplaced) == len(members), seed
@@ -42,10 +46,14 @@ def test_a_gang_is_placed_if_and_only_if_there_is_a_way():
             assert oracle.has_neighbours(spots), seed
         elif not root.is_met([]):
             assert not oracle.can_start(machines, root, members), seed
-            seen[outcome.unplaced[0].reason.code] += 1
+            reason = outcome.unplaced[0].reason
+            if "can never fit" in reason.message:
+                assert not oracle.can_start(empty, root, members), seed
+                seen["never"] += 1
+            seen[reason.code] += 1
         seen["placed", bool(root.children)] += bool(spots)
     assert not seen["search_budget_spent"]
-    assert min(seen["gang_does_not_fit"], seen["no_domain_fits"]) >= 5
+    assert min(seen["gang_does_not_fit"], seen["no_domain_fits"], seen["never"]) >= 5
     assert min(seen["placed", True], seen["placed", False]) >= 15
 
 

@@ -11,9 +11,10 @@ from schedsvc.model.plan import Group, Outcome, Refusal, Stop, Unplaced
 from schedsvc.model.rejection import Summary
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import disruption, lifecycle
-from schedsvc.placement.gangs import members_of, record_of
+from schedsvc.placement.gangs import record_of
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
+from schedsvc.planning.minimum import Standing
 from schedsvc.planning.preemption.commit import assignments_of
 from schedsvc.planning.preemption.phases import PreemptionOptions
 from schedsvc.planning.proposal import SEARCH_UNITS, Proposal
@@ -83,10 +84,10 @@ class Simulation:
         together = BatchPlanner(self._rules, self._manager, self._rights(specs), self._proposal)
         arrangement = yield from together.arrange(self._draft, specs)
         steps = [turn.step for turn in arrangement.turns]
-        for step in (yield from self._trimmed(steps, arrangement.trial.cluster)):
+        for step in (yield from self._trimmed(steps)):
             self._record(step)
 
-    def _trimmed(self, steps: list[Outcome], after: Cluster) -> Steps[list[Outcome]]:
+    def _trimmed(self, steps: list[Outcome]) -> Steps[list[Outcome]]:
         """The victims of a later workload may leave room for an earlier one where it stands."""
         victims = [victim for step in steps for victim in step.evicted]
         placed = [each for step in steps for each in step.placed]
@@ -94,14 +95,8 @@ class Simulation:
         if not several or max(len(victims), len(placed)) > MAX_TASKS_REGROUPED:
             return steps
         unplaced = [each for step in steps for each in step.unplaced]
-        batches: dict[str, list[Allocation]] = {}
-        for victim in sorted(victims, key=lambda victim: -victim.terms.priority):
-            whole = victim.terms.min_tasks != 1 and not members_of(
-                after, victim.workload, victim.manager
-            )
-            batches.setdefault((whole and victim.workload) or victim.id, []).append(victim)
         assignments = [replace(each, devices=()) for each in assignments_of(placed)]
-        for batch in batches.values():
+        for batch in _batches(self._draft.cluster, victims):
             rest = [victim for victim in victims if victim not in batch]
             group = Group((*map(_stop_of, rest), *assignments), may_wait=True)
             result = yield from apply_group(self._draft.trial(), self._rules, group, self._manager)
@@ -118,6 +113,18 @@ class Simulation:
             begun = (self._gangs.pop(each.workload, None) for each in placements)
             gangs = tuple(filter(None, begun))
             self.groups.append(Group((*stops, *placements), may_wait=waits, gangs=gangs))
+
+
+def _batches(before: Cluster, victims: Sequence[Allocation]) -> list[Sequence[Allocation]]:
+    """Victims in the sets that can be spared only together, the highest priority first."""
+    batches: list[Sequence[Allocation]] = [[each] for each in victims if not each.workload]
+    gangs: dict[tuple[str, str], list[Allocation]] = {}
+    for victim in victims:
+        if victim.workload:
+            gangs.setdefault((victim.workload, victim.manager), []).append(victim)
+    for gang, members in gangs.items():
+        batches += Standing(before, *gang).inseparable(members)
+    return sorted(batches, key=lambda batch: -batch[0].terms.priority)
 
 
 def _stop_of(victim: Allocation) -> Stop:

@@ -25,6 +25,7 @@ from schedsvc.planning.work import Failure, Work, pending_work
 from schedsvc.state.draft import Draft
 
 UNITS_PER_PASS = 1000
+_MAX_SHAPES_ASKED = 64
 _REASONS_PER_PASS = 2000
 _LINES_PASSED_OVER_PER_UNIT = 8
 
@@ -167,7 +168,9 @@ class SchedulingPass:
             return False
         if in_full:
             cluster, rules = draft.cluster, self._rules
-            traits = traits_of(cluster, rules, line.shapes)
+            # A turn for extras has not read all their shapes, and assumes nothing of so many.
+            are_known = line.needed or len(line.shapes) <= _MAX_SHAPES_ASKED
+            traits = traits_of(cluster, rules, line.shapes) if are_known else Traits()
             line.fail(failure, traits)
             is_local = line.needed and failure.reason.nodes and name not in cluster.members
             line.scope = (

@@ -6,7 +6,7 @@ and `packing` decide most cases by arithmetic, and `backtracking` tries real pla
 """
 
 from schedsvc.planning.gangs.extras import Extras
-from schedsvc.planning.gangs.fit import BUDGET_SPENT, place_minimum, place_together
+from schedsvc.planning.gangs.fit import BUDGET_SPENT, place_minimum
 from schedsvc.planning.gangs.kinds import Kind, kinds_of
 from schedsvc.planning.gangs.ranks import in_rank_order
 from schedsvc.planning.gangs.relaxation import could_fit
@@ -19,5 +19,4 @@ __all__ = [
     "in_rank_order",
     "kinds_of",
     "place_minimum",
-    "place_together",
 ]

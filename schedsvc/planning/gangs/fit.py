@@ -9,13 +9,12 @@ from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.placement.verify import name_taken
-from schedsvc.planning.gangs.kinds import Kind, Part, kinds_of
+from schedsvc.planning.gangs.kinds import kinds_of, likeness_of
 from schedsvc.planning.gangs.layout import Layout
 from schedsvc.planning.gangs.ranks import in_rank_order
 from schedsvc.planning.gangs.relaxation import Relaxation
 from schedsvc.planning.gangs.roster import Roster
-from schedsvc.planning.gangs.search import Misfit, place_parts
-from schedsvc.planning.likeness import Likeness
+from schedsvc.planning.gangs.search import Misfit
 from schedsvc.planning.minimum import Tally
 from schedsvc.planning.placer import Barred, Placer
 from schedsvc.planning.topology import Levels
@@ -32,16 +31,6 @@ _DOES_NOT_FIT = Rejection("gang", "gang_does_not_fit", "the gang's minimum does 
 _UNITS_PER_GANG, _UNITS_PER_TASK = 20_000, 20
 """What the search in all domains may spend. The rest is kept for the search for victims."""
 _UNITS_TO_PROVE_NEVER = 200
-
-
-def place_together(
-    draft: Draft, placer: Placer, kinds: Sequence[Kind], needed: int
-) -> Steps[list[Allocation] | Summary]:
-    """Places exactly `needed` members, with no regard to subgroups or topology, or leaves the
-    draft as it was."""
-    likeness = yield from _likeness(draft, placer, kinds)
-    result = yield from place_parts(draft, placer, likeness, [Part(kinds, needed)])
-    return _summary(result, needed) if isinstance(result, Misfit) else result
 
 
 def place_minimum(draft: Draft, placer: Placer, work: Work) -> Steps[list[Allocation] | Summary]:
@@ -71,18 +60,13 @@ def place_minimum(draft: Draft, placer: Placer, work: Work) -> Steps[list[Alloca
     return placed
 
 
-def _likeness(draft: Draft, placer: Placer, kinds: Sequence[Kind]) -> Steps[Likeness]:
-    shapes = (member.task.shape for kind in kinds for member in kind[:2])
-    return Likeness.among(draft.cluster, placer.rules, shapes)
-
-
 def _roster(draft: Draft, placer: Placer, work: Work) -> Steps[Roster]:
     """A member whose name is taken is left out, if the others are enough."""
     free = [each for each in work.members if not name_taken(draft.cluster, each.task)]
     yield
     kinds = yield from kinds_of(draft, placer, work.members if work.shortage(free) else free)
     tally = work.tally if work.subgroups and work.tally else Tally(work.tree, 0, {})
-    likeness = yield from _likeness(draft, placer, kinds)
+    likeness = yield from likeness_of(draft, placer, kinds)
     return Roster(tally, kinds, likeness, Levels(draft.cluster, work))
 
 

@@ -48,6 +48,12 @@ def kinds_of(draft: Draft, placer: Placer, members: Sequence[Assignment]) -> Ste
     return [kinds[key] for key in sorted(kinds, key=lambda key: ease.get(key[1], 0))]
 
 
+def likeness_of(draft: Draft, placer: Placer, kinds: Sequence[Kind]) -> Steps[Likeness]:
+    """Two of each kind are enough to show which records its members share."""
+    shapes = (member.task.shape for kind in kinds for member in kind[:2])
+    return Likeness.among(draft.cluster, placer.rules, shapes)
+
+
 def _ease(draft: Draft, placer: Placer, shape: Shape) -> float:
     """How many such tasks the cluster could take if it were empty."""
     placer.budget.spend()

@@ -11,7 +11,7 @@ from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.gangs.cards import cards_suffice
-from schedsvc.planning.gangs.kinds import Kind, Part
+from schedsvc.planning.gangs.kinds import Kind, Part, likeness_of
 from schedsvc.planning.gangs.packing import Item, Packing
 from schedsvc.planning.likeness import Likeness
 from schedsvc.planning.placer import Placer
@@ -152,7 +152,6 @@ class Relaxation:
 
 def could_fit(draft: Draft, placer: Placer, kinds: Sequence[Kind], needed: int) -> Steps[bool]:
     """A quick test. False is certain."""
-    shapes = (member.task.shape for kind in kinds for member in kind[:2])
-    likeness = yield from Likeness.among(draft.cluster, placer.rules, shapes)
+    likeness = yield from likeness_of(draft, placer, kinds)
     problem = yield from Relaxation(draft, placer, likeness).problem([Part(kinds, needed)])
     return problem is not None or not needed
