@@ -15,9 +15,9 @@ from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Plan
 from schedsvc.model.workload import Order, Queue, Workload
+from schedsvc.placement.minimum import Standing
 from schedsvc.placement.quota import shown_use
 from schedsvc.placement.supply import device_supply
-from schedsvc.planning.minimum import Standing
 from schedsvc.planning.shares import Division
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.maps import EMPTY

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Workload
 from schedsvc.placement import disruption, lifecycle
-from schedsvc.planning.minimum import Standing
+from schedsvc.placement.minimum import Standing
 from schedsvc.state.draft import Draft
 
 _BUDGET_RETRY_MS = 10_000

@@ -15,7 +15,7 @@ from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.task import Shape, Terms
 from schedsvc.model.workload import PendingTask, Workload, WorkloadSpec
 from schedsvc.placement.gangs import is_plain, similar_pending
-from schedsvc.planning.minimum import Standing, Tally, by_subgroup
+from schedsvc.placement.minimum import Standing, Tally, by_subgroup
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.gangs import SimilarKey, similar_key
 

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 
 from schedsvc.model.allocation import Event, State
-from schedsvc.planning.minimum import Standing
+from schedsvc.placement.minimum import Standing
 from schedsvc_client import task, workload
 from tests.planning import gang_oracle as oracle
 from tests.planning.generate import seeds

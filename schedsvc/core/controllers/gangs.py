@@ -9,8 +9,8 @@ from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.model.gang import ScheduledGang, SucceededTask
 from schedsvc.model.workload import Workload
+from schedsvc.placement.minimum import Standing
 from schedsvc.planning.membership import follow_members, is_in_gang
-from schedsvc.planning.minimum import Standing
 from schedsvc.planning.stranded import evict_stranded, grace_ms
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft

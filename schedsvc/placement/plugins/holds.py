@@ -17,6 +17,7 @@ from schedsvc.model.task import Shape
 from schedsvc.model.workload import Hold, PendingTask
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask
 from schedsvc.placement.entitlement import is_entitled
+from schedsvc.placement.minimum import Standing
 from schedsvc.placement.order import handicap_ms, ordering_queue
 from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.quota import Bound, BoundKind, bounds_of, effective_priority, quota_charge
@@ -144,10 +145,10 @@ class HoldCheck(Check):
 
     def _mends_a_gang(self, cluster: Cluster) -> bool:
         """Whether it replaces a member without which the others, which run, are of no use."""
-        members = cluster.members.get(self._member.workload, EMPTY).values()
-        return len(members) < (self._terms.min_tasks or 0) and any(
-            each.state is State.RUNNING for each in members
-        )
+        name = self._member.workload
+        members = cluster.members.get(name, EMPTY).values()
+        running = next((each for each in members if each.state is State.RUNNING), None)
+        return running is not None and Standing(cluster, name, running.manager).is_broken
 
     def _goes_before(self, cluster: Cluster, hold: Hold) -> bool:
         """Whether it is so much shorter that its turn in their queue comes first."""

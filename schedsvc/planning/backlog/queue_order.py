@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from schedsvc.model.workload import Workload
+from schedsvc.placement.minimum import Standing
 from schedsvc.planning.backlog.equivalence import EquivalenceClass, Rank
 from schedsvc.planning.backlog.precedence import Precedence
-from schedsvc.planning.minimum import Standing
 from schedsvc.planning.shares import FairShares
 from schedsvc.state.cluster import Cluster
 

@@ -8,6 +8,7 @@ import numpy as np
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.task import Shape, Terms
 from schedsvc.placement.compiled_task import UNFIT
+from schedsvc.placement.minimum import Standing
 from schedsvc.placement.plugins.holds import has_quota
 from schedsvc.placement.quota import bounds_of, effective_priority
 from schedsvc.placement.rules import Rules
@@ -55,4 +56,5 @@ def could_evict(cluster: Cluster, queue: str, priority: int, resident: Allocatio
         return not terms.non_preemptible
     if terms.priority < priority or resident.task.subgroup:
         return True
-    return len(cluster.members.get(resident.workload, ())) > (terms.min_tasks or 1)  # An extra.
+    has_peers = len(cluster.members.get(resident.workload, ())) > 1 or cluster.succeeded
+    return bool(has_peers) and Standing(cluster, resident.workload, resident.manager).spare > 0

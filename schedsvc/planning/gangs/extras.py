@@ -10,10 +10,10 @@ from schedsvc.model.base import Steps, finish
 from schedsvc.model.gang import RankKey, rank_order
 from schedsvc.model.rejection import Summary
 from schedsvc.model.task import Shape
+from schedsvc.placement.minimum import by_subgroup
 from schedsvc.placement.verify import NAME_TAKEN
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.gangs.fit import place_minimum
-from schedsvc.planning.minimum import by_subgroup
 from schedsvc.planning.placer import Placer
 from schedsvc.planning.topology import Levels
 from schedsvc.planning.work import Run, Work, runs_of

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
+from schedsvc.placement.minimum import Tally
 from schedsvc.placement.verify import name_taken
 from schedsvc.planning.gangs.kinds import kinds_of, likeness_of
 from schedsvc.planning.gangs.layout import Layout
@@ -15,7 +16,6 @@ from schedsvc.planning.gangs.ranks import in_rank_order
 from schedsvc.planning.gangs.relaxation import Relaxation
 from schedsvc.planning.gangs.roster import Roster
 from schedsvc.planning.gangs.search import Misfit
-from schedsvc.planning.minimum import Tally
 from schedsvc.planning.placer import Barred, Placer
 from schedsvc.planning.topology import Levels
 from schedsvc.planning.work import Work

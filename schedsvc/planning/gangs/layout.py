@@ -19,6 +19,7 @@ from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.gang import ROOT
 from schedsvc.model.rejection import Rejection
+from schedsvc.placement.minimum import Tally
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning.gangs.bounds import passed_bound
 from schedsvc.planning.gangs.domains import DomainChoice, DomainChooser
@@ -26,7 +27,6 @@ from schedsvc.planning.gangs.kinds import Part
 from schedsvc.planning.gangs.relaxation import Relaxation
 from schedsvc.planning.gangs.roster import Roster
 from schedsvc.planning.gangs.search import Misfit, place_parts
-from schedsvc.planning.minimum import Tally
 from schedsvc.planning.placer import Placer
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY

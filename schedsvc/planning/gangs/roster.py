@@ -7,10 +7,10 @@ import numpy as np
 
 from schedsvc.model.base import Steps
 from schedsvc.model.gang import ROOT
+from schedsvc.placement.minimum import Tally
 from schedsvc.planning.gangs.kinds import Kind, Part
 from schedsvc.planning.gangs.relaxation import Relaxation
 from schedsvc.planning.likeness import Likeness
-from schedsvc.planning.minimum import Tally
 from schedsvc.planning.placer import Barred
 from schedsvc.planning.topology import Levels
 from schedsvc.state.table import Ints

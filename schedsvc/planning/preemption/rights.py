@@ -13,10 +13,10 @@ from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Terms
 from schedsvc.placement import disruption
 from schedsvc.placement.entitlement import OWN_WORK, Guarantee, guarantee_of
+from schedsvc.placement.minimum import Standing
 from schedsvc.placement.quota import effective_priority
 from schedsvc.planning import demand
 from schedsvc.planning.demand import Shapes
-from schedsvc.planning.minimum import Standing
 from schedsvc.planning.preemption.victims import Toll, Usage, Victim, VictimSet
 from schedsvc.planning.residents import NEVER_STARTED, Resident, Tier, resident_of
 from schedsvc.planning.shares import Contest, FairShares
