@@ -117,6 +117,18 @@ def test_a_draw_lasts_until_the_volume_is_made_or_its_task_ends(world):
     assert world.schedule(lone("z", volumes=["z"])).placed
 
 
+def test_the_user_of_an_exclusive_volume_is_preempted_on_whatever_node_it_is(world):
+    world.put(volume("data", access="one_task"))
+    old = world.schedule(lone("old", volumes=["data"], node_name="c")).placed
+    world.schedule(lone("bystander", cpu=1, node_name="a"))
+    assert "volume default/data in use" in world.why_not(lone("equal", volumes=["data"]))
+    urgent = lone("new", volumes=["data"], node_name="a", priority=5)
+    assert names(world.schedule(urgent, preempt=True).evicted) == ["old"]
+    assert world.nodes(State.WAITING) == {"new": "a"}
+    world.report(old)
+    assert world.nodes(State.ASSIGNED) == {"new": "a", "bystander": "a"}
+
+
 def test_a_one_node_volume_draws_its_users_together(world):
     world.put(volume("data", access="one_node"))
     world.schedule(lone("first", volumes=["data"], node_name="b"))
@@ -190,3 +202,21 @@ def test_members_that_share_a_volume_need_one_slot_and_one_disk_between_them(wor
     world.schedule(members("g", *"xxxxyyyy", required_level="zone"))
     assert len(world.nodes()) == 8
     assert sorted(world.pools().values()) == ["a1", "b1"]
+
+
+def test_a_gang_preempts_only_where_its_members_would_get_disks(world):
+    world.schedule([lone(name, cpu=4, node_name=name) for name in "abc"])
+    world.put(disk("b1", "b"), disk("c1", "c"), volume("x", size=1), volume("y", size=1))
+    outcome = world.schedule(members("g", "x", "y", priority=5), preempt=True)
+    assert names(outcome.evicted) == ["b", "c"]
+    world.report(outcome.evicted)
+    assert sorted(world.nodes(State.ASSIGNED).values()) == ["a", "b", "c"]
+    assert sorted(world.pools().values()) == ["b1", "c1"]
+
+
+def test_a_change_of_storage_wakes_only_work_that_has_volumes(world):
+    world.enqueue(lone("plain", cpu=99))
+    world.settle(60_000)
+    due_ms = world.core.next_due()
+    world.put(disk("new", "a"), volume("new"))
+    assert world.core.next_due() == due_ms

@@ -84,7 +84,8 @@ class Manager:
             )
             for _ in range(size)
         ]
-        work = workload(self.name("work"), tasks, priority=self.random.randint(0, 2))
+        priority = self.random.choice([0, self.count, self.count])
+        work = workload(self.name("work"), tasks, priority=priority)
         if self.random.random() < 0.5:
             self.world.enqueue(work)
         else:
@@ -111,7 +112,6 @@ class Manager:
 
     def finish(self):
         live = self.world.allocations(State.STOPPING) or self.world.allocations(State.RUNNING)
-        self.seen["evicted"] += bool(live and live[0].evicted)
         self.world.report(self.random.sample(live, min(len(live), 2)))
 
     def check_storage(self):
@@ -150,6 +150,7 @@ class Manager:
         most = max(map(len, attached.values()), default=0)
         assert most <= LIMIT
         self.seen["at the limit"] += most == LIMIT
+        self.seen["waiting for victims"] += bool(self.world.cluster.nominations)
 
     def check_both_forms_agree(self):
         names = self.random.sample(sorted(self.volumes), min(len(self.volumes), 2))
@@ -198,6 +199,13 @@ def test_no_storage_is_given_twice_and_no_limit_is_passed():
         manager.world.restart()
         manager.world.audit()
         seen += manager.seen
-    situations = ("made", "evicted", "shared pool", "at the limit", "fit", "volume_in_use")
+    situations = (
+        "made",
+        "waiting for victims",
+        "shared pool",
+        "at the limit",
+        "fit",
+        "volume_in_use",
+    )
     codes = ("insufficient_storage", "volume_limit_reached", "volume_out_of_reach")
     assert min(seen[each] for each in situations + codes) >= 5, seen

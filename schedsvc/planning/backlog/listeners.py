@@ -30,6 +30,8 @@ class Listeners:
         self._youngest: dict[Scope | None, int] = {None: 0}
         """When the youngest work that has started there came."""
         self._news = self._news_for_all = 0
+        self._with_volumes: dict[EquivalenceClass, None] = {}
+        self._storage_changed = False
 
     def add(self, line: EquivalenceClass) -> None:
         group = line.scope or line.news
@@ -41,10 +43,13 @@ class Listeners:
                 self._scopes_on.setdefault(node, {})[group] = None
         self._groups.setdefault(group, {})[line] = None
         self._group_of[line] = group
+        if any(shape.volumes for shape in line.shapes):
+            self._with_volumes[line] = None
 
     def remove(self, line: EquivalenceClass) -> None:
         if (group := self._group_of.pop(line, None)) is None:
             return
+        self._with_volumes.pop(line, None)
         del self._groups[group][line]
         if self._groups[group]:
             return
@@ -69,6 +74,10 @@ class Listeners:
         """Of a change that may matter to any line."""
         self._news_for_all = max(self._news_for_all, news)
 
+    def hear_of_storage(self) -> None:
+        """Of a change to a volume or a pool, which no other line needs to hear."""
+        self._storage_changed = bool(self._with_volumes)
+
     def hear_of_demand(self) -> None:
         """Less demand may leave others a larger share."""
         self._news = max(self._news, ClusterEvent.ARRIVAL)
@@ -91,7 +100,7 @@ class Listeners:
     @property
     def have_news(self) -> bool:
         news = max(self._news, self._news_for_all)
-        if self._stirred or (self._groups and self._news_for_all):
+        if self._stirred or self._storage_changed or (self._groups and self._news_for_all):
             return True
         return any(each <= news and each in self._groups for each in ClusterEvent)
 
@@ -109,3 +118,6 @@ class Listeners:
         for group in (*groups, *scopes):
             in_full = is_anew or (isinstance(group, Scope) and stirred.get(group, False))
             yield from [Stirred(line, in_full) for line in self._groups.get(group, ())]
+        if self._storage_changed:
+            self._storage_changed = False
+            yield from [Stirred(line, True) for line in self._with_volumes]

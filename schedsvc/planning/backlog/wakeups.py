@@ -120,10 +120,12 @@ class Backlog:
 
     def _fact_changed(self, cluster: Cluster, old: Record | None, new: Record | None) -> None:
         record = new or old
-        if isinstance(record, Node | Queue | DeviceClass | Namespace | Volume | StoragePool):
+        if isinstance(record, Node | Queue | DeviceClass | Namespace):
             self.asleep.hear(ClusterEvent.FACTS)
             if isinstance(record, Node):
                 self._newly_freed.add(record.name)
+        elif isinstance(record, Volume | StoragePool):
+            self.asleep.hear_of_storage()
         elif isinstance(record, Claim):
             self.asleep.hear(ClusterEvent.DEPARTURE)
             if isinstance(old, Claim):
