@@ -6,9 +6,10 @@ and `packing` decide most cases by arithmetic, and `backtracking` tries real pla
 """
 
 from schedsvc.planning.gangs.extras import Extras
-from schedsvc.planning.gangs.fit import BUDGET_SPENT, place_minimum
+from schedsvc.planning.gangs.fit import place_minimum
 from schedsvc.planning.gangs.kinds import Kind, kinds_of
 from schedsvc.planning.gangs.ranks import in_rank_order
+from schedsvc.planning.gangs.reasons import BUDGET_SPENT
 from schedsvc.planning.gangs.relaxation import could_fit
 
 __all__ = [

@@ -24,10 +24,19 @@ _NODES_PER_UNIT = 5000
 
 
 class Problem(NamedTuple):
-    """A packing, and what each of its items stands for: a part's index, and kinds of that part."""
+    """A packing, and the kinds that each of its items stands for."""
 
     packing: Packing
-    items: list[tuple[int, list[Kind]]]
+    kinds: list[list[Kind]]
+
+
+class _Sort(NamedTuple):
+    """Kinds of one part whose numbers are equal."""
+
+    part: int
+    size: dict[str, int]
+    slots: Ints
+    kinds: list[Kind]
 
 
 class Relaxation:
@@ -84,49 +93,50 @@ class Relaxation:
 
     def problem(self, parts: Sequence[Part], merge: bool = True) -> Steps[Problem | None]:
         """None if it is plainly impossible. `merge` makes one item of kinds with equal numbers."""
-        parts = [part for part in parts if part.needed]
-        claims = Counter(
-            key
-            for part in parts
-            for kind in part.kinds
-            for key in kind[0].task.shape.claim_keys * min(len(kind), 2)
-        )
+        parts, budget = [part for part in parts if part.needed], self._placer.budget
         shapes = (kind[0].task.shape for part in parts for kind in part.kinds)
-        shares = any(map(capacity_bounds.asks_for_shares, shapes))
-        groups: dict[Hashable, tuple[int, dict[str, int], Ints, list[Kind]]] = {}
-        for index, part in enumerate(parts):
-            for kind in part.kinds:
-                slots = self.slots(kind) * ~part.fence.rows if part.fence else self.slots(kind)
-                size = self._size(kind, claims, shares)
-                alike = merge and not self._exclusive_levels(kind)
-                key = (index, *sorted(size.items()), slots.tobytes()) if alike else len(groups)
-                groups.setdefault(key, (index, size, slots, []))[3].append(kind)
-                yield
+        has_shares = any(map(capacity_bounds.asks_for_shares, shapes))
+        sorts = yield from self._sorts(parts, merge, has_shares)
         usable = np.zeros(len(self._draft.cluster.nodes), np.bool_)
-        for _, _, slots, _ in groups.values():
-            usable |= slots > 0
-        rows = np.flatnonzero(usable)
-        self._placer.budget.spend(
-            _UNITS_PER_PACKING + len(groups) * (1 + len(usable) // _NODES_PER_UNIT)
-        )
-        if not len(rows):
+        for sort in sorts:
+            usable |= sort.slots > 0
+        budget.spend(_UNITS_PER_PACKING + len(sorts) * (1 + len(usable) // _NODES_PER_UNIT))
+        if not usable.any():
             return None
-        names = sorted({name for _, size, _, _ in groups.values() for name in size})
+        packing = self._packing(sorts, [part.needed for part in parts], np.flatnonzero(usable))
+        if packing.is_plainly_impossible():
+            return None
+        table, horizon = self._draft.cluster.table(), self._horizon
+        if has_shares and not (yield from cards_suffice(table, horizon, usable, parts, budget)):
+            return None
+        return Problem(packing, [sort.kinds for sort in sorts])
+
+    def _sorts(self, parts: Sequence[Part], merge: bool, has_shares: bool) -> Steps[list[_Sort]]:
+        kinds = [(index, kind) for index, part in enumerate(parts) for kind in part.kinds]
+        claims = Counter(
+            key for _, kind in kinds for member in kind[:2] for key in member.task.shape.claim_keys
+        )
+        sorts: dict[Hashable, _Sort] = {}
+        for index, kind in kinds:
+            fence, size = parts[index].fence, self._size(kind, claims, has_shares)
+            slots = self.slots(kind) * ~fence.rows if fence else self.slots(kind)
+            may_merge = merge and not self._exclusive_levels(kind)
+            key = (index, *sorted(size.items()), slots.tobytes()) if may_merge else len(sorts)
+            sorts.setdefault(key, _Sort(index, size, slots, [])).kinds.append(kind)
+            yield
+        return list(sorts.values())
+
+    def _packing(self, sorts: Sequence[_Sort], needs: Sequence[int], rows: Ints) -> Packing:
+        names = sorted({name for sort in sorts for name in sort.size})
         table, room = self._draft.cluster.table(), np.zeros((len(rows), len(names)), np.int64)
         for axis, name in enumerate(names):
             room[:, axis] = capacity_bounds.free(table, name, self._horizon)[rows]
         items = []
-        for index, size, slots, kinds in groups.values():
-            most = min(self._most(kinds, rows, slots[rows]), parts[index].needed)
+        for part, size, slots, kinds in sorts:
+            most = min(self._most(kinds, rows, slots[rows]), needs[part])
             amounts = tuple(size.get(name, 0) for name in names)
-            items.append(Item(amounts, most, index, np.minimum(slots[rows], most)))
-        packing = Packing(items, [part.needed for part in parts], rows, room)
-        if packing.is_plainly_impossible():
-            return None
-        budget = self._placer.budget
-        if shares and not (yield from cards_suffice(table, self._horizon, usable, parts, budget)):
-            return None
-        return Problem(packing, [(index, kinds) for index, _, _, kinds in groups.values()])
+            items.append(Item(amounts, most, part, np.minimum(slots[rows], most)))
+        return Packing(items, needs, rows, room)
 
     def _size(self, kind: Kind, claim_users: Counter[str], shares: bool) -> dict[str, int]:
         """A claim counts only if no other member could be the one that allocates it."""

@@ -161,7 +161,7 @@ class _Search:
         """
         budget = self._placer.budget.part(self._placer.budget.left * 3 // 4)
         refused: defaultdict[int, list[Pattern]] = defaultdict(list)
-        is_merged = any(len(kinds) > 1 for _, kinds in problem.items)
+        is_merged = any(len(kinds) > 1 for kinds in problem.kinds)
         while True:
             vetoes = {row: partial(self._is_among, each) for row, each in refused.items()}
             filling = yield from problem.packing.solve(budget, vetoes)
@@ -198,7 +198,7 @@ class _Search:
             chain.from_iterable(
                 ([(at, member) for member in kind] for at, kind in enumerate(kinds))
             )
-            for _, kinds in problem.items
+            for kinds in problem.kinds
         ]
         for row, pattern in filling.items():
             fence = Barred(np.arange(len(trial.cluster.nodes)) != row)
