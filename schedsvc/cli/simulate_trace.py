@@ -1,5 +1,6 @@
 """`schedsvc simulate-trace`."""
 
+import gc
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
@@ -67,6 +68,7 @@ def simulate_trace(
         warn("--resume-seconds changes nothing without --order shortest or --pooled")
 
     policy = TracePolicy(order, None if resume_seconds is None else round(1000 * resume_seconds))
+    gc.set_threshold(100_000)  # The core makes many objects, and next to no cycles.
     with progress(trace.name, len(jobs.jobs)) as advance:
         timetable = TracePlayer(jobs, policy).play(advance)
     if schedule:

@@ -24,9 +24,13 @@ _SAME_STATEMENT_WEIGHT = 8
 
 def run_of(shape: Shape, terms: Terms, length_ms: int = 0) -> PastRun:
     """A gang's terms must have its `min_tasks`, as those of its allocations do."""
+    return PastRun(length_ms, _size_of(shape, terms.min_tasks or 1), terms.max_runtime_ms or 0)
+
+
+@memo()
+def _size_of(shape: Shape, tasks: int) -> int:
     devices = [each.count for each in shape.devices]
-    size = zlib.crc32(repr((terms.min_tasks or 1, shape.resources, devices)).encode())
-    return PastRun(length_ms, size, terms.max_runtime_ms or 0)
+    return zlib.crc32(repr((tasks, shape.resources, devices)).encode())
 
 
 def likely_runtime_ms(cluster: Cluster, shape: Shape, terms: Terms) -> int:

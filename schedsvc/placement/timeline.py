@@ -57,6 +57,7 @@ class Timeline:
         before = totals[self._firsts] - amounts[self._firsts]
         self._times: Ints = times[order]
         self._room: Ints = totals - before[self._owners]
+        self._exits: dict[int, Ints] = {}
 
     def room_at(self, time_ms: int) -> Ints:
         """What each node will have free at a time that is not in the past."""
@@ -65,8 +66,9 @@ class Timeline:
 
     def exits_by(self, time_ms: int) -> Ints:
         """How many tasks will have left each node by then."""
-        exits: Ints = np.add.reduceat(self._times <= time_ms, self._firsts) - 1
-        return exits
+        if time_ms not in self._exits:
+            self._exits[time_ms] = np.add.reduceat(self._times <= time_ms, self._firsts) - 1
+        return self._exits[time_ms]
 
     def ready_ms(self, needs: Ints) -> Ints:
         """When each node will have its line of `needs` free, or `NEVER_MS`."""
@@ -108,15 +110,17 @@ def _releases(names: tuple[str, ...], node: NodeState) -> list[tuple[int, ...]]:
     """What is free now, then what each allocation will free, each after its `end_of`."""
     load = node.later
     devices = _working_devices(node, names)
-    idle = Counter(key[0] for key in devices - load.devices.keys())
-    free = (node.capacity.get(n, 0) - load.resources.get(n, 0) + WHOLE * idle[n] for n in names)
-    entries = [(*_AT_ONCE, *(max(amount, -_MOST) for amount in free))]
+    idle = [driver for driver, _ in devices.difference(load.devices)]
+    free = [
+        node.capacity.get(n, 0) - load.resources.get(n, 0) + WHOLE * idle.count(n) for n in names
+    ]
+    entries = [(*_AT_ONCE, *[max(amount, -_MOST) for amount in free])]
     ends = sorted([(end_of(each), each.id, each) for each in staying(node)], reverse=True)
     for end, _, allocation in ends:  # The last to leave a shared device frees it.
         freed = dict(allocation.task.shape.resources)
         for grant in allocation.devices:
-            if grant.key in devices:
-                devices.remove(grant.key)
+            if (key := (grant.driver, grant.device_id)) in devices:
+                devices.remove(key)
                 freed[grant.driver] = freed.get(grant.driver, 0) + WHOLE
         if end[0] != NEVER_MS:
             entries.append((*end, *[freed.get(name, 0) for name in names]))
@@ -198,4 +202,5 @@ def _packed(
 def _unpacked(chunks: Ints, width: int, now_ms: int) -> tuple[Ints, Ints]:
     """The entries' times, as `expected_end_ms` gives them, and their amounts."""
     entries = np.frombuffer(b"".join(chunks.tolist()), np.int64).reshape(-1, 2 + width)
-    return np.maximum(entries[:, 0], 2 * now_ms - entries[:, 1]).clip(now_ms), entries[:, 2:]
+    times = np.maximum(entries[:, 0], 2 * now_ms - entries[:, 1])
+    return np.maximum(times, now_ms), entries[:, 2:]

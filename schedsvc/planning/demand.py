@@ -19,7 +19,7 @@ from schedsvc.model.task import Shape
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask
 from schedsvc.placement.plugin import Check
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.traits import ClusterEvent
+from schedsvc.placement.traits import OF_ROOM, ClusterEvent
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
 from schedsvc.planning.residents import Resident
@@ -142,7 +142,11 @@ class _OfferView(View):
         cluster, lasting = cast(Cluster, table.cluster), list[Check]()
         self.changing: list[Check] = []
         for check in self._rules.compiled(self._shape, Horizon.EMPTY).checks:
-            is_lasting = check.planning_traits(cluster).relents_on is ClusterEvent.FACTS
+            traits = check.planning_traits(cluster)
+            # An empty node's room is a fact too.
+            is_lasting = traits.relents_on is ClusterEvent.FACTS or (
+                check.local and traits == OF_ROOM
+            )
             (lasting if is_lasting else self.changing).append(check)
         self.values = could_pass(cluster, lasting)
         self.offer = (

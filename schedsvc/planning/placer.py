@@ -11,8 +11,9 @@ from schedsvc.model.device import DeviceGrant
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.placement.affordability import bound_checks
 from schedsvc.placement.compiled_task import CompiledTask
+from schedsvc.placement.node_choice import best_node
 from schedsvc.placement.plugin import Check, Failures
-from schedsvc.placement.plugins.holds import best_node, hold_checks
+from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import missing_queue
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import name_taken, place
@@ -90,8 +91,9 @@ class Placer:
         self.budget.spend(1 + len(self.within) * len(cluster.nodes) // _NODES_PER_UNIT)
         node = None
         if self.avoided and (names := self.avoided.get(member.task.key)):
-            node = best_node(cluster, compiled, (*checks, Barred(cluster.table().named(names))))
-        node = node or best_node(cluster, compiled, checks)
+            elsewhere = (*checks, Barred(cluster.table().named(names)))
+            node = best_node(cluster, compiled, elsewhere, member, draft.now_ms)
+        node = node or best_node(cluster, compiled, checks, member, draft.now_ms)
         return node.node.name if node else None
 
     def put(

@@ -9,7 +9,8 @@ from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Unplaced
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import gangs
-from schedsvc.placement.plugins.holds import best_node, hold_checks
+from schedsvc.placement.node_choice import best_node
+from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
@@ -80,10 +81,10 @@ def _place_lone_task(
         return None
     task = spec.tasks[0]
     compiled = rules.compiled(task.shape, Horizon.NOW)
-    if cluster.holds:
+    if cluster.holds or cluster.queues:
         member = Assignment(task, "", (), name, terms)
         holds = hold_checks(cluster, rules, Horizon.NOW, member, draft.now_ms)
-        node = best_node(cluster, compiled, holds)
+        node = best_node(cluster, compiled, holds, member, draft.now_ms)
     else:
         node = compiled.best(cluster)
     if node is None:

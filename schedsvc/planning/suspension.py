@@ -12,12 +12,12 @@ from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Amounts, Steps
 from schedsvc.model.budget import Budget
 from schedsvc.model.task import Shape, Terms
-from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.order import SUSPENSION_LEAD_MS, handicap_ms
 from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.runtimes import served_ms
 from schedsvc.planning import capacity_bounds
+from schedsvc.planning.demand import offer_for
 from schedsvc.planning.residents import residents_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -145,8 +145,7 @@ class _Count:
 
     def __init__(self, cluster: Cluster, rules: Rules, shapes: Iterable[Shape]) -> None:
         shapes = list(shapes)
-        rankings = [rules.compiled(shape, Horizon.EMPTY).ranking(cluster) for shape in shapes]
-        self._suitable = np.maximum.reduce(rankings) > UNFIT
+        self._suitable = np.logical_or.reduce([offer_for(cluster, rules, e).rows for e in shapes])
         self._size, table = capacity_bounds.smallest(shapes), cluster.table()
         self._rows = table.rows
         self._free = [capacity_bounds.free(table, n, Horizon.LATER).tolist() for n, _ in self._size]

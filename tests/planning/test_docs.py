@@ -28,7 +28,9 @@ def test_the_benchmarks_run(capsys, monkeypatch):
     assert len(json.loads(capsys.readouterr().out)) == 11
 
 
-@pytest.mark.parametrize(("page", "printed"), [("quotas", "[]\n"), ("disruption", "0\n")])
+@pytest.mark.parametrize(
+    ("page", "printed"), [("quotas", "[]\n"), ("disruption", "0\n"), ("time", "[]\n")]
+)
 def test_the_examples_of_quotas_and_budgets_run(site, capsys, page, printed):
     text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text()
     source = re.search(r"```python\n(.*?)```", text, re.S)[1]

@@ -29,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         given.scale,
         with_peer=not given.no_peer,
         openb=given.openb,
+        queueing=given.queueing,
     )
     rows: list[Row] = []
     status = 0
@@ -53,6 +54,9 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size; up to 1")
     parser.add_argument("--openb", type=Path, metavar="DIR", help="the trace, for packing")
+    parser.add_argument(
+        "--queueing", type=Path, default=Run.queueing, metavar="DIR", help="the job traces"
+    )
     parser.add_argument("--no-peer", action="store_true", help="leave kube-scheduler out")
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args(arguments)

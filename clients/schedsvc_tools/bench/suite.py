@@ -27,6 +27,8 @@ BENCHMARKS = {
     "backlog": "queues:backlog",
     "stalls": "stalls:exit_waits",
     "growth": "growth:growth",
+    "waits": "waits:waits",
+    "traces": "waits:trace_speed",
     "packing": "packing:packing",
     "mixes": "packing:other_mixes",
     "departures": "packing:departures",
@@ -59,6 +61,7 @@ class Run:
     scale: float = 1.0
     with_peer: bool = True
     openb: Path | None = None
+    queueing: Path = Path("../shared/queueing")
     _results: dict[Hashable, Any] = field(default_factory=dict)
 
     def scaled(self, full_size: int, least: int = 1) -> int:

@@ -54,18 +54,6 @@ def hold_checks(
     return (HoldCheck(rules, horizon, member, outlasted, now_ms, served_ms),) if outlasted else ()
 
 
-def best_node(
-    cluster: Cluster, compiled: CompiledTask, checks: tuple[Check, ...]
-) -> NodeState | None:
-    """The best node that passes the checks. Work that a hold yields to takes its room last."""
-    node = compiled.best(cluster, checks)
-    if node is not None and node.name in cluster.held_nodes:
-        for check in checks:
-            if isinstance(check, HoldCheck) and (strict := check.strict()).reject(cluster, node):
-                return compiled.best(cluster, (*checks, strict)) or node
-    return node
-
-
 class HoldCheck(Check):
     """The holds that one task is expected to outlast."""
 

@@ -10,6 +10,8 @@ from schedsvc.planning.backlog.equivalence import EquivalenceClass
 from schedsvc.planning.backlog.scope import Scope, could_evict
 from schedsvc.state.cluster import Cluster
 
+_EVENTS = tuple(ClusterEvent)
+
 
 class Stirred(NamedTuple):
     """A line for which something has happened."""
@@ -64,7 +66,7 @@ class Listeners:
 
     def mind(self, node: str) -> bool:
         """Whether any line could use room on this node."""
-        return node in self._scopes_on or any(news in self._groups for news in ClusterEvent)
+        return node in self._scopes_on or any(news in self._groups for news in _EVENTS)
 
     def is_overtaken(self, line: EquivalenceClass, workload: Workload) -> bool:
         """Whether work that came after it has started, where it might have run."""
@@ -102,7 +104,7 @@ class Listeners:
         news = max(self._news, self._news_for_all)
         if self._stirred or self._storage_changed or (self._groups and self._news_for_all):
             return True
-        return any(each <= news and each in self._groups for each in ClusterEvent)
+        return any(each <= news and each in self._groups for each in _EVENTS)
 
     def take(self) -> Iterator[Stirred]:
         """The lines that have heard something since the last call."""
@@ -113,7 +115,7 @@ class Listeners:
         )
         self._news, self._news_for_all, self._stirred = 0, 0, {}
         is_anew = news == ClusterEvent.FACTS
-        groups = [each for each in ClusterEvent if each <= news]
+        groups = [each for each in _EVENTS if each <= news]
         scopes = [each for each in self._groups if isinstance(each, Scope)] if for_all else stirred
         for group in (*groups, *scopes):
             in_full = is_anew or (isinstance(group, Scope) and stirred.get(group, False))

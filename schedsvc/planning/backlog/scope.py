@@ -7,14 +7,13 @@ import numpy as np
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.task import Shape, Terms
-from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.minimum import Standing
 from schedsvc.placement.plugins.holds import has_quota
 from schedsvc.placement.quota import bounds_of, effective_priority
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import Traits
+from schedsvc.planning.demand import offer_for
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.load import Horizon
 
 _MAX_NODES = 256
 
@@ -37,14 +36,17 @@ def scope_of(
     lineage = filter(None, map(cluster.queues.get, cluster.lineage(terms.queue)))
     if has_quota(cluster, terms.queue) or any(queue.movable for queue in lineage):
         return None
-    rankings = [rules.compiled(shape, Horizon.EMPTY).ranking(cluster) > UNFIT for shape in shapes]
-    rows = np.logical_or.reduce(rankings).nonzero()[0]
+    rows = np.logical_or.reduce([offer_for(cluster, rules, e).rows for e in shapes]).nonzero()[0]
     if not 0 < len(rows) <= _MAX_NODES:
         return None
     states, priority = cluster.table().states, effective_priority(cluster, terms)
     nodes = [states[row] for row in rows.tolist()]
-    residents = (each for node in nodes for each in node.allocations.values())
-    if any(could_evict(cluster, terms.queue, priority, each) for each in residents):
+    residents = {
+        (each.workload, each.manager, each.terms, each.task.subgroup): each
+        for node in nodes
+        for each in node.allocations.values()
+    }
+    if any(could_evict(cluster, terms.queue, priority, each) for each in residents.values()):
         return None
     return Scope(frozenset([node.name for node in nodes]), terms.queue, priority)
 

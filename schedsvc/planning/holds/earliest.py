@@ -6,6 +6,7 @@ are emptied on a fork, and the minimum is really placed there.
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from operator import le
 from typing import NamedTuple
 
 import numpy as np
@@ -16,11 +17,11 @@ from schedsvc.model.device import WHOLE, DeviceGrant, peak_use
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.runtimes import NEVER_MS
 from schedsvc.model.task import Shape
-from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.quota import BoundKind, bounds_of, quota_charge
 from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import BoundTimeline, Openings, Timeline, slots_in, staying
 from schedsvc.planning import capacity_bounds, gangs, topology
+from schedsvc.planning.demand import offer_for
 from schedsvc.planning.likeness import likeness, traits_of
 from schedsvc.planning.placer import Barred, Placer
 from schedsvc.planning.preemption.way import without
@@ -69,6 +70,9 @@ class EarliestRoom:
         minds_others = traits.order_matters and work.needed > 1
         self._is_arithmetic = len(shapes) == 1 and not (minds_others or work.subgroups)
         self._names = tuple(sorted({name for ask in self._asks for name in ask.room}))
+        least = [min(ask.room.get(name, 0) for ask in self._asks) for name in self._names]
+        self._need = np.array(least, np.int64)
+        """What each of its tasks needs at least."""
 
     @property
     def suitable(self) -> Mask:
@@ -85,12 +89,13 @@ class EarliestRoom:
             return None
         self._placer.budget.spend(2 + len(rows) // _NODES_PER_UNIT)
         timeline = Timeline(draft.cluster, draft.now_ms, self._names, rows)
-        openings = timeline.openings(self._least_need(), self._most_on(rows))
+        most = self._most_on(rows)
+        openings = timeline.openings(self._need, most)
         yield
         for start_ms, inside in (yield from self._soonest_domains(openings)):
             start_ms = max(start_ms, floor_ms)
             if self._is_arithmetic:
-                kept = self._count_out(timeline, start_ms, inside)
+                kept = self._count_out(timeline, start_ms, most * inside[rows])
                 if not self._unexplained(timeline, kept):
                     return Berth(start_ms, kept, charge)
             if found := (yield from self._try_out(openings, inside)):
@@ -99,7 +104,7 @@ class EarliestRoom:
 
     def _ask(self, shape: Shape, count: int) -> _Ask | None:
         cluster, compiled = self._draft.cluster, self._placer.rules.compiled(shape, Horizon.EMPTY)
-        suitable = compiled.ranking(cluster) > UNFIT
+        suitable = offer_for(cluster, self._placer.rules, shape).rows.copy()
         if not suitable.any():
             return None
         grants = compiled.fit(cluster, cluster.table().states[suitable.argmax()])
@@ -131,10 +136,6 @@ class EarliestRoom:
         times = [BoundTimeline(cluster, now_ms, b).ready_ms(b.needed(charge)) for b in passed]
         return tuple(sorted(charge.items())), max(times, default=now_ms)
 
-    def _least_need(self) -> Ints:
-        least = [min(ask.room.get(name, 0) for ask in self._asks) for name in self._names]
-        return np.array(least, np.int64)
-
     def _most_on(self, rows: Ints) -> Ints:
         table = self._draft.cluster.table()
         slots = [capacity_bounds.slots(table, ask.shape, Horizon.EMPTY)[rows] for ask in self._asks]
@@ -155,14 +156,16 @@ class EarliestRoom:
             yield
         return sorted(found, key=lambda each: each[0])[:_DOMAINS_TRIED]
 
-    def _count_out(self, timeline: Timeline, start_ms: int, inside: Mask) -> dict[str, Amounts]:
+    def _count_out(self, timeline: Timeline, start_ms: int, most: Ints) -> dict[str, Amounts]:
         """It takes the nodes that hang on the fewest exits. Of those that hang on one or none it
         takes the fullest, and so leaves idle room to others."""
-        need, rows = self._least_need(), timeline.rows
-        slots = np.minimum(slots_in(timeline.room_at(start_ms), need), self._most_on(rows))
+        need, rows = self._need, timeline.rows
+        slots = np.minimum(slots_in(timeline.room_at(start_ms), need), most)
         idle = (timeline.room_at(self._draft.now_ms) / need).min(axis=1, initial=np.inf)
-        usable = (slots * inside[rows]).nonzero()[0]
-        usable = usable[np.lexsort((idle[usable], timeline.exits_by(start_ms)[usable].clip(1)))]
+        usable = slots.nonzero()[0]
+        usable = usable[
+            np.lexsort((idle[usable], np.maximum(timeline.exits_by(start_ms)[usable], 1)))
+        ]
         names, kept, left = self._draft.cluster.table().names, {}, self._work.needed
         amounts: dict[int, Amounts] = {}
         for row, count in zip(rows[usable].tolist(), slots[usable].tolist(), strict=True):
@@ -178,16 +181,15 @@ class EarliestRoom:
         """The nodes that have these amounts free already, and yet take none of its tasks."""
         cluster, rules = self._draft.cluster, self._placer.rules
         table, room = cluster.table(), timeline.room_at(self._draft.now_ms)
-        fits = [rules.compiled(a.shape, Horizon.LATER).ranking(cluster) > UNFIT for a in self._asks]
-        refusing = ~np.logical_or.reduce(fits)[timeline.rows] & (room >= self._least_need()).all(1)
+        compiled = [rules.compiled(ask.shape, Horizon.LATER) for ask in self._asks]
+        roomy = np.flatnonzero((room >= self._need).all(axis=1))
         found = []
-        for at in refusing.nonzero()[0].tolist():
-            name, free = (
-                table.names[timeline.rows[at]],
-                dict(zip(self._names, room[at], strict=True)),
-            )
-            if name in kept and all(amount <= free[each] for each, amount in kept[name]):
-                found.append(name)
+        for row, free in zip(timeline.rows[roomy].tolist(), room[roomy].tolist(), strict=True):
+            node = table.states[row]
+            amounts = kept.get(node.name)
+            has_room = amounts is not None and all(map(le, [n for _, n in amounts], free))
+            if has_room and all(each.reject(cluster, node) for each in compiled):
+                found.append(node.name)
         return found
 
     def _try_out(self, openings: Openings, inside: Mask) -> Steps[Sequence[Allocation]]:

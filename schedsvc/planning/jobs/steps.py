@@ -12,7 +12,8 @@ from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.model.workload import PendingTask, WorkloadSpec
 from schedsvc.placement import disruption, lifecycle
 from schedsvc.placement.affordability import bound_checks
-from schedsvc.placement.plugins.holds import best_node, hold_checks
+from schedsvc.placement.node_choice import best_node
+from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.quota import missing_queue, over_quota, quota_charge
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import name_taken, place
@@ -144,7 +145,7 @@ def _place_unopposed(draft: Draft, rules: Rules, task: Task, terms: Terms, manag
         compiled = rules.compiled(task.shape, horizon)
         holds = hold_checks(draft.cluster, rules, horizon, member, draft.now_ms)
         checks = holds + bound_checks(draft.cluster, compiled, terms)
-        if node := best_node(draft.cluster, compiled, checks):
+        if node := best_node(draft.cluster, compiled, checks, member, draft.now_ms):
             nomination = draft.next_id() if state is State.WAITING else ""
             assignment = Assignment(task, node.name, (), workload, terms)
             placed = place(draft, rules, assignment, manager, state, nomination)

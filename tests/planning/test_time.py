@@ -1,0 +1,222 @@
+"""Expected ends, the timeline, a queue's order and suspensions."""
+
+import random
+
+import numpy as np
+import pytest
+
+from schedsvc.core.controllers import run_histories
+from schedsvc.model.allocation import Event, State
+from schedsvc.model.runtimes import NEVER_MS
+from schedsvc.placement.runtimes import expected_end_ms
+from schedsvc.placement.timeline import Timeline
+from schedsvc.v1.common_pb2 import NamespacedName
+from schedsvc.v1.queue_pb2 import QUEUE_ORDER_SHORTEST
+from schedsvc_client import (
+    GPU,
+    InvalidArgumentError,
+    disruption_budget,
+    job,
+    job_group,
+    node,
+    queue,
+    task,
+)
+from tests.planning.support import HOUR_MS, World, gang, lone, names
+from tests.planning.test_holds import MINUTE_MS, leave, nodes_of, run, stated, waiting
+
+SHORTEST = queue("q", order="shortest", skip_user_turns=True)
+SUSPENDING = queue("q", order="shortest", suspend_after_ms=5 * MINUTE_MS)
+RESUMES = {"resume_cost_ms": MINUTE_MS}
+
+
+def minutes_left(world, name):
+    [allocation] = [each for each in world.allocations() if each.task.name == name]
+    return (expected_end_ms(allocation, world.now_ms) - world.now_ms) / MINUTE_MS
+
+
+def teach(world, minutes, times=8, **options):
+    for _ in range(times):
+        run(world, lone("past", **options), minutes * MINUTE_MS)
+        leave(world, "past")
+
+
+def obey(world):
+    """Stops what is told to, and returns the names."""
+    stopping = world.allocations(State.STOPPING)
+    world.report(stopping)
+    world.settle()
+    return names(stopping)
+
+
+def test_an_end_is_stated_or_learnt_and_is_pushed_back_when_outlived():
+    world = World([node("n", gpus=8)])
+    teach(world, 20, terms={"user": "ada"}, gpus=1)
+    teach(world, 600, terms={"user": "ada"}, gpus=4)
+    teach(world, 20, terms={"user": "ada"}, gpus=1)
+    world.restart()
+    learnt = [lone(f"ada{gpus}", terms={"user": "ada"}, gpus=gpus) for gpus in (1, 4)]
+    run(world, [*learnt, stated("stated", 45, terms={"user": "ada"}, gpus=1)])
+    assert 20 <= minutes_left(world, "ada1") < 30 < 200 < minutes_left(world, "ada4")
+    assert minutes_left(world, "stated") == 45
+    world.advance(HOUR_MS)
+    assert (minutes_left(world, "ada1"), minutes_left(world, "stated")) == (60, 15)
+
+
+def test_a_gang_is_one_run_and_an_eviction_is_none():
+    world = World([node("n", gpus=4)])
+    run(world, gang("g", 4, {"gpus": 1}), MINUTE_MS)
+    leave(world, "g0")
+    world.advance(MINUTE_MS)
+    leave(world, "g1", "g2", "g3")
+    run(world, lone("low", gpus=4), HOUR_MS)
+    run(world, lone("high", priority=1, gpus=4))
+    assert obey(world) == ["low"]
+    [history] = world.cluster.run_histories.values()
+    assert [each.length_ms for each in history.runs] == [2 * MINUTE_MS]
+
+
+def test_what_is_learnt_is_bounded(monkeypatch):
+    monkeypatch.setattr(run_histories, "MAX_HISTORIES", 10)
+    world = World([node("n", cpu=100)])
+    for user in range(25):
+        world.schedule([lone(f"t{i}", terms={"user": f"u{user}"}) for i in range(user + 10)])
+        world.report(world.allocations())
+    histories = {each.user: len(each.runs) for each in world.cluster.run_histories.values()}
+    assert len(histories) <= 10
+    assert histories["u24"] == run_histories.MAX_RUNS
+
+
+def test_a_services_replica_never_ends_and_no_hold_waits_for_it(site, client):
+    client.register_nodes(node("n", gpus=2))
+    client.put_job(job("api", job_group("g", 1, task(gpus=1))))
+    site.enqueue(lone("big", gpus=2))
+    site.advance(60)
+    [replica] = site.server.engine.durable.allocations.values()
+    assert expected_end_ms(replica, 0) == NEVER_MS
+    assert not client.get_workload("big").held_nodes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_timeline_gives_the_room_that_the_expected_exits_leave(seed):
+    rng, world = random.Random(seed), World([node(name, cpu=16, gpus=4) for name in "abc"])
+    for index in range(16):
+        size = {"cpu": rng.randint(1, 3), "gpus": rng.choice([0.25, 0.5, 1, 2])}
+        world.schedule(stated(f"t{index}", rng.randint(30, 90), **size))
+        world.advance(MINUTE_MS)
+    timeline = Timeline(world.cluster, world.now_ms, ("cpu", GPU), np.arange(3))
+    ends = {each.id: expected_end_ms(each, world.now_ms) for each in world.allocations()}
+    for time_ms in sorted(set(ends.values())):
+        world.report(each for each in world.allocations() if ends[each.id] == time_ms)
+        loads = [world.cluster.nodes[name].now for name in "abc"]
+        room = [[16_000 - e.resources.get("cpu", 0), 1000 * (4 - len(e.devices))] for e in loads]
+        assert timeline.room_at(time_ms).tolist() == room
+
+
+def test_the_shortest_goes_first_until_waiting_has_made_up_for_length():
+    world = World([node("n", gpus=1)], [SHORTEST])
+    long = stated("long", 480, queue="q", terms={"user": "ada"}, gpus=1)
+    run(world, [stated("first", 30, queue="q", gpus=1), long])
+    for turn in range(100):
+        run(world, stated(f"short{turn}", 30, queue="q", gpus=1), 30 * MINUTE_MS)
+        leave(world, *nodes_of(world))
+        if "long" in nodes_of(world):
+            break
+    assert turn == 12  # Sixteen times as long is four doublings, of an hour and a half each.
+
+
+def test_the_order_follows_what_is_learnt_and_priority_comes_first():
+    world = World([node("n", gpus=1)], [SHORTEST])
+    for user, minutes in ("slow", 600), ("quick", 5):
+        teach(world, minutes, 3, queue="q", terms={"user": user}, gpus=1)
+    slow, quick = ({"user": user, "never_preempts": True} for user in ("slow", "quick"))
+    run(world, lone("first", "q", gpus=1))
+    run(world, [lone("slow", "q", 0, slow, gpus=1), lone("quick", "q", 0, quick, gpus=1)])
+    run(world, lone("urgent", "q", 1, slow, gpus=1))
+    for name in ("first", "urgent", "quick", "slow"):
+        assert list(nodes_of(world)) == [name]
+        leave(world, name)
+
+
+def test_shortest_first_puts_work_beside_what_stays_longest():
+    world = World([node(name, gpus=8) for name in "abc"], [SHORTEST])
+    run(world, [stated("a", 10, gpus=6, node_name="a"), stated("b", 900, gpus=1, node_name="b")])
+    run(world, [stated("new", 60, queue="q", gpus=1), stated("other", 60, gpus=1)])
+    assert (nodes_of(world)["new"], nodes_of(world)["other"]) == ("b", "a")
+
+
+def test_resumable_work_is_suspended_whole_after_its_least_run_and_comes_back():
+    world = World([node(name, gpus=1) for name in "ab"], [SUSPENDING])
+    run(world, gang("g", 2, {"gpus": 1}, queue="q", max_runtime_ms=10 * HOUR_MS, **RESUMES))
+    run(world, stated("short", 2, queue="q", gpus=1), 5 * MINUTE_MS - 1)
+    assert not world.allocations(State.STOPPING)
+    world.advance(1)
+    assert {each.message for each in world.allocations(State.STOPPING)} == {"suspended for short"}
+    assert obey(world) == ["g0", "g1"]
+    assert (list(nodes_of(world)), waiting(world)) == (["short"], ["g"])
+    world.restart()
+    leave(world, "short")
+    assert minutes_left(world, "g0") == 600 - 5 + 1
+    world.audit()
+
+
+@pytest.mark.parametrize(
+    ("terms", "minutes", "fields"),
+    [
+        ({}, 2, {}),
+        (RESUMES, 500, {}),
+        (RESUMES | {"non_preemptible": True}, 2, {}),
+        (RESUMES | {"priority": 1}, 2, {}),
+        (RESUMES, 2, {"suspend_after_ms": None}),
+        (RESUMES, 2, {"min_runtime_ms": HOUR_MS}),
+    ],
+)
+def test_nothing_else_is_suspended(terms, minutes, fields):
+    settings = {"order": "shortest", "suspend_after_ms": 5 * MINUTE_MS} | fields
+    world = World([node("n", gpus=1)], [queue("q", **settings)])
+    run(world, gang("long", 1, {"gpus": 1}, queue="q", max_runtime_ms=10 * HOUR_MS, **terms))
+    run(world, stated("new", minutes, queue="q", gpus=1), 30 * MINUTE_MS)
+    assert not world.allocations(State.STOPPING)
+
+
+def test_a_suspension_obeys_disruption_budgets(site, client):
+    client.put_queues(SUSPENDING)
+    assert client.list_queues()[0].queue.order == QUEUE_ORDER_SHORTEST
+    client.register_nodes(node("n", gpus=3))
+    client.put_disruption_budgets(disruption_budget("b", {"app": "kept"}, max_unavailable=0))
+    hours = {"kept": 90, "longer": 30, "long": 10}
+    site.enqueue(
+        [
+            stated(name, 60 * length, queue="q", terms=RESUMES, gpus=1, labels={"app": name})
+            for name, length in hours.items()
+        ]
+    )
+    site.report("running", *hours)
+    site.advance(300)
+    site.enqueue(stated("short", 2, queue="q", gpus=1))
+    assert site.names("stopping") in (["long"], ["longer"])
+    client.remove_disruption_budgets(NamespacedName(name="b"))
+    site.finish_stopping()
+    site.enqueue(stated("shorter", 1, queue="q", gpus=1))
+    assert "kept" in site.names("stopping")
+
+
+def test_endless_work_does_not_take_turns_for_ever():
+    world = World([node("n", gpus=1)], [SUSPENDING])
+    run(world, [lone(name, "q", terms=RESUMES, gpus=1) for name in "ab"])
+    by_day = []
+    for _ in range(24):
+        by_day.append(0)
+        for _ in range(4):
+            world.report(world.allocations(State.ASSIGNED), Event.RUNNING)
+            world.advance(6 * HOUR_MS)
+            by_day[-1] += len(obey(world))
+    assert any(by_day[:3])
+    assert not any(by_day[-3:])
+
+
+def test_suspensions_need_the_order_and_jobs_cannot_resume(client):
+    with pytest.raises(InvalidArgumentError, match="suspend_after_ms"):
+        client.put_queues(queue("q", suspend_after_ms=MINUTE_MS))
+    with pytest.raises(InvalidArgumentError, match="resume_cost_ms"):
+        client.put_job(job("j", job_group("g", 1, task(), terms=RESUMES)))
