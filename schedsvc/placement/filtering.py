@@ -48,9 +48,11 @@ class Verdicts(msgspec.Struct):
     """Some of the rejected nodes, those that passed the most checks first."""
 
 
-def never_fits(cluster: Cluster, rules: Rules, shape: Shape) -> Summary | None:
+def never_fits(cluster: Cluster, rules: Rules, asked: CompiledTask) -> Summary | None:
     """Why a task fits no node even when empty, if so."""
-    compiled = rules.compiled(shape, Horizon.EMPTY)
+    if asked.best(cluster) is not None:  # The cycle needs this ranking anyway.
+        return None
+    compiled = rules.compiled(asked.shape, Horizon.EMPTY)
     return compiled.summarize(cluster) if compiled.best(cluster) is None else None
 
 

@@ -73,7 +73,7 @@ class SchedulerServicer(BaseServicer):
         reply = stamped(pb.PreFilterResponse, cluster)
         with spans.phase("prefilter"):
             compiled = rules.compiled(shape, _HORIZONS[request.phase])
-            rejection = filtering.never_fits(cluster, rules, shape)
+            rejection = filtering.never_fits(cluster, rules, compiled)
             candidates = frozenset() if rejection else compiled.candidates(cluster)
         if rejection:
             write_summary(reply.rejection, rejection)
