@@ -75,6 +75,11 @@ class ProposalApplier:
         """By workload: whether decisions for it still hold."""
         self._shares: FairShares | None = None
 
+    def go_on_with(self, draft: Draft) -> None:
+        """The next decisions go into another commit, and are judged by its state."""
+        self._draft, self._head = draft, draft.cluster.fork()
+        self._verdicts = {name: False for name, holds in self._verdicts.items() if not holds}
+
     def apply(self, decision: Decision) -> Steps[Decision | None]:
         """Returns the decision as committed. If it is stale, so are its workload's later ones."""
         if not decision.placed:

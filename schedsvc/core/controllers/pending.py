@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from schedsvc.core.controller import Controller
 from schedsvc.core.options import EngineOptions
-from schedsvc.core.plan_applier import ProposalApplier
-from schedsvc.core.write import Planner, Write
+from schedsvc.core.pass_replay import PassReplay
+from schedsvc.core.write import URGENT, Planner, Write
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
-from schedsvc.model.workload import Hold
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.backlog.scheduling_pass import SchedulingPass
 from schedsvc.planning.backlog.wakeups import Backlog
@@ -31,12 +30,18 @@ class PendingQueue(Controller, Planner[None]):
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._backlog = Backlog(cluster, self.alarms)
         self._stale_passes = 0
+        self._replay: PassReplay | None = None
 
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
         self._backlog.observe(cluster, changes)
+        if self._replay:
+            self.alarms.ring()
 
     def write(self) -> Write:
-        return Write(self)
+        if self._replay is None:
+            return Write(self)
+        # Before any other plan, which could take the room that the rest of the pass counts on.
+        return Write(self._go_on, priority=URGENT - 1, places=True)
 
     def plan(self, fork: Draft) -> Steps[None]:
         self.proposal, self._fork = Proposal(self._search_units), fork
@@ -47,38 +52,14 @@ class PendingQueue(Controller, Planner[None]):
         ).run()
 
     def replay(self, draft: Draft, base: Cluster) -> Steps[None]:
-        applier, planned = ProposalApplier(draft, self._rules, base), self._fork
-        noted = {record.key: None for change in planned.changes if (record := _hold_in(change))}
-        for name in noted:  # First, as the pass may have given their room to others.
-            if hold := draft.cluster.holds.get(name):
-                draft.remove(hold)
-        for decision in self.proposal.decisions:
-            if (yield from applier.apply(decision)) is None:
-                self._backlog.take_back(decision)
-                self._stale_passes = self.stale_plans + 1
-            yield
-        for name in noted:
-            self._keep_hold(draft, applier, planned.cluster.holds.get(name), base.holds.get(name))
-        for name, failure in self.proposal.reasons.items():
-            workload = draft.cluster.workloads.get(name)
-            if workload and name in draft.cluster.pending_by_workload:
-                if applier.asks_the_same(name):
-                    draft.put(workload, reason=failure.reason, preemption=failure.preemption)
-                else:
-                    self._backlog.reconsider(name)
-            yield
+        self._replay = PassReplay(self._rules, self._backlog, self.proposal, base, self._fork)
+        return self._go_on(draft)
 
-    @staticmethod
-    def _keep_hold(
-        draft: Draft, applier: ProposalApplier, planned: Hold | None, before: Hold | None
-    ) -> None:
-        """A workload whose placement was stale keeps the hold that it had."""
-        if hold := planned or before:
-            kept = planned if applier.asks_the_same(hold.workload) else before
-            if kept and kept.workload in draft.cluster.pending_by_workload:
-                draft.put(kept)
-
-
-def _hold_in(change: Change) -> Hold | None:
-    record = change[1] or change[0]
-    return record if isinstance(record, Hold) else None
+    def _go_on(self, draft: Draft) -> Steps[None]:
+        assert self._replay is not None
+        if (yield from self._replay.commit_part(draft)):
+            self._stale_passes = self.stale_plans + 1 if self._replay.was_stale else 0
+            self._replay = None
+            self._backlog.plan_next_pass()
+        else:
+            self.alarms.ring()
