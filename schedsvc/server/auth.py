@@ -7,7 +7,7 @@ import structlog
 from google.protobuf.message import Message
 
 from schedsvc.model.errors import PermissionDeniedError
-from schedsvc.server.credentials import Rights, read_rights
+from schedsvc.server.credentials import Permissions, read_rights
 from schedsvc.server.errors import UnauthenticatedError
 from schedsvc.server.methods import Method
 from schedsvc.server.settings import Settings
@@ -21,8 +21,8 @@ class Authenticator:
     def __init__(self, settings: Settings) -> None:
         self._token_file = settings.auth_token_file
         self._client_file = settings.auth_client_file
-        self._tokens: dict[bytes, Rights] = {}
-        self._clients: dict[bytes, Rights] = {}
+        self._tokens: dict[bytes, Permissions] = {}
+        self._clients: dict[bytes, Permissions] = {}
         self.reload()
         for path, known in ((self._token_file, self._tokens), (self._client_file, self._clients)):
             if path and not known:
@@ -51,7 +51,7 @@ class Authenticator:
             raise PermissionDeniedError(f"{method.name} needs a credential that is not bound")
         return managers.pop() if managers else ""
 
-    def _token_rights(self, context: Any) -> Rights:
+    def _token_rights(self, context: Any) -> Permissions:
         for key, value in context.invocation_metadata() or ():
             if key == "authorization":
                 scheme, _, token = value.partition(" ")
@@ -61,7 +61,7 @@ class Authenticator:
                 return rights
         raise UnauthenticatedError("the call needs the metadata `authorization: Bearer TOKEN`")
 
-    def _certificate_rights(self, context: Any) -> list[Rights]:
+    def _certificate_rights(self, context: Any) -> list[Permissions]:
         peer = context.auth_context()
         names = [*peer.get("x509_subject_alternative_name", ()), *peer.get("x509_common_name", ())]
         held = [self._clients[name] for name in names if name in self._clients]

@@ -16,7 +16,7 @@ _OPTION_START = re.compile(r"\s+(?=\w+=)|\s+(?=#)")
 
 
 @dataclass(frozen=True, slots=True)
-class Rights:
+class Permissions:
     """What a credential allows."""
 
     read_only: bool = False
@@ -39,9 +39,9 @@ def read_secret(path: Path) -> bytes:
     return decode_text(data).encode()
 
 
-def read_rights(path: Path, *, tokens: bool) -> dict[str, Rights]:
+def read_rights(path: Path, *, tokens: bool) -> dict[str, Permissions]:
     """Reads lines of `CREDENTIAL [role=ROLE] [manager=NAME]`. No error quotes the file."""
-    found: dict[str, Rights] = {}
+    found: dict[str, Permissions] = {}
     for number, line in enumerate(read_secret(path).decode().splitlines(), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
@@ -57,7 +57,7 @@ def read_rights(path: Path, *, tokens: bool) -> dict[str, Rights]:
     return found
 
 
-def _parse_line(line: str) -> tuple[str, Rights]:
+def _parse_line(line: str) -> tuple[str, Permissions]:
     credential, *words = _OPTION_START.split(line)
     options: dict[str, str] = {}
     for word in words:
@@ -75,7 +75,7 @@ def _parse_line(line: str) -> tuple[str, Rights]:
     read_only = _ROLES.get(options.get("role", "read-write").lower())
     if read_only is None:
         raise ValueError("the role must be read-write or read-only")
-    return credential, Rights(read_only, options.get("manager", ""))
+    return credential, Permissions(read_only, options.get("manager", ""))
 
 
 def _check_token(token: str) -> None:

@@ -11,7 +11,7 @@ from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
 
 
-class Usage:
+class ProcessUsage:
     """Amounts are in the units of queues: a resource's own, or thousandths of a device."""
 
     def __init__(self) -> None:
@@ -61,8 +61,8 @@ class Usage:
             self.used[driver] += use.quota_milli
 
 
-async def measure_usage(cluster: Cluster) -> Usage:
+async def measure_usage(cluster: Cluster) -> ProcessUsage:
     """Lets other calls run meanwhile, so the cluster must not change."""
-    usage = Usage()
+    usage = ProcessUsage()
     await drive(usage.add(cluster))
     return usage

@@ -11,7 +11,7 @@ import pytest
 from schedsvc.core.options import EngineOptions
 from schedsvc.model import limits
 from schedsvc.server import admission, load_shedding, settings, transport
-from schedsvc.server.credentials import Rights, read_rights
+from schedsvc.server.credentials import Permissions, read_rights
 from schedsvc.server.methods import is_read
 from schedsvc.server.servicers import ServicerOptions
 from schedsvc.server.settings import Settings, flag_of
@@ -81,4 +81,8 @@ def test_the_pages_recipe_makes_a_valid_token_file(tmp_path):
     recipe = re.search(r"```sh\n(.*?)```", (DOCS / "security.md").read_text(), re.DOTALL)[1]
     subprocess.run(["sh", "-ec", recipe], cwd=tmp_path, check=True)
     rights = read_rights(tmp_path / "tokens", tokens=True)
-    assert list(rights.values()) == [Rights(), Rights(read_only=True), Rights(manager="batch")]
+    assert list(rights.values()) == [
+        Permissions(),
+        Permissions(read_only=True),
+        Permissions(manager="batch"),
+    ]

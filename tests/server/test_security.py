@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from schedsvc.server import transport
-from schedsvc.server.credentials import Rights, read_rights
+from schedsvc.server.credentials import Permissions, read_rights
 from schedsvc.server.errors import StartupError
 from schedsvc.server.settings import load_settings
 from schedsvc.server.tls import Tls as ServerTls
@@ -202,9 +202,9 @@ def test_a_token_file_reads_the_same_however_it_was_saved(token_file, encoding):
     text = TOKENS.replace(" role=read-only", "\tRole=Read-Only").replace("\n", " \r\n")
     token_file.write_bytes(text.encode(encoding))
     assert read_rights(token_file, tokens=True) == {
-        ADMIN: Rights(),
-        READER: Rights(read_only=True),
-        BATCH: Rights(manager="batch"),
+        ADMIN: Permissions(),
+        READER: Permissions(read_only=True),
+        BATCH: Permissions(manager="batch"),
     }
 
 

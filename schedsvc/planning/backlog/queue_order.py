@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from schedsvc.model.base import Steps
 from schedsvc.model.workload import Workload
 from schedsvc.placement.minimum import Standing
 from schedsvc.planning.backlog.equivalence import EquivalenceClass, Rank
@@ -44,16 +45,17 @@ class _Branch:
 
 
 class QueueOrder:
-    """Take `next`, serve it, then call `done`."""
+    """Call `line_up`. Then take `next`, serve it, and call `done`."""
 
-    def __init__(
-        self, cluster: Cluster, lines: Iterable[EquivalenceClass], shares: FairShares
-    ) -> None:
+    def __init__(self, shares: FairShares) -> None:
         self._shares, self._precedence = shares, Precedence(shares)
         self._root, self._repairs, self._numbers = _Branch(), _Branch(), itertools.count()
         self._path: list[_Branch] = []
+
+    def line_up(self, cluster: Cluster, lines: Iterable[EquivalenceClass]) -> Steps[None]:
         users: dict[tuple[str, str], _Branch] = {}
         for line in lines:
+            yield
             workload = cluster.workloads[line.first()[-1]]
             if _is_broken(cluster, workload):
                 self._push(self._repairs, (), line.first(), line)
@@ -62,7 +64,7 @@ class QueueOrder:
             if owner not in users:
                 users[owner] = self._branch_of(cluster, *owner)
             self._push_line(cluster, users[owner], line)
-        self._fill(cluster, self._root)
+        yield from self._fill(cluster, self._root)
 
     def _branch_of(self, cluster: Cluster, queue: str, user: str) -> _Branch:
         branch = self._root
@@ -72,10 +74,11 @@ class QueueOrder:
             user = ""
         return branch.child(user, partial(self._precedence.of_user, queue, user))
 
-    def _fill(self, cluster: Cluster, branch: _Branch) -> None:
+    def _fill(self, cluster: Cluster, branch: _Branch) -> Steps[None]:
         for child in branch.children.values():
-            self._fill(cluster, child)
+            yield from self._fill(cluster, child)
             self._push_branch(cluster, branch, child)
+            yield
 
     def next(self) -> EquivalenceClass | None:
         self._path = []

@@ -28,6 +28,9 @@ UNITS_PER_PASS = 1000
 _MAX_SHAPES_ASKED = 64
 _REASONS_PER_PASS = 2000
 _LINES_PASSED_OVER_PER_UNIT = 8
+_UNITS_PER_QUEUE = 2
+"""For its share and its place in the order."""
+_FREE_QUEUES = 32
 
 BACKING_OFF = Rejection(
     "queue", "backing_off", "backing off after a declined placement", remedy=Remedy.TIME
@@ -68,10 +71,12 @@ class SchedulingPass:
         )
         for awake in backlog.awake:
             awake.take_place(draft.cluster)
+            yield
         rivals = {line.queue: line.shapes for line in backlog.awake}
         for shapes in dict.fromkeys(rivals.values()) if len(rivals) > 1 else ():
             yield from self._shares.contest_on_all(draft.cluster, shapes)  # The order cannot pause.
-        turns = QueueOrder(draft.cluster, backlog.awake, self._shares)
+        turns = QueueOrder(self._shares)
+        yield from turns.line_up(draft.cluster, backlog.awake)
         budget, learner = self._proposal.budget, self._rules.learner(draft)
         limit = budget.spent + UNITS_PER_PASS + len(backlog.awake) // 4
         while budget.spent < limit and (line := turns.next()):
@@ -83,7 +88,10 @@ class SchedulingPass:
             if name in self._under_way and line.key != name:  # Its extras go after the line's rest.
                 again.append(backlog.set_apart(draft.cluster.workloads[name]))
             turns.done(draft.cluster, [each for each in again if each in backlog.awake])
-        backlog.charge_review(self._passed_over // _LINES_PASSED_OVER_PER_UNIT, draft.now_ms)
+        in_vain = self._passed_over // _LINES_PASSED_OVER_PER_UNIT
+        backlog.charge_review(
+            in_vain + _UNITS_PER_QUEUE * max(len(rivals) - _FREE_QUEUES, 0), draft.now_ms
+        )
         yield from self._record_reasons()
         backlog.plan_next_pass()
 
