@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from schedsvc_client import InvalidArgumentError, node, subgroup, task, workload
+from schedsvc_client import InvalidArgumentError, node, queue, subgroup, task, workload
 from tests.planning.support import lone, where
 
 PAGE = (Path(__file__).parents[2] / "docs" / "gangs.md").read_text()
@@ -77,6 +77,16 @@ def test_segments_evict_only_where_each_then_has_a_rack(site, client):
         ("a2", "a2"),
         ("a3", "a3"),
     }
+
+
+def test_a_gang_of_subgroups_without_a_topology_may_be_moved(site, client):
+    client.register_nodes(node(name, cpu=2) for name in "ab")
+    client.put_queues([queue("default", movable=True)])
+    tasks = [task(name, cpu=1, subgroup=name, node_policy="spread") for name in "xy"]
+    site.run(workload("g", tasks, subgroups=[subgroup("x"), subgroup("y")]))
+    site.enqueue(lone("large", cpu=2))
+    assert {each.message for each in site.finish_stopping()} == {"moved for large"}
+    assert site.names() == ["large", "x", "y"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
+from schedsvc.model.gang import tree_of
 from schedsvc.model.memo import memo
 from schedsvc.model.quota_key import amount_of, driver_of
 from schedsvc.model.rejection import Rejection
@@ -183,7 +184,7 @@ class Rights:
         if allocation.state is State.WAITING or not self.may_move(resident.tier):
             return False
         record = Standing(self.cluster, allocation.workload, allocation.manager).record
-        return not (record and (record.topology or record.subgroups))
+        return not (record and tree_of(record.topology, record.subgroups).has_topology)
 
     # What a set takes.
 
