@@ -6,14 +6,15 @@ taken for as long as anything uses it. Stopping work counts as gone, and waiting
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from immutables import Map
 
 from schedsvc.model.allocation import Allocation, Presence
+from schedsvc.model.base import Steps
 from schedsvc.model.device import WHOLE, DeviceKey
 from schedsvc.model.quota_key import amount_of, device_amounts
 from schedsvc.model.runtimes import NEVER_MS
@@ -22,11 +23,12 @@ from schedsvc.placement.quota import Bound, BoundKind
 from schedsvc.placement.runtimes import end_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Ints
+from schedsvc.state.table import Ints, NodeTable, RowView
 
 _AT_ONCE = (0, NEVER_MS)
 """As `end_of` would give it."""
 _MOST = 2**61
+_NODES_PER_STEP = 16
 
 
 class Openings(NamedTuple):
@@ -46,7 +48,7 @@ class Timeline:
     def __init__(self, cluster: Cluster, now_ms: int, names: Sequence[str], rows: Ints) -> None:
         """`rows` are the table's. There must be at least one."""
         self.names, self.rows = tuple(names), rows
-        chunks = _packed(cluster, ("room", self.names), partial(_releases, self.names))[rows]
+        chunks = _room_entries(cluster, self.names).of(rows)
         times, amounts = _unpacked(chunks, len(names), now_ms)
         # A node's entries lie together: first what is free now, then what each exit will free.
         counts = np.fromiter(map(len, chunks), np.int64, len(rows)) // (8 * (2 + len(names)))
@@ -58,6 +60,12 @@ class Timeline:
         self._times: Ints = times[order]
         self._room: Ints = totals - before[self._owners]
         self._exits: dict[int, Ints] = {}
+
+    @staticmethod
+    def of(cluster: Cluster, now_ms: int, names: Sequence[str], rows: Ints) -> Steps["Timeline"]:
+        """The same, with pauses while nodes are read for the first time."""
+        yield from _read_slowly(partial(_room_entries, cluster, tuple(names)), rows)
+        return Timeline(cluster, now_ms, names, rows)
 
     def room_at(self, time_ms: int) -> Ints:
         """What each node will have free at a time that is not in the past."""
@@ -141,11 +149,16 @@ class BoundTimeline:
     """How much will be left under one of a queue's bounds, from now on."""
 
     def __init__(self, cluster: Cluster, now_ms: int, bound: Bound) -> None:
-        queues = _queues_under(cluster.queues, bound.queue)
-        counted = (queues, bound.user, bound.kind is BoundKind.QUOTA, bound.key)
-        chunks = _packed(cluster, ("charges", counted), partial(_charges, *counted))
+        chunks = _charge_entries(cluster, bound).of(np.arange(len(cluster.nodes)))
         self._times, amounts = _unpacked(chunks, 1, now_ms)
         self._amounts, self._left, self._now_ms = amounts[:, 0], bound.left, now_ms
+
+    @staticmethod
+    def of(cluster: Cluster, now_ms: int, bound: Bound) -> Steps["BoundTimeline"]:
+        """The same, with pauses."""
+        rows = np.arange(len(cluster.nodes))
+        yield from _read_slowly(partial(_charge_entries, cluster, bound), rows)
+        return BoundTimeline(cluster, now_ms, bound)
 
     def left_at(self, time_ms: int) -> int:
         freed: list[int] = self._amounts[self._times <= time_ms].tolist()
@@ -171,7 +184,7 @@ def _queues_under(queues: "Map[str, Queue]", top: str) -> frozenset[str]:
 def _charges(
     queues: frozenset[str], user: str, pinned_only: bool, key: str, node: NodeState
 ) -> list[tuple[int, ...]]:
-    entries: list[tuple[int, ...]] = []
+    entries: list[tuple[int, ...]] = [(*_AT_ONCE, 0)]  # So that a node that was read has bytes.
     for each in staying(node):
         terms, end = each.terms, end_of(each)
         counts = terms.queue in queues and user in ("", terms.user)
@@ -188,19 +201,58 @@ def _summed(amounts: Iterable[tuple[str, int]]) -> Mapping[str, int]:
     return total
 
 
-def _packed(
-    cluster: Cluster, key: Hashable, read: Callable[[NodeState], list[tuple[int, ...]]]
-) -> Ints:
-    """Each node's entries as bytes, so that those of a whole fleet join into one array at once."""
+class _Entries(RowView):
+    """Each node's entries as bytes, so that those of a whole fleet join into one array at once.
 
-    def pack(node: NodeState) -> bytes:
-        return array("q", [number for entry in read(node) for number in entry]).tobytes()
+    A row that has changed is None until somebody asks for it.
+    """
 
-    return cluster.table().column(key, pack, object, node_only=True)
+    def __init__(self, read: Callable[[NodeState], list[tuple[int, ...]]]) -> None:
+        self._read = read
+
+    def build(self, table: NodeTable) -> None:
+        self.values, self._table = np.full(len(table), None, object), table
+
+    def update(self, table: NodeTable, rows: Collection[int]) -> None:
+        self.values[list(rows)] = None
+
+    def unread(self, rows: Ints) -> list[int]:
+        unread: list[int] = rows[~self.values[rows].astype(np.bool_)].tolist()
+        return unread
+
+    def of(self, rows: Ints) -> list[bytes]:
+        for row in self.unread(rows):
+            numbers = [number for entry in self._read(self._table.states[row]) for number in entry]
+            self.values[row] = array("q", numbers).tobytes()
+        chunks: list[bytes] = self.values[rows].tolist()
+        return chunks
+
+    def nbytes(self) -> int:
+        return self.values.nbytes + sum(map(len, filter(None, self.values.tolist())))
+
+    def content(self) -> list[Any]:
+        return self.of(np.arange(len(self.values)))
 
 
-def _unpacked(chunks: Ints, width: int, now_ms: int) -> tuple[Ints, Ints]:
+def _room_entries(cluster: Cluster, names: tuple[str, ...]) -> _Entries:
+    return cluster.table().view(("room", names), lambda: _Entries(partial(_releases, names)))
+
+
+def _charge_entries(cluster: Cluster, bound: Bound) -> _Entries:
+    queues = _queues_under(cluster.queues, bound.queue)
+    counted = (queues, bound.user, bound.kind is BoundKind.QUOTA, bound.key)
+    return cluster.table().view(("charges", counted), lambda: _Entries(partial(_charges, *counted)))
+
+
+def _read_slowly(entries: Callable[[], _Entries], rows: Ints) -> Steps[None]:
+    unread = np.array(entries().unread(rows), np.int64)
+    for start in range(_NODES_PER_STEP, len(unread), _NODES_PER_STEP):
+        entries().of(unread[start - _NODES_PER_STEP : start])
+        yield
+
+
+def _unpacked(chunks: Sequence[bytes], width: int, now_ms: int) -> tuple[Ints, Ints]:
     """The entries' times, as `expected_end_ms` gives them, and their amounts."""
-    entries = np.frombuffer(b"".join(chunks.tolist()), np.int64).reshape(-1, 2 + width)
+    entries = np.frombuffer(b"".join(chunks), np.int64).reshape(-1, 2 + width)
     times = np.maximum(entries[:, 0], 2 * now_ms - entries[:, 1])
     return np.maximum(times, now_ms), entries[:, 2:]

@@ -31,6 +31,8 @@ _GROUPED = re.compile(
     re.ASCII,
 )
 _EXPONENT = re.compile(r"\d{1,18}(?:\.\d{1,18})?[eE][+-]?\d{1,2}", re.ASCII)
+# A spreadsheet's error, such as #N/A, is a cell like any other.
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 _AMBIGUOUS = re.compile(r"\d{1,3}[.,]\d{3}", re.ASCII)
 
 
@@ -171,5 +173,5 @@ def _records(
             return
         except csv.Error as error:
             raise ToolError(f"{path}, line {line}: {error}; check its quotes") from None
-        if any(cells) and not cells[0].startswith("#"):
+        if any(cells) and not _COMMENT.match(cells[0]):
             yield line, cells

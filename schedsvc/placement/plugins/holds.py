@@ -5,7 +5,6 @@ still have what it needs then: on the node, and under the limits that the two sh
 """
 
 import copy
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
@@ -90,8 +89,11 @@ class HoldCheck(Check):
         here = cluster.held_nodes.get(node.name, EMPTY)
         for name in sorted(here) if self._member.workload not in here else ():
             hold = self._holds.get(name)
-            if hold and self._binds(cluster, hold) and self._delays(cluster, hold, node):
-                return HELD.because(name)
+            if hold and self._binds(cluster, hold):
+                if self._compiled.reject(cluster, node):
+                    return None  # Another check says why.
+                if self._delays(cluster, hold, node):
+                    return HELD.because(name)
         return None
 
     def failures(self, cluster: Cluster) -> Failures:
@@ -156,14 +158,18 @@ class HoldCheck(Check):
         return quota_charge(cluster, self._shape, grants if isinstance(grants, tuple) else ())
 
     def _delays(self, cluster: Cluster, hold: Hold, node: NodeState) -> bool:
-        """Whether the holder would lack room on this node. False if the task does not fit it."""
+        """Whether the holder would lack room on this node, which the task fits."""
         kept = hold.kept_on(node.name)
         if kept is None or self._leaves_nothing(node, kept):
-            return self._compiled.reject(cluster, node) is None
+            return True
         time_ms = max(hold.backfill_until_ms, self._now_ms)
         taken = self._taken(cluster, node, time_ms)
+        capacity, used = node.capacity, node.later.resources
         contested = [
-            (name, amount + taken[name]) for name, amount in kept if amount and taken[name]
+            (name, needed)
+            for name, amount in kept
+            if amount and name in taken
+            if (needed := amount + taken[name]) > capacity.get(name, 0) - used.get(name, 0)
         ]
         if not contested:
             return False
@@ -177,18 +183,18 @@ class HoldCheck(Check):
             return False
         return _needs_whole_device(self._shape)
 
-    def _taken(self, cluster: Cluster, node: NodeState, time_ms: int) -> Counter[str]:
+    def _taken(self, cluster: Cluster, node: NodeState, time_ms: int) -> dict[str, int]:
         """The room that the task alone would be taking at that time."""
-        grants = self._compiled.fit(cluster, node)
-        if isinstance(grants, Rejection):
-            return Counter()
-        taken = Counter(dict(self._shape.resources))
+        taken = dict(self._shape.resources)
+        grants = self._compiled.fit(cluster, node) if self._compiled.devices else ()
+        if not grants or isinstance(grants, Rejection):
+            return taken
         devices = {grant.key for grant in grants}
         for other in staying(node) if not devices.isdisjoint(node.later.devices) else ():
             if expected_end_ms(other, self._now_ms) > time_ms:
                 devices.difference_update(grant.key for grant in other.devices)
         for driver, _ in devices:
-            taken[driver] += WHOLE
+            taken[driver] = taken.get(driver, 0) + WHOLE
         return taken
 
     def _short_of_limit(self, cluster: Cluster) -> Iterator[str]:

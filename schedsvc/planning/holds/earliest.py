@@ -84,11 +84,11 @@ class EarliestRoom:
     def find(self, allowed: Mask) -> Steps[Berth | None]:
         """None if these nodes, or its queue's limits, are never expected to have the room."""
         draft, rows = self._draft, (allowed & self.suitable).nonzero()[0]
-        charge, floor_ms = self._under_limits()
+        charge, floor_ms = yield from self._under_limits()
         if not len(rows) or floor_ms == NEVER_MS:
             return None
         self._placer.budget.spend(2 + len(rows) // _NODES_PER_UNIT)
-        timeline = Timeline(draft.cluster, draft.now_ms, self._names, rows)
+        timeline = yield from Timeline.of(draft.cluster, draft.now_ms, self._names, rows)
         most = self._most_on(rows)
         openings = timeline.openings(self._need, most)
         yield
@@ -125,16 +125,18 @@ class EarliestRoom:
                 charge[name], left = charge[name] + amount * min(tasks, left), max(left - tasks, 0)
         return +charge
 
-    def _under_limits(self) -> tuple[Amounts, int]:
+    def _under_limits(self) -> Steps[tuple[Amounts, int]]:
         """What the minimum will be charged at least, and when its queue can take that."""
         cluster, now_ms = self._draft.cluster, self._draft.now_ms
         bounds = [b for b in bounds_of(cluster, self._work.terms) if b.kind != BoundKind.GUARANTEE]
         if not bounds:
             return (), now_ms
         charge = self.least_charge()
-        passed = (bound for bound in bounds if bound.is_passed_by(charge))
-        times = [BoundTimeline(cluster, now_ms, b).ready_ms(b.needed(charge)) for b in passed]
-        return tuple(sorted(charge.items())), max(times, default=now_ms)
+        floor_ms = now_ms
+        for bound in (each for each in bounds if each.is_passed_by(charge)):
+            timeline = yield from BoundTimeline.of(cluster, now_ms, bound)
+            floor_ms = max(floor_ms, timeline.ready_ms(bound.needed(charge)))
+        return tuple(sorted(charge.items())), floor_ms
 
     def _most_on(self, rows: Ints) -> Ints:
         table = self._draft.cluster.table()

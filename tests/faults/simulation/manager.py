@@ -33,7 +33,7 @@ def queues(pick):
     return [
         queue("red", quota={GPU: pick.randint(0, 4)}, min_runtime_ms=pick.choice((0, 2000))),
         queue("green", quota={GPU: 2, "cpu": pick.randint(2, 12)}, movable=True),
-        queue("blue", limit={"cpu": BLUE_CPU_LIMIT}),
+        queue("blue", limit={"cpu": BLUE_CPU_LIMIT}, order="shortest", suspend_after_ms=1000),
     ]
 
 
@@ -160,6 +160,7 @@ class Manager:
                     {"non_preemptible": True, "queue": "green"},
                     {"max_runtime_ms": 5000},
                     {"requeue": True},
+                    {"resume_cost_ms": 500, "queue": "blue"},
                 )
             )
             workloads.append(workload(name, tasks, **terms))
