@@ -119,7 +119,7 @@ class Journal:
                     commits = await drive(self._replay(item.data, ledger.apply))
                     cluster.revision = item.last
                     self._logged(commits.items(), item.data)
-        await drive(ledger.fill(self._applier(cluster)))
+        await drive(ledger.fill(cluster, self._packer.met_format_1))
         self.durable = cluster
 
     def _replay(

@@ -1,6 +1,7 @@
 """Turns stored edits back into a cluster, and mends those that were stored in format 1."""
 
-from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 from schedsvc.core.facts.device_models import with_models
 from schedsvc.model.allocation import Allocation, State
@@ -33,9 +34,13 @@ class BareLedger:
             records[key] = edit
         return old, edit
 
-    def fill(self, apply: Callable[[Edit], Change]) -> Steps[None]:
+    def fill(self, cluster: Cluster, is_format_1: bool) -> Steps[None]:
         """Puts every record into an empty cluster, nodes first."""
-        for records in self._kinds.values():
+        apply = partial(apply_format_1, cluster) if is_format_1 else cluster.apply
+        for kind, records in self._kinds.items():
+            if kind is Allocation and not is_format_1:
+                yield from cluster.load_allocations(cast("dict[str, Allocation]", records))
+                continue
             for count, record in enumerate(records.values()):
                 apply(record)
                 if count % _RECORDS_PER_STEP == 0:

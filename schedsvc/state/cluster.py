@@ -1,14 +1,14 @@
 """The whole state, with the one function that changes it."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from immutables import Map
 
 from schedsvc.model.allocation import Allocation, State
-from schedsvc.model.base import Record
+from schedsvc.model.base import Record, Steps
 from schedsvc.model.bookkeeping import Manager, Receipt, Tombstone, Watermark
 from schedsvc.model.change import Change, Edit, Removal
 from schedsvc.model.device import Claim, DeviceClass
@@ -63,7 +63,7 @@ class Cluster(Ledger, eq=False):
             yield from self.ledger(kind).values()
 
     def apply(self, edit: Edit) -> Change:
-        """The one way in which state changes. Any order of edits leaves the same totals."""
+        """The one way in which a loaded state changes. The order of edits changes no total."""
         new: Record | None
         kind, new = (KINDS[edit.kind], None) if isinstance(edit, Removal) else (type(edit), edit)
         field, update_derived = LEDGERS[kind]
@@ -77,6 +77,12 @@ class Cluster(Ledger, eq=False):
         if update_derived and (old is not None or kept is not None):
             update_derived(self, old, kept)
         return old, new
+
+    def load_allocations(self, allocations: Mapping[str, Allocation]) -> Steps[None]:
+        """What `apply` would do with each of these live ones, in bulk. It must have none yet."""
+        assert not self.allocations
+        self.allocations = Map(allocations)
+        return derive.from_first_allocations(self, allocations.values())
 
 
 LEDGERS: dict[type[Record], tuple[str, Callable[[Ledger, Any, Any], None] | None]] = {

@@ -1,10 +1,15 @@
 """Keeps a cluster's totals and indexes in step with its ledger. Only `Cluster.apply` calls this."""
 
 from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from operator import attrgetter
+from typing import Any, TypeAlias
+
+from immutables import Map
 
 from schedsvc.model.allocation import Allocation, Presence, State
-from schedsvc.model.base import Record
+from schedsvc.model.base import Record, Steps
 from schedsvc.model.device import Claim
 from schedsvc.model.gang import SucceededTask
 from schedsvc.model.job import Exit, ReplicaName
@@ -23,6 +28,10 @@ from schedsvc.state.sorted_set import NO_ITEMS
 from schedsvc.state.trail import extend_trail
 
 _ID = attrgetter("id")
+_CHARGE = attrgetter("task.shape", "devices", "terms", "state", "overdue")
+"""All that an allocation's footprint depends on, apart from its node."""
+_Charge: TypeAlias = tuple[Any, ...]
+_ALLOCATIONS_PER_STEP = 500
 _INDEXED_STATES = frozenset({State.WAITING, State.RESERVED, State.STOPPING})
 
 
@@ -62,6 +71,55 @@ def from_allocation(cluster: Ledger, old: Allocation | None, new: Allocation | N
         if allocation is not None and allocation.task.shape.claims:
             for key in allocation.task.shape.claim_keys:
                 _recharge_claim(cluster, key)
+
+
+def from_first_allocations(cluster: Ledger, allocations: Collection[Allocation]) -> Steps[None]:
+    """As `from_allocation` for each, on a ledger that had none, but equal ones are summed once."""
+    by_node: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)
+    by_name: dict[str, tuple[Allocation, ...]] = {}
+    claims: set[str] = set()
+    for count, each in enumerate(allocations):
+        by_node[each.node][each.id] = each
+        key = each.task.key
+        by_name[key] = tuple(sorted((*by_name[key], each), key=_ID)) if key in by_name else (each,)
+        _index_where_it_applies(cluster, each, 1)
+        _count_replica_name(cluster, key, 1)
+        if each.workload:
+            cluster.cohorts = gangs.recount_member(cluster.cohorts, None, each)
+        if each.task.shape.claims:
+            claims.update(each.task.shape.claim_keys)
+        if not count % _ALLOCATIONS_PER_STEP:
+            yield
+    cluster.names = Map(by_name)
+    yield from _charge_nodes(cluster, by_node)
+    for key in claims:
+        _recharge_claim(cluster, key)
+        yield
+
+
+def _charge_nodes(cluster: Ledger, by_node: Mapping[str, dict[str, Allocation]]) -> Steps[None]:
+    footprints: dict[_Charge, Footprint] = {}
+    totals: Counter[_Charge] = Counter()
+    residents: defaultdict[Shape, Counter[tuple[str, Presence]]] = defaultdict(Counter)
+    for name, held in by_node.items():
+        state, everyone = cluster.node_state(name) or NodeState.of(Node(name)), Map(held)
+        charges = list(map(_CHARGE, held.values()))
+        examples = dict(zip(charges, held.values(), strict=True))
+        for charge, count in Counter(charges).items():
+            if (footprint := footprints.get(charge)) is None:
+                footprint = footprints[charge] = allocation_footprint(examples[charge])
+            state = state.charged(footprint, count, everyone)
+            totals[charge] += count
+            residents[charge[0]][name, footprint.presence] += count
+        _put_node_state(cluster, name, state)
+        yield
+    for charge, count in totals.items():
+        _charge_payer(cluster, footprints[charge], count)
+        yield
+    for shape, places in residents.items():
+        cluster.residents = cluster.residents.set(shape, Map(places))
+        _tag_shape(cluster, shape, 1)
+        yield
 
 
 def from_claim(cluster: Ledger, old: Claim | None, new: Claim | None) -> None:
@@ -150,6 +208,11 @@ def _count_allocation(cluster: Ledger, allocation: Allocation, sign: int) -> Non
     _charge(cluster, footprint, sign, allocation)
     _count_resident(cluster, shape, (allocation.node, footprint.presence), sign)
     _index_name(cluster, allocation, sign)
+    _index_where_it_applies(cluster, allocation, sign)
+
+
+def _index_where_it_applies(cluster: Ledger, allocation: Allocation, sign: int) -> None:
+    shape = allocation.task.shape
     if cluster.coverage:
         count_covered(cluster, allocation, sign)
     if allocation.workload:
@@ -229,20 +292,26 @@ def _recharge_claim(cluster: Ledger, key: str) -> None:
 
 def _charge(cluster: Ledger, footprint: Footprint, sign: int, owner: Allocation | None) -> None:
     name = footprint.node
-    registered = cluster.nodes.get(name)
-    state = registered or cluster.absent_nodes.get(name) or NodeState.of(Node(name))
+    state = cluster.nodes.get(name) or cluster.absent_nodes.get(name) or NodeState.of(Node(name))
     allocations = state.allocations
     if owner is not None:
         allocations = allocations.set(owner.id, owner) if sign > 0 else allocations.delete(owner.id)
-    state = state.charged(footprint, sign, allocations)
-    if registered is not None:
+    _put_node_state(cluster, name, state.charged(footprint, sign, allocations))
+    _charge_payer(cluster, footprint, sign)
+
+
+def _put_node_state(cluster: Ledger, name: str, state: NodeState) -> None:
+    if name in cluster.nodes:
         cluster.nodes = cluster.nodes.set(name, state)
         cluster.trail = extend_trail(cluster.trail, name)
     else:
         absent = cluster.absent_nodes.set(name, state)
         cluster.absent_nodes = absent.delete(name) if state.is_idle else absent
+
+
+def _charge_payer(cluster: Ledger, footprint: Footprint, times: int) -> None:
     if footprint.queue is not None and footprint.presence is not Presence.NOW:
-        _charge_queue(cluster, footprint.queue, QueueUse.of(footprint), sign)
+        _charge_queue(cluster, footprint.queue, QueueUse.of(footprint), times)
 
 
 def _charge_queue(cluster: Ledger, queue: str, charge: QueueUse, sign: int) -> None:
