@@ -45,9 +45,19 @@ def simulate_trace(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw use, backlog and waits.")
     ] = None,
+    forecast_every: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=10**9,
+            metavar="N",
+            help="Forecast the start of every Nth job that waits, and say how close that was.",
+        ),
+    ] = None,
     output: Output = Format.TEXT,
 ) -> None:
     """Play a history of batch jobs through the scheduler, and report how long they wait."""
+    from schedsvc.cli.trace_forecasts import ForecastSample
     from schedsvc.cli.trace_player import TracePlayer, TracePolicy
     from schedsvc_tools.job_traces.schedule import figures, figures_by_queue, write_schedule
     from schedsvc_tools.job_traces.trace import fleet_file, read_trace
@@ -69,8 +79,10 @@ def simulate_trace(
 
     policy = TracePolicy(order, None if resume_seconds is None else round(1000 * resume_seconds))
     gc.set_threshold(100_000)  # The core makes many objects, and next to no cycles.
+    player = TracePlayer(jobs, policy)
+    sample = ForecastSample(player.core, forecast_every) if forecast_every else None
     with progress(trace.name, len(jobs.jobs)) as advance:
-        timetable = TracePlayer(jobs, policy).play(advance)
+        timetable = player.play(advance, sample.note) if sample else player.play(advance)
     if schedule:
         write_schedule(schedule, timetable)
     if plot:
@@ -78,10 +90,14 @@ def simulate_trace(
 
         write_plot(plot, jobs, timetable)
     totals, queues = figures(jobs, timetable), figures_by_queue(jobs, timetable)
+    forecasts = sample.figures(timetable) if sample else None
     if output is Format.JSON:
-        print_json({**totals, "queues": queues})
-    else:
-        _print(totals, queues)
+        print_json({**totals, "queues": queues, **({"forecasts": forecasts} if forecasts else {})})
+        return
+    _print(totals, queues)
+    if forecasts:
+        close, made = forecasts["close"], forecasts["made"]
+        say(f"Forecasts within a factor of 2, or 5 minutes: {close:,} of {made:,}")
 
 
 def _print(totals: Mapping[str, float], queues: Mapping[str, Mapping[str, float]]) -> None:

@@ -79,8 +79,13 @@ class TracePlayer:
         self._evicted: dict[int, None] = {}
         self._unfinished = len(trace.jobs)
 
-    def play(self, advance: Callable[[int], None] = lambda _: None) -> Timetable:
-        """`advance` is told how many more jobs have finished."""
+    def play(
+        self,
+        advance: Callable[[int], None] = lambda _: None,
+        waits: Callable[[TraceJob, str], None] = lambda _job, _workload: None,
+    ) -> Timetable:
+        """`advance` is told how many more jobs have finished, and `waits` of each job that did not
+        start when it was submitted."""
         self.core.commit(Write(self._set_up))
         while self._unfinished:
             self._clock.advance(self._next_ms() - self.core.now_ms())
@@ -93,6 +98,9 @@ class TracePlayer:
                 evicted, self._evicted = self._evicted, {}
                 self._report_exits([self._jobs[number] for number in evicted])
                 self.core.run_due()
+            for number in arrived:
+                if str(number) in self.core.head.pending_by_workload:
+                    waits(self._jobs[number].job, str(number))
             if finished:
                 self._unfinished -= len(finished)
                 advance(len(finished))

@@ -23,7 +23,6 @@ from schedsvc.model.deadlines import Alarms, Deadlines
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
-from schedsvc.state.table import NodeTable
 
 Recorder: TypeAlias = Callable[[Cluster, Sequence[Change]], Steps[None]]
 """Is given each commit just before it becomes the head. If it raises, the commit is dropped."""
@@ -51,8 +50,10 @@ class Core:
         controllers: Sequence[Controller],
         options: EngineOptions,
         record: Recorder = unrecorded,
+        tables: TablePool | None = None,
     ) -> None:
-        self._table, self._tables = NodeTable(), TablePool()
+        self._tables = tables or TablePool()
+        self._table = self._tables.borrow()
         self.head = cluster.fork(self._table)
         self.queue = PlanQueue()
         self.searches: deque[Search] = deque()
@@ -81,11 +82,15 @@ class Core:
 
     def run_due(self) -> None:
         """Runs the controllers until none has anything to do at this time."""
+        finish(self.due_steps())
+
+    def due_steps(self) -> Steps[None]:
+        """`run_due`, with pauses."""
         for _ in range(_MAX_RESTLESS_ROUNDS):
             self.wake()
             if not (self.queue or self.searches):
                 return
-            self.work_off()
+            yield from self._submitted_steps()
         raise RunawayError("the controllers never come to rest")
 
     def next_due(self) -> int | None:
@@ -145,8 +150,21 @@ class Core:
 
     def work_off(self) -> None:
         """Carries out all that has been submitted."""
+        finish(self._submitted_steps())
+
+    def close(self) -> None:
+        """Gives its node tables back to the pool. It is not to be used again."""
+        for search in (*self.searches, *self._planned.values()):
+            self._tables.give_back(search.table)
+        self._tables.give_back(self._table)
+
+    def _submitted_steps(self) -> Steps[None]:
         while self.queue or self.searches:
-            finish(self.write_next()) if self.queue.has_ready else self.search_next()
+            if self.queue.has_ready:
+                yield from self.write_next()
+            else:
+                self.search_next()
+            yield
 
     def _carry_out(self, ticket: Ticket, search: Search | None) -> Steps[bool]:
         """Says whether the write has ended. If not, its planner goes on outside the writer."""

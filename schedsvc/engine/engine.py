@@ -14,6 +14,7 @@ from schedsvc.engine.extensions import installed_rules
 from schedsvc.engine.gc_tuning import Collector
 from schedsvc.engine.journal import Journal
 from schedsvc.engine.leadership import Leadership
+from schedsvc.engine.start_forecasts import StartForecasts
 from schedsvc.engine.writer import Writer
 from schedsvc.model.node import Node
 from schedsvc.state.cluster import Cluster
@@ -37,6 +38,7 @@ class Engine:
         self._read = Cluster(), Cluster()
         """A durable state, and its fork with the node table that all reads share."""
         self._what_if_tables, self._what_if_turns = TablePool(), asyncio.Semaphore(MAX_SEARCHES)
+        self.start_forecasts = StartForecasts(self.rules, options, self.read, self.now_ms)
 
     async def start(self) -> None:
         """Returns once it serves, or stands by for another server."""

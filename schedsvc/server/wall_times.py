@@ -41,6 +41,9 @@ def _convert(message: Message, wall_time: WallTime) -> None:
         if field.message_type is None:
             if value:
                 setattr(message, field.name, wall_time.of(value))
+        elif field.message_type.GetOptions().map_entry:
+            for child in value.values():
+                _convert(child, wall_time)
         elif field.is_repeated or message.HasField(field.name):
             for child in value if field.is_repeated else (value,):
                 _convert(child, wall_time)

@@ -360,6 +360,7 @@ class WorkloadStatus(_message.Message):
     MIN_SUBGROUPS_FIELD_NUMBER: _builtins.int
     SUCCEEDED_COUNT_FIELD_NUMBER: _builtins.int
     OMITTED_TASK_COUNT_FIELD_NUMBER: _builtins.int
+    FORECAST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The workload's name."""
     manager: _builtins.str
@@ -402,6 +403,10 @@ class WorkloadStatus(_message.Message):
     def subgroups(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.Subgroup]:
         """Its parts."""
 
+    @_builtins.property
+    def forecast(self) -> Global___StartForecast:
+        """Only if the request asked for it, and the workload has pending tasks."""
+
     def __init__(
         self,
         *,
@@ -419,13 +424,52 @@ class WorkloadStatus(_message.Message):
         min_subgroups: _builtins.int | None = ...,
         succeeded_count: _builtins.int = ...,
         omitted_task_count: _builtins.int = ...,
+        forecast: Global___StartForecast | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "min_subgroups", b"min_subgroups", "preemption", b"preemption", "reason", b"reason", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "forecast", b"forecast", "min_subgroups", b"min_subgroups", "preemption", b"preemption", "reason", b"reason", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "enqueue_time_unix_ms", b"enqueue_time_unix_ms", "held_nodes", b"held_nodes", "manager", b"manager", "min_subgroups", b"min_subgroups", "name", b"name", "omitted_task_count", b"omitted_task_count", "pending_tasks", b"pending_tasks", "placed_count", b"placed_count", "preemption", b"preemption", "reason", b"reason", "subgroups", b"subgroups", "succeeded_count", b"succeeded_count", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups", "enqueue_time_unix_ms", b"enqueue_time_unix_ms", "forecast", b"forecast", "held_nodes", b"held_nodes", "manager", b"manager", "min_subgroups", b"min_subgroups", "name", b"name", "omitted_task_count", b"omitted_task_count", "pending_tasks", b"pending_tasks", "placed_count", b"placed_count", "preemption", b"preemption", "reason", b"reason", "subgroups", b"subgroups", "succeeded_count", b"succeeded_count", "terms", b"terms", "topology", b"topology"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_subgroups: _TypeAlias = _typing.Literal["min_subgroups"]  # noqa: Y015
     _WhichOneofArgType__min_subgroups: _TypeAlias = _typing.Literal["_min_subgroups", b"_min_subgroups"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_subgroups) -> _WhichOneofReturnType__min_subgroups | None: ...
 
 Global___WorkloadStatus: _TypeAlias = WorkloadStatus  # noqa: Y015
+
+@_typing.final
+class StartForecast(_message.Message):
+    """When a pending workload is expected to start, if nothing more is submitted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: _builtins.int
+    START_TIME_UNIX_MS_FIELD_NUMBER: _builtins.int
+    UNKNOWN_FIELD_NUMBER: _builtins.int
+    position: _builtins.int
+    """Its place in its queue's line, from 1: by priority, then in the queue's order. Backfill and
+    turns among users may start it before others.
+    """
+    start_time_unix_ms: _builtins.int
+    """When its minimum, or else its next task, is assigned, in milliseconds since 1970."""
+    @_builtins.property
+    def unknown(self) -> _common_pb2.Rejection:
+        """Why no time can be given. The code is "never_fits", "blocked", "beyond_horizon" or
+        "forecast_budget_spent".
+        """
+
+    def __init__(
+        self,
+        *,
+        position: _builtins.int = ...,
+        start_time_unix_ms: _builtins.int = ...,
+        unknown: _common_pb2.Rejection | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "start_time_unix_ms", b"start_time_unix_ms", "unknown", b"unknown"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["position", b"position", "start", b"start", "start_time_unix_ms", b"start_time_unix_ms", "unknown", b"unknown"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_start: _TypeAlias = _typing.Literal["start_time_unix_ms", "unknown"]  # noqa: Y015
+    _WhichOneofArgType_start: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_start) -> _WhichOneofReturnType_start | None: ...
+
+Global___StartForecast: _TypeAlias = StartForecast  # noqa: Y015

@@ -406,16 +406,20 @@ class GetWorkloadRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    FORECAST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The workload's name."""
+    forecast: _builtins.bool
+    """Fill in `WorkloadStatus.forecast`. With a long backlog that takes seconds."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        forecast: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forecast", b"forecast", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -462,6 +466,7 @@ class ListWorkloadsRequest(_message.Message):
     MANAGER_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
     PENDING_ONLY_FIELD_NUMBER: _builtins.int
+    FORECAST_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The most to return. 0 means 500, and more than 5,000 means 5,000."""
     page_token: _builtins.str
@@ -472,6 +477,8 @@ class ListWorkloadsRequest(_message.Message):
     """If set, only those in this queue."""
     pending_only: _builtins.bool
     """Only those with pending tasks."""
+    forecast: _builtins.bool
+    """Fill in `WorkloadStatus.forecast`. With a long backlog that takes seconds."""
     def __init__(
         self,
         *,
@@ -480,10 +487,11 @@ class ListWorkloadsRequest(_message.Message):
         manager: _builtins.str = ...,
         queue: _builtins.str = ...,
         pending_only: _builtins.bool = ...,
+        forecast: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["manager", b"manager", "page_size", b"page_size", "page_token", b"page_token", "pending_only", b"pending_only", "queue", b"queue"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forecast", b"forecast", "manager", b"manager", "page_size", b"page_size", "page_token", b"page_token", "pending_only", b"pending_only", "queue", b"queue"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

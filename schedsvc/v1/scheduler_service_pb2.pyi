@@ -916,8 +916,13 @@ class SimulateRequest(_message.Message):
     DRAIN_NODES_FIELD_NUMBER: _builtins.int
     QUEUES_FIELD_NUMBER: _builtins.int
     SUPPOSED_FIELD_NUMBER: _builtins.int
+    INCLUDE_BACKLOG_FIELD_NUMBER: _builtins.int
     preempt: _builtins.bool
     """As in Schedule."""
+    include_backlog: _builtins.bool
+    """Suppose that `workloads` were enqueued behind the pending work, and forecast when all of it
+    would start. Placements and evictions are then those made at once, and there is no plan.
+    """
     @_builtins.property
     def caller(self) -> _common_pb2.Caller:
         """Whose work it would be."""
@@ -952,10 +957,11 @@ class SimulateRequest(_message.Message):
         drain_nodes: _abc.Iterable[_builtins.str] | None = ...,
         queues: _abc.Iterable[_queue_pb2.Queue] | None = ...,
         supposed: Global___Definitions | None = ...,
+        include_backlog: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "supposed", b"supposed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "drain_nodes", b"drain_nodes", "nodes", b"nodes", "preempt", b"preempt", "queues", b"queues", "supposed", b"supposed", "workloads", b"workloads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "drain_nodes", b"drain_nodes", "include_backlog", b"include_backlog", "nodes", b"nodes", "preempt", b"preempt", "queues", b"queues", "supposed", b"supposed", "workloads", b"workloads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -967,11 +973,33 @@ class SimulateResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ForecastsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _queue_pb2.StartForecast: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _queue_pb2.StartForecast | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REVISION_FIELD_NUMBER: _builtins.int
     PLACEMENTS_FIELD_NUMBER: _builtins.int
     UNPLACED_FIELD_NUMBER: _builtins.int
     EVICTIONS_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
+    FORECASTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def revision(self) -> _common_pb2.Revision:
         """The state that this reply describes."""
@@ -992,6 +1020,10 @@ class SimulateResponse(_message.Message):
     def plan(self) -> Global___Plan:
         """SubmitPlan accepts it once the suppositions are true, if nothing else has changed."""
 
+    @_builtins.property
+    def forecasts(self) -> _containers.MessageMap[_builtins.str, _queue_pb2.StartForecast]:
+        """With `include_backlog`: for each pending workload, by name."""
+
     def __init__(
         self,
         *,
@@ -1000,10 +1032,11 @@ class SimulateResponse(_message.Message):
         unplaced: _abc.Iterable[Global___Unplaced] | None = ...,
         evictions: _abc.Iterable[_allocation_pb2.Eviction] | None = ...,
         plan: Global___Plan | None = ...,
+        forecasts: _abc.Mapping[_builtins.str, _queue_pb2.StartForecast] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "revision", b"revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evictions", b"evictions", "placements", b"placements", "plan", b"plan", "revision", b"revision", "unplaced", b"unplaced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evictions", b"evictions", "forecasts", b"forecasts", "placements", b"placements", "plan", b"plan", "revision", b"revision", "unplaced", b"unplaced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

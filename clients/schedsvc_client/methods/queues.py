@@ -62,14 +62,22 @@ class QueueMethods(BaseClient):
         return self._write(request, request_id, pb.ReprioritizeResponse)
 
     @method
-    def get_workload(self, name: str) -> Steps[WorkloadStatus]:
-        """One enqueued workload, or `NotFoundError`."""
-        return (yield from send(pb.GetWorkloadRequest(name=name), pb.GetWorkloadResponse)).workload
+    def get_workload(self, name: str, *, forecast: bool = False) -> Steps[WorkloadStatus]:
+        """One enqueued workload, or `NotFoundError`. `forecast` asks when it will start."""
+        request = pb.GetWorkloadRequest(name=name, forecast=forecast)
+        return (yield from send(request, pb.GetWorkloadResponse)).workload
 
     @method
     def list_workloads(
-        self, *, manager: str = "", queue: str = "", pending_only: bool = False
+        self,
+        *,
+        manager: str = "",
+        queue: str = "",
+        pending_only: bool = False,
+        forecast: bool = False,
     ) -> Steps[list[WorkloadStatus]]:
-        """Enqueued workloads by name."""
-        request = pb.ListWorkloadsRequest(manager=manager, queue=queue, pending_only=pending_only)
+        """Enqueued workloads by name. `forecast` asks when the pending ones will start."""
+        request = pb.ListWorkloadsRequest(
+            manager=manager, queue=queue, pending_only=pending_only, forecast=forecast
+        )
         return pages(request, pb.ListWorkloadsResponse, lambda page: page.workloads)

@@ -111,8 +111,12 @@ class SchedulerMethods(BaseClient):
         drain_nodes: Iterable[str] = (),
         queues: Queue | Iterable[Queue] = (),
         supposed: pb.Definitions | None = None,
+        include_backlog: bool = False,
     ) -> Steps[pb.SimulateResponse]:
-        """Says what it would take, if these suppositions were true. Changes nothing."""
+        """Says what it would take, if these suppositions were true. Changes nothing.
+
+        With `include_backlog`, the work joins the pending work, and each gets a start forecast.
+        """
         request = pb.SimulateRequest(
             caller=self.caller,
             workloads=as_workloads(work),
@@ -121,6 +125,7 @@ class SchedulerMethods(BaseClient):
             drain_nodes=many(drain_nodes),
             queues=many(queues),
             supposed=supposed,
+            include_backlog=include_backlog,
         )
         return send(request, pb.SimulateResponse)
 

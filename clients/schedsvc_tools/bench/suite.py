@@ -28,6 +28,7 @@ BENCHMARKS = {
     "stalls": "stalls:exit_waits",
     "growth": "growth:growth",
     "waits": "waits:waits",
+    "forecasts": "forecasts:forecasts",
     "traces": "waits:trace_speed",
     "packing": "packing:packing",
     "mixes": "packing:other_mixes",

@@ -14,6 +14,7 @@ from schedsvc.model.plan import Outcome, Plan, Revision
 from schedsvc.model.workload import Queue, WorkloadSpec
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.queues import put_queues
+from schedsvc.planning.workloads import enqueue
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
@@ -50,6 +51,30 @@ def simulate(
 ) -> Steps[tuple[Outcome, Plan]]:
     # A plan with a revision may not use nodes that were registered after it.
     based_on = None if suppositions.nodes else Revision(draft.cluster.epoch, draft.revision - 1)
+    simulation = Simulation(draft, rules, manager, preempt)
+    yield from _make_true(draft, suppositions, simulation, manager)
+    yield from simulation.place(workloads)
+    return simulation.outcome, Plan(tuple(simulation.groups), based_on=based_on)
+
+
+def suppose_enqueued(
+    draft: Draft,
+    rules: Rules,
+    suppositions: Suppositions,
+    workloads: Sequence[WorkloadSpec],
+    manager: str,
+    preempt: bool,
+) -> Steps[Outcome]:
+    """Makes the state from which a backlog is forecast. Returns what the drains take."""
+    simulation = Simulation(draft, rules, manager, preempt)
+    yield from _make_true(draft, suppositions, simulation, manager)
+    yield from enqueue(draft, workloads, manager)
+    return simulation.outcome
+
+
+def _make_true(
+    draft: Draft, suppositions: Suppositions, simulation: Simulation, manager: str
+) -> Steps[None]:
     for node in suppositions.nodes:
         known = draft.cluster.node_records.get(node.name)
         node_manager.register(draft, node, known.manager if known else manager)
@@ -59,7 +84,4 @@ def simulate(
             raise InvalidArgumentError(f"drain_nodes[{index}]", f"node {name} is not registered")
     yield from _suppose(draft, suppositions.definitions)
     yield from put_queues(draft, suppositions.queues)
-    simulation = Simulation(draft, rules, manager, preempt)
     yield from simulation.drain(sorted(set(suppositions.drained)))
-    yield from simulation.place(workloads)
-    return simulation.outcome, Plan(tuple(simulation.groups), based_on=based_on)

@@ -63,8 +63,8 @@ class Page:
     def __init__(
         self, listing: _OpenList, keys: list[str], size: int, keep: Callable[[_OpenList], str]
     ) -> None:
-        self.cluster = listing.cluster
-        self._listing, self._keys, self._size, self._keep = listing, keys, size, keep
+        self.cluster, self.keys = listing.cluster, keys[:size]
+        self._listing, self._is_last, self._keep = listing, len(keys) <= size, keep
 
     async def fill(
         self,
@@ -75,9 +75,9 @@ class Page:
         """Has `write` fill in a message for each key, and returns the token of the next page."""
         room = (max_bytes or limits.MAX_PAGE_BYTES) - _BYTES_BESIDE_RECORDS
         await drive(self._fill(out, write, room))
-        if len(out) == len(self._keys):
+        if self._is_last and len(out) == len(self.keys):
             return ""
-        return opaque(f"{self._keep(self._listing)} {self._keys[len(out) - 1]}")
+        return opaque(f"{self._keep(self._listing)} {self.keys[len(out) - 1]}")
 
     def _fill(
         self,
@@ -85,7 +85,7 @@ class Page:
         write: Callable[[M, str], Steps[None] | None],
         room: int,
     ) -> Steps[None]:
-        for key in self._keys[: self._size]:
+        for key in self.keys:
             message = out.add()
             yield from write(message, key) or ()
             room -= bytes_in_list(message)

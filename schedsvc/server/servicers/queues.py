@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from schedsvc.codec import fields
 from schedsvc.codec.common import read_key
 from schedsvc.codec.queues import read_queue, write_queue_status, write_workload_status
+from schedsvc.codec.start_forecasts import write_forecast
 from schedsvc.codec.tasks import workload_name
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import DEFAULT, Steps
@@ -19,7 +20,7 @@ from schedsvc.server.servicers.base import BaseServicer, read_names, read_record
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.v1 import queue_service_pb2 as pb
-from schedsvc.v1.queue_pb2 import QueueStatus
+from schedsvc.v1.queue_pb2 import QueueStatus, WorkloadStatus
 
 
 class QueueServicer(BaseServicer):
@@ -87,7 +88,8 @@ class QueueServicer(BaseServicer):
         if name not in cluster.workloads:
             raise NotFoundError(f"there is no enqueued workload {name}")
         reply = stamped(pb.GetWorkloadResponse, cluster)
-        await drive(write_workload_status(reply.workload, name, cluster))
+        write = await self._status_writer(cluster, [name] if request.forecast else [])
+        await drive(write(reply.workload, name))
         return reply
 
     async def list_workloads(self, request: pb.ListWorkloadsRequest) -> pb.ListWorkloadsResponse:
@@ -104,11 +106,22 @@ class QueueServicer(BaseServicer):
             wanted,
         )
         reply = stamped(pb.ListWorkloadsResponse, page.cluster)
-        reply.next_page_token = await page.fill(
-            reply.workloads,
-            lambda out, name: write_workload_status(out, name, page.cluster),
-        )
+        write = await self._status_writer(page.cluster, page.keys if request.forecast else [])
+        reply.next_page_token = await page.fill(reply.workloads, write)
         return reply
+
+    async def _status_writer(
+        self, cluster: Cluster, to_forecast: Sequence[str]
+    ) -> Callable[[WorkloadStatus, str], Steps[None]]:
+        forecasts = await self.engine.start_forecasts.of(cluster, to_forecast)
+        now_ms = self.engine.now_ms()
+
+        def write(out: WorkloadStatus, name: str) -> Steps[None]:
+            if name in forecasts:
+                write_forecast(out.forecast, forecasts[name], now_ms)
+            return write_workload_status(out, name, cluster)
+
+        return write
 
 
 async def _read_workloads(names: Sequence[str]) -> list[str]:

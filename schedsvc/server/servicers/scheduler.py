@@ -1,6 +1,7 @@
 """SchedulerService."""
 
 from collections.abc import AsyncIterator, Sequence
+from contextlib import closing
 
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome, write_placements
@@ -9,12 +10,18 @@ from schedsvc.codec.devices import read_claim, read_device_class, write_grants
 from schedsvc.codec.disruption import read_budget
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.queues import read_queue, write_simulation
+from schedsvc.codec.start_forecasts import write_forecasts
 from schedsvc.codec.tasks import read_terms, workload_name
 from schedsvc.codec.volumes import read_storage_pool, read_volume
 from schedsvc.core.facts.definitions import Definition
 from schedsvc.core.plan_applier import apply_plan, as_committed
 from schedsvc.core.schedule_planner import SchedulePlanner
-from schedsvc.core.simulation.suppositions import Suppositions, simulate, supposing
+from schedsvc.core.simulation.suppositions import (
+    Suppositions,
+    simulate,
+    suppose_enqueued,
+    supposing,
+)
 from schedsvc.core.write import check_epoch
 from schedsvc.engine import spans
 from schedsvc.engine.pacing import drive
@@ -22,13 +29,14 @@ from schedsvc.model import limits
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
-from schedsvc.model.plan import Outcome, Refusal, Unplaced
+from schedsvc.model.plan import Outcome, Plan, Refusal, Unplaced
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.task import Task
 from schedsvc.placement import filtering
 from schedsvc.placement.filtering import Question
 from schedsvc.placement.gang_domains import domain_checks, manager_of
 from schedsvc.placement.plugins.holds import hold_checks
+from schedsvc.planning.workloads import name_of
 from schedsvc.server.servicers.base import (
     BaseServicer,
     Shared,
@@ -212,11 +220,23 @@ class SchedulerServicer(BaseServicer):
         async with self.engine.what_if() as draft:
             reply = stamped(pb.SimulateResponse, self.engine.read())
             check_epoch(draft.cluster, caller.epoch)
-            outcome, plan = await drive(
-                simulate(draft, rules, suppositions, workloads, caller.manager, request.preempt)
-            )
+            question = (draft, rules, suppositions, workloads, caller.manager, request.preempt)
+            if request.include_backlog:
+                fields.unique(map(name_of, workloads), "workloads")
+                await self._forecast(reply, draft, await drive(suppose_enqueued(*question)))
+                return reply
+            outcome, plan = await drive(simulate(*question))
         await drive(write_simulation(reply, outcome, plan))
         return reply
+
+    async def _forecast(self, reply: pb.SimulateResponse, draft: Draft, outcome: Outcome) -> None:
+        cluster, now_ms = draft.cluster, draft.now_ms
+        with closing(self.engine.start_forecasts.forecaster(cluster, now_ms)) as forecaster:
+            forecasts = await drive(forecaster.of(cluster.pending_by_workload))
+            outcome.add(forecaster.at_once)
+        await drive(write_simulation(reply, outcome, Plan(())))
+        reply.ClearField("plan")
+        await drive(write_forecasts(reply, forecasts, now_ms))
 
 
 def _read_question(request: pb.FilterRequest) -> Question:
