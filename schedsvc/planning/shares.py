@@ -9,7 +9,6 @@ An *account* is a queue with all below it, or a queue's own work (see `placement
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,7 +19,7 @@ from schedsvc.model.device import WHOLE
 from schedsvc.model.quota_key import amount_of, driver_of, includes, parts_of
 from schedsvc.model.task import Shape
 from schedsvc.model.workload import PendingTask, Queue, WorkloadSpec
-from schedsvc.placement.entitlement import OWN_WORK, path_of
+from schedsvc.placement.entitlement import OWN_WORK, Guarantee, device_keys, guarantee_of, path_of
 from schedsvc.placement.plugins.availability import closure
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.supply import device_supply
@@ -57,12 +56,10 @@ def divide(total: int, claimants: Sequence[Claimant], step: int = 1) -> list[int
         exact, scale = _fill(total, guaranteed, [each.quota for each in claimants])
         return _rounded(exact, scale, claimants, step)
     shares, left = guaranteed, total - sum(guaranteed)
-    by_priority = sorted(range(len(claimants)), key=lambda at: -claimants[at].priority)
-    for _, equals in groupby(by_priority, lambda at: claimants[at].priority):
-        band = [at for at in equals if claimants[at].weight]
+    for band in _bands(claimants):
         wants = [claimants[at].want - shares[at] for at in band]
         if sum(wants) > left:
-            parts, scale = _fill(left, wants, [claimants[at].weight for at in band])
+            parts, scale = _fill(left, wants, [claimants[at].weight or 1 for at in band])
             exact = [shares[at] * scale + part for at, part in zip(band, parts, strict=True)]
             rounded = _rounded(exact, scale, [claimants[at] for at in band], step)
             for at, share in zip(band, rounded, strict=True):
@@ -72,6 +69,16 @@ def divide(total: int, claimants: Sequence[Claimant], step: int = 1) -> list[int
             shares[at] = claimants[at].want
         left -= sum(wants)
     return shares
+
+
+def _bands(claimants: Sequence[Claimant]) -> list[list[int]]:
+    """The order in which they get what the quotas leave. Those without weight come after their
+    equals, and are due nothing unless they outrank somebody."""
+    bands: dict[tuple[int, bool], list[int]] = {}
+    for at, each in enumerate(claimants):
+        bands.setdefault((-each.priority, not each.weight), []).append(at)
+    last = max(bands, default=(0, False))
+    return [bands[key] for key in sorted(bands) if key != (last[0], True)]
 
 
 def _fill(total: int, wants: Sequence[int], weights: Sequence[int]) -> tuple[list[int], int]:
@@ -301,6 +308,7 @@ class FairShares:
         """`asked` is work that wants room and is not enqueued."""
         self.rules, self.asked = rules, asked
         self._tree: QueueTree | None = None
+        self._device_keys: tuple[str, ...] | None = None
         self._offers: dict[Shape, Offer] = {}
         self._pools: dict[Hashable, Pool] = {}
         self._on_all: dict[frozenset[Shape], Contest] = {}
@@ -311,6 +319,13 @@ class FairShares:
     def tree(self, cluster: Cluster) -> QueueTree:
         self._tree = self._tree or QueueTree(cluster)
         return self._tree
+
+    def weakest_guarantee(self, cluster: Cluster, side: str) -> Guarantee:
+        """Against a side that reserved every device that any quota names."""
+        if self._device_keys is None:
+            keys = {key for queue in cluster.queues.values() for key, _ in queue.quota}
+            self._device_keys = device_keys(cluster, keys)
+        return guarantee_of(cluster, side, ROOT)._replace(reserved_devices=self._device_keys)
 
     def once(self, cluster: Cluster, key: Hashable, compute: Callable[[], T]) -> T:
         """What many attempts would each work out about the same allocations."""

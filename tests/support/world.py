@@ -27,14 +27,18 @@ class CoreWorld:
         self.options = EngineOptions(**{"clock": self.clock, "on_fault": fail_on_fault} | options)
         self.commits = []
         """The changes of each commit so far."""
+        self.watchers = []
+        """Each is called with the state after a commit, and its changes."""
         self._start(Cluster("epoch"))
 
     def _start(self, cluster):
         self.controllers = standard_controllers(self.rules, self.options)
         self.core = Core(cluster, self.controllers, self.options, self._record)
 
-    def _record(self, _cluster, changes):
+    def _record(self, cluster, changes):
         self.commits.append(changes)
+        for watcher in self.watchers:
+            watcher(cluster, changes)
         yield
 
     def restart(self):

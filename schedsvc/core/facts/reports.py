@@ -23,7 +23,8 @@ from schedsvc.state.draft import Draft
 ENDED = Rejection(APPLIER, "allocation_ended", "the allocation has ended")
 WRONG_STATE = Rejection(APPLIER, "wrong_state", "the report does not suit the allocation's state")
 
-REFUSAL_PROTECTS_MS = 30_000
+FIRST_REFUSAL_PROTECTS_MS = 30_000
+_MAX_DOUBLINGS = 6
 _TRIGGERS: Mapping[Event, Trigger | EndReason] = {
     Event.RUNNING: Trigger.SEEN_RUNNING,
     Event.STOPPING: Trigger.SEEN_STOPPING,
@@ -80,6 +81,7 @@ def _report_known(draft: Draft, report: Report, allocation: Allocation) -> Rejec
         case EndReason():
             lifecycle.end(draft, allocation, trigger, report.message)
         case Trigger.EVICTION_REFUSED:
+            protects_ms = FIRST_REFUSAL_PROTECTS_MS << min(allocation.refusals, _MAX_DOUBLINGS)
             lifecycle.advance(
                 draft,
                 allocation,
@@ -87,7 +89,8 @@ def _report_known(draft: Draft, report: Report, allocation: Allocation) -> Rejec
                 evicted=False,
                 overdue=False,
                 nomination="",
-                protected_until_ms=draft.now_ms + REFUSAL_PROTECTS_MS,
+                protected_until_ms=draft.now_ms + protects_ms,
+                refusals=allocation.refusals + 1,
                 message=report.message,
             )
             _reclaim_name(draft, allocation)

@@ -19,7 +19,7 @@ from schedsvc.state.cluster import Cluster
 from schedsvc.state.maps import EMPTY
 from schedsvc.state.queue_use import NO_USE
 
-_WITHIN_QUOTA, _BORROWING, _WITHOUT_WEIGHT = range(3)
+_WITHIN_QUOTA, _BORROWING = range(2)
 
 
 class Precedence:
@@ -51,7 +51,7 @@ class Precedence:
             if each.is_scarce:
                 excess = max(excess, after / (each.share.get(account) or 1))
         part = self._largest_part(cluster, borrowed) / (record.weight or 1)
-        return _BORROWING if record.weight else _WITHOUT_WEIGHT, -record.priority, excess, part
+        return _BORROWING, -record.priority, not record.weight, excess, part
 
     def of_user(self, queue: str, user: str, cluster: Cluster, rank: Rank) -> tuple[int, float]:
         """The work's priority first. Work that names no user counts as one more user's."""

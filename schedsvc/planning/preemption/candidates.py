@@ -1,6 +1,7 @@
 """The work that could be taken for some waiting work, and in which order of preference."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -59,14 +60,14 @@ class Candidates:
         self._places: dict[tuple[str, int], int] = {}
         """By queue and priority: the place of that priority among the queue's candidates."""
         self._movable: set[Tier] = set()
+        self._by_tier: Ints | None = None
         self._victims: dict[tuple[str, bool], Victim | None] = {}
 
     def standings(self) -> list[int]:
         """Those at which there is work to evict, lowest first."""
-        present: list[int] = np.unique(self.columns.standing).tolist()
-        return (
-            sorted({*present, self.credit_standing or _NO_GRADE} - {_NO_GRADE}) if present else []
-        )
+        standings = self.columns.standing
+        present: list[int] = np.flatnonzero(np.bincount(standings[standings != _NO_GRADE])).tolist()
+        return sorted({*present, self.credit_standing or present[0]}) if present else []
 
     def seniorities(self, standing: int) -> list[int]:
         columns = self.columns
@@ -77,7 +78,10 @@ class Candidates:
 
     def victims(self, resident: Resident, ceiling: Grade, after: VictimSet) -> Iterator[Victim]:
         """The ways in which it could be taken: moved, evicted, both or neither."""
-        for is_moved in (True, False) if resident.tier in self._movable else (False,):
+        may_move = resident.tier in self._movable and all(
+            resident.charge.get(name, 0) <= most for name, most in self._most_free.items()
+        )
+        for is_moved in (True, False) if may_move else (False,):
             if victim := self.victim(resident, is_moved, ceiling, after):
                 yield victim
 
@@ -118,10 +122,23 @@ class Candidates:
         harm = sum([harm_of(each, grade.rank, rights.now_ms) for each in victim.members])
         return Victim(victim.members, victim.of_minimum, is_moved, grade, harm)
 
-    def gather(self, rows: Mask) -> Steps[None]:
-        """`rows` are the nodes on which victims could be of use."""
+    @property
+    def last_lender(self) -> int:
+        """The highest standing that comes before the work's own queue."""
+        own = self._standings.get(self.rights.work.terms.queue, _NO_GRADE)
+        return min(own - 1, max(self._standings.values()))
+
+    @property
+    def may_move(self) -> bool:
+        return bool(self._movable)
+
+    def grading(self) -> Hashable:
+        """Equal for searches that give each tier the same grade."""
+        return frozenset(self._standings.items()), frozenset(self._places.items())
+
+    def grade(self, rows: Mask) -> Steps[None]:
+        """Grades the tiers. `rows` are the nodes on which victims could be of use."""
         residents = self.residents
-        on_rows = rows[residents.rows]
         self._standings, self.credit_standing = yield from rank_queues(
             self.rights, residents, self.notes
         )
@@ -130,15 +147,23 @@ class Candidates:
         movable = movable_queues(rights.cluster, residents, rights.shares)
         if not (open_queues or movable):
             return
-        present = np.bincount(residents.tier_codes[on_rows], minlength=len(residents.tiers)) > 0
-        table = np.zeros((6, len(residents.tiers)), np.int64)
+        codes = residents.tier_codes if rows.all() else residents.tier_codes[rows[residents.rows]]
+        present = np.bincount(codes, minlength=len(residents.tiers)) > 0
+        table = self._by_tier = np.zeros((6, len(present)), np.int64)
         for queue in {*open_queues, *movable}:
             for code, *values in self._grade_tiers(queue, present, queue in movable):
                 table[:, code] = values
             yield
-        index = np.flatnonzero(on_rows & (table[0] | table[3]).astype(bool)[residents.tier_codes])
-        if len(index):
-            yield from self._fill_columns(index, table.take(residents.tier_codes[index], axis=1))
+
+    def gather(self, rows: Mask) -> Steps[bool]:
+        """Fills the columns with the candidates on these nodes, and says whether there are any."""
+        residents, table = self.residents, self._by_tier
+        if table is None:
+            return False
+        index = np.flatnonzero(rows[residents.rows])
+        index = index[(table[0] | table[3]).astype(bool)[residents.tier_codes[index]]]
+        yield from self._fill_columns(index, table.take(residents.tier_codes[index], axis=1))
+        return len(self.columns.positions) > 0
 
     def _grade_tiers(self, queue: str, present: Mask, movable: bool) -> Iterator[tuple[int, ...]]:
         """Each tier's code, its standing or 0, and what `_fill_columns` unpacks after that."""
@@ -208,11 +233,14 @@ class Candidates:
 
     def _fits_free_room(self, index: Ints) -> Mask:
         """Work that is larger than the free room of every node cannot be moved."""
-        residents, table = self.residents, self.rights.cluster.table()
         fits = np.ones(len(index), np.bool_)
-        for name in CAPACITY_NAMES:
-            fits &= residents.amounts(name, index) <= self.free(name).max(initial=0)
-        return fits if len(table) else ~fits
+        for name, most in self._most_free.items():
+            fits &= self.residents.amounts(name, index) <= most
+        return fits
+
+    @cached_property
+    def _most_free(self) -> dict[str, float]:
+        return {name: self.free(name).max(initial=0) for name in CAPACITY_NAMES}
 
     def free(self, name: str) -> Floats:
         """By row. Devices are in thousandths, wherever on the node they are free."""
@@ -227,5 +255,5 @@ class Candidates:
 
 def candidates_for(rights: Rights, rows: Mask) -> Steps[Candidates]:
     candidates = Candidates(rights, (yield from residents_of(rights.cluster)))
-    yield from candidates.gather(rows)
+    yield from candidates.grade(rows)
     return candidates

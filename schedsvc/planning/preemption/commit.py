@@ -101,7 +101,7 @@ def commit_preemption(
     placed = yield from apply_group(trial, shares.rules, group, work.manager, joining)
     if isinstance(placed, Refusal):
         return NoRoom(placed.rejection)
-    if taken.tolls:
+    if taken.tolls or taken.credits:
         moved = {e.task.key for e in taken.allocations() if e.id in preemption.moved}
         members = [each for each in placed if each.task.key not in moved]
         usage = rights.usage(trial.cluster, members, Usage())

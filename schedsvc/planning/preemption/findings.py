@@ -43,6 +43,8 @@ class Notes:
         """Some set of victims was not allowed."""
         self.met_a_quota = False
         """Some set would have been allowed if it could cross a quota."""
+        self.is_entitled = False
+        """The work may be within its quota, against some queue that has work."""
         self.refusal: Rejection | None = None
         """By a disruption budget."""
         self.protected_until_ms: int | None = None

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
-from schedsvc.placement.entitlement import device_keys, guarantee_of
 from schedsvc.planning.preemption.findings import Notes
 from schedsvc.planning.preemption.rights import Ground, Rights, Stance, is_movable, token_charge
 from schedsvc.planning.residents import Residents
@@ -80,7 +79,9 @@ def _lenders(
         if len(rivals) == (own_side in rivals):
             continue
         # The root reserves no devices, so against it the work's stance is at its best.
-        if rights.hope(own_side, ROOT, with_credit=False) is Stance.OVER_SHARE:
+        best = rights.hope(own_side, ROOT, with_credit=False)
+        notes.is_entitled |= best is Stance.ENTITLED
+        if best is Stance.OVER_SHARE:
             notes.side_over_share = notes.side_over_share or own_side
         if rights.hope(own_side, ROOT, has_credit) is Stance.OVER_SHARE:
             continue
@@ -123,7 +124,6 @@ def _borrowers(cluster: Cluster, residents: Residents, shares: FairShares) -> Bo
     outranked = set[str]()
     sides: dict[str, set[str]] = {}
     queues: dict[str, dict[str, list[str]]] = {}
-    reserved = device_keys(cluster, {key for e in cluster.queues.values() for key, _ in e.quota})
     for queue, codes in residents.tiers_by_queue.items():
         tiers = [tier for code in codes if (tier := residents.tiers[code]).is_evictable]
         if any(tier.never_reclaimed for tier in tiers):
@@ -132,7 +132,7 @@ def _borrowers(cluster: Cluster, residents: Residents, shares: FairShares) -> Bo
         path = shares.tree(cluster).path(queue)
         for parent, side in zip((ROOT, *path), path, strict=False):
             sides.setdefault(parent, set()).add(side)
-            weakest = guarantee_of(cluster, side, ROOT)._replace(reserved_devices=reserved)
+            weakest = shares.weakest_guarantee(cluster, side)
             if any(weakest.leaves_borrowed(token_charge(names)) for names in uses):
                 queues.setdefault(parent, {}).setdefault(side, []).append(queue)
     return Borrowers(sides, queues, outranked)

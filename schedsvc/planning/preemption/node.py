@@ -122,7 +122,9 @@ class NodeSearch:
             result = yield from self._try(choice.taken)
             if isinstance(result, _Misfit):
                 stack += yield from self._past_the_obstacle(choice, result)
-            elif result and (not is_last or (yield from is_stable(scope, result))):
+            elif result is None:
+                stack += self._with_one_move_less(choice)
+            elif not is_last or (yield from is_stable(scope, result)):
                 best, limit = result, result.taken.harm - before
         return best
 
@@ -257,6 +259,17 @@ class NodeSearch:
         are_distinct = len({each.id for each in victims}) == len(victims)  # Not moved and evicted.
         if are_distinct and (taken := self._scope.taking(choice.taken, victims)):
             yield choice._replace(taken=taken)
+
+    def _with_one_move_less(self, choice: _Choice) -> Iterator[_Choice]:
+        """The same room, with the last of the moved evicted instead. The other branches would come
+        to that too, but only after every set of more moves. Nothing goes on from it."""
+        scope, before = self._scope, self._way.taken
+        fresh = list(choice.taken.victims[len(before.victims) :])
+        if moves := [at for at, each in enumerate(fresh) if each.is_moved]:
+            lead = fresh.pop(moves[-1]).members[0]
+            evicted = scope.candidates.victim(lead, False, scope.ceiling, before)
+            if evicted and (taken := scope.taking(before, [*fresh, evicted])):
+                yield _Choice(taken, frozenset(range(len(self._victims))))
 
     def _no_better_than(self, number: int) -> set[int]:
         """A victim, and those that would do exactly the same for no less harm."""

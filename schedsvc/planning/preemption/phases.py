@@ -2,11 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.device import WHOLE
 from schedsvc.model.rejection import Remedy
@@ -17,13 +16,14 @@ from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
 from schedsvc.planning.gangs import kinds_of
 from schedsvc.planning.likeness import traits_of
 from schedsvc.planning.placer import Placer
-from schedsvc.planning.preemption import search, whole_gang
+from schedsvc.planning.preemption import search, shortlist, whole_gang
 from schedsvc.planning.preemption.bounds import Bounds
 from schedsvc.planning.preemption.candidates import Candidates, candidates_for
 from schedsvc.planning.preemption.commit import Preemption, preemption_of, without_victims
 from schedsvc.planning.preemption.findings import DELAYED, NO_VICTIMS, NoRoom, explain
 from schedsvc.planning.preemption.harm import Grade, capacity_in
 from schedsvc.planning.preemption.rights import Leeway, rights_of
+from schedsvc.planning.preemption.shortlist import Shortlist
 from schedsvc.planning.preemption.way import Request, Scope, Way
 from schedsvc.planning.residents import ALL_DEVICES
 from schedsvc.planning.shares import FairShares
@@ -34,12 +34,14 @@ _BUDGET_PER_POLISH = 12
 """A search may spend this part of what is left on bettering an answer that it has."""
 
 
-class PreemptionOptions(NamedTuple):
+@dataclass(frozen=True)
+class PreemptionOptions:
     """How a planner may make room. It serves one request or pass."""
 
     shares: FairShares
     can_stay_pending: bool = False
     """Work that could evict nobody is then not tied to room that is still being released."""
+    shortlists: dict[Hashable, Shortlist | None] = field(default_factory=dict)
 
 
 def find_room(
@@ -49,18 +51,28 @@ def find_room(
     placer = placer.waiting(placer.nomination or draft.next_id())
     request = yield from _request(draft, placer, work)
     candidates = yield from _candidates(request, options.shares)
-    has_candidates = isinstance(candidates, Candidates) and len(candidates.columns.positions) > 0
-    may_wait = draft.cluster.stopping and (has_candidates or not options.can_stay_pending)
-    if may_wait and (placed := (yield from whole_gang.fit(request, placer, draft.trial()))):
+    if placed := (yield from _in_released_room(request, placer, candidates, options)):
         return without_victims(work, placed)
     if isinstance(candidates, NoRoom):
         return candidates
-    for phase in (_by_moves_alone, _down_to_quotas, _across_a_quota) if has_candidates else ():
+    rights, key = candidates.rights, shortlist.key_of(request, candidates)
+    if way := (
+        yield from _on_a_shortlist(request, placer, candidates, options.shortlists.get(key))
+    ):
+        return (yield from preemption_of(rights, placer, way, Leeway()))
+    if not (yield from candidates.gather(request.rows_of_victims)):
+        return explain(rights, candidates.notes, had_candidates=False)
+    for phase in (_by_moves_alone, _down_to_quotas, _across_a_quota):
         if way := (yield from phase(request, placer, candidates)):
+            if key and phase is _down_to_quotas:  # It pays from the second such task on.
+                listed = key in options.shortlists and shortlist.shortlist_after(
+                    request, candidates, way
+                )
+                options.shortlists[key] = listed or None
             leeway = Leeway(crosses_quota=phase is _across_a_quota)
             way = yield from _evened_out(request, placer, candidates, way, leeway)
-            return (yield from preemption_of(candidates.rights, placer, way, leeway))
-    return explain(candidates.rights, candidates.notes, has_candidates)
+            return (yield from preemption_of(rights, placer, way, leeway))
+    return explain(rights, candidates.notes, had_candidates=True)
 
 
 def _request(draft: Draft, placer: Placer, work: Work) -> Steps[Request]:
@@ -90,9 +102,39 @@ def _candidates(request: Request, shares: FairShares) -> Steps[Candidates | NoRo
     refusal = over_quota(draft.cluster, work.terms, rights.least_charge)
     if refusal and refusal.remedy is not Remedy.EVICTION:
         return NoRoom(refusal)
-    return (
-        yield from candidates_for(rights, np.logical_or.reduce(request.rows) | request.reaches_far)
-    )
+    return (yield from candidates_for(rights, request.rows_of_victims))
+
+
+def _in_released_room(
+    request: Request, placer: Placer, candidates: Candidates | NoRoom, options: PreemptionOptions
+) -> Steps[list[Allocation] | None]:
+    """Room that work is already leaving needs no victims."""
+    draft = request.draft
+    if not draft.cluster.stopping or (
+        request.is_lone and not placer.best(draft, request.kinds[0][0])
+    ):
+        return None
+    if options.can_stay_pending:
+        if isinstance(candidates, NoRoom):
+            return None
+        # A borrower that took the room that entitled work waits for would be evicted at once.
+        if not (
+            candidates.notes.is_entitled or (yield from candidates.gather(request.rows_of_victims))
+        ):
+            return None
+    return (yield from whole_gang.fit(request, placer, draft.trial()))
+
+
+def _on_a_shortlist(
+    request: Request, placer: Placer, candidates: Candidates, listed: Shortlist | None
+) -> Steps[Way | None]:
+    """Where an earlier task of the same request has already looked at every node."""
+    rows = listed.rows_now(candidates) if listed else None
+    if listed is None or rows is None or not (yield from candidates.gather(rows)):
+        return None
+    few = request._replace(rows=[request.rows[0] & rows])
+    way = yield from _down_to_quotas(few, placer, candidates)
+    return way if way and listed.proves_best(way) and _is_even(candidates, way, Leeway()) else None
 
 
 def _by_moves_alone(request: Request, placer: Placer, candidates: Candidates) -> Steps[Way | None]:
@@ -121,16 +163,19 @@ def _evened_out(
 ) -> Steps[Way]:
     """A queue is the furthest over its share only until it has given enough. Where several are
     over, the victims are spread among them if that stops no more capacity."""
-    even = leeway._replace(keeps_shares=True)
-    if candidates.lenders > 1 and not candidates.rights.allows(way.taken, way.usage, even):
-        others = list(range(1, candidates.lenders + 1))
-        standings = [
-            s for s in candidates.standings() if s in others or s <= way.taken.grade.standing
-        ]
+    if not _is_even(candidates, way, leeway):
+        even = leeway._replace(keeps_shares=True)
+        last = max(candidates.last_lender, way.taken.grade.standing)
+        standings = [each for each in candidates.standings() if each <= last]
         other = yield from _least_harmful(request, placer, candidates, even, standings)
         if other and capacity_in(other.taken.harm) <= capacity_in(way.taken.harm):
             return other
     return way
+
+
+def _is_even(candidates: Candidates, way: Way, leeway: Leeway) -> bool:
+    even = leeway._replace(keeps_shares=True)
+    return candidates.lenders < 2 or candidates.rights.allows(way.taken, way.usage, even)
 
 
 def _has_room_in_total(request: Request, candidates: Candidates) -> bool:

@@ -14,6 +14,7 @@ from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Terms
 from schedsvc.placement import disruption
 from schedsvc.placement.entitlement import OWN_WORK, Guarantee, guarantee_of
+from schedsvc.placement.gangs import record_of
 from schedsvc.placement.minimum import Standing
 from schedsvc.placement.quota import effective_priority
 from schedsvc.planning import demand
@@ -183,7 +184,7 @@ class Rights:
         allocation = resident.allocation
         if allocation.state is State.WAITING or not self.may_move(resident.tier):
             return False
-        record = Standing(self.cluster, allocation.workload, allocation.manager).record
+        record = record_of(self.cluster, allocation.workload, allocation.manager)
         return not (record and tree_of(record.topology, record.subgroups).has_topology)
 
     # What a set takes.

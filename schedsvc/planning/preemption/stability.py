@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.task import Shape, Terms
+from schedsvc.placement.entitlement import quota_of
 from schedsvc.planning import demand
-from schedsvc.planning.preemption.rights import Ground, Leeway, Rights, Stance
+from schedsvc.planning.preemption.rights import Ground, Leeway, Rights, Stance, charge_of
 from schedsvc.planning.preemption.victims import NOBODY, Usage, Victim, VictimSet
 from schedsvc.planning.preemption.way import (
     Scope,
@@ -20,10 +21,11 @@ from schedsvc.planning.preemption.way import (
 from schedsvc.planning.residents import resident_of
 from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
+from schedsvc.state.maps import added
 
 
 def is_stable(scope: Scope, way: Way) -> Steps[bool]:
-    if not way.taken.tolls:
+    if not way.taken.credits and not way.taken.tolls:
         return True
     if (yield from _pads_its_credit(scope, way)):
         return False
@@ -45,7 +47,7 @@ def _pads_its_credit(scope: Scope, way: Way) -> Steps[bool]:
         if rest is None or victim.id not in rest.by_id:
             scope.placer.budget.spend(len(taken.by_id))
             trial = yield from without(scope.request.draft, allocations_of(others))
-            if (yield from placed_as_before(scope, trial, way)) is not None:
+            if (yield from placed_as_before(scope, trial, way.members)) is not None:
                 return True
     return False
 
@@ -53,7 +55,9 @@ def _pads_its_credit(scope: Scope, way: Way) -> Steps[bool]:
 def could_be_undone(
     rights: Rights, after: Draft, taken: VictimSet, members: Sequence[Allocation], usage: Usage
 ) -> Steps[bool]:
-    """Whether a victim of a borrower, once it waits again, could evict that borrower."""
+    """Whether a victim, once it waits again, could get the same room back."""
+    if _swaps_quota_for_borrowing(rights, taken, usage):
+        return True
     stances, alike = rights.stances(taken, usage), dict[object, list[Victim]]()
     if Stance.BORROWER not in stances.values():
         return False
@@ -65,6 +69,29 @@ def could_be_undone(
     for victims in alike.values():
         if (yield from _could_evict(rights, after, victims, members)):
             return True
+    return False
+
+
+def _swaps_quota_for_borrowing(rights: Rights, taken: VictimSet, usage: Usage) -> bool:
+    """Whether work that would be over its share preempts work that would still be entitled.
+
+    Another queue would reclaim the room from the one, and the other would reclaim it from that.
+    """
+    terms, cluster = rights.work.terms, rights.cluster
+    own = [
+        victim
+        for victim in taken.victims
+        if not victim.is_moved and victim.members[0].tier.queue == terms.queue
+    ]
+    for side in rights.path if own and not (terms.critical or terms.non_preemptible) else ():
+        freed = taken.credits[side]
+        if quota_of(cluster, side) and rights.share_passed(side, usage.held, freed.held):
+            guarantee = rights.shares.weakest_guarantee(cluster, side)
+            used = added(added(guarantee.used, usage.charge.items(), 1), freed.charge.items(), -1)
+            after = guarantee._replace(used=used, reserved_devices=())
+            is_entitled = guarantee.entitles(usage.charge, freed.charge)
+            if not is_entitled and any(after.entitles(charge_of(each.members)) for each in own):
+                return True
     return False
 
 

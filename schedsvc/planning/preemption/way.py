@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
@@ -44,6 +46,12 @@ class Request(NamedTuple):
     """By kind: the nodes that nothing but other work keeps it from."""
     reaches_far: bool
     """Victims could help from other nodes than the one that a member goes to."""
+
+    @property
+    def rows_of_victims(self) -> Mask:
+        """The nodes on which victims could be of use."""
+        rows: Mask = np.logical_or.reduce(self.rows) | self.reaches_far
+        return rows
 
     @property
     def is_lone(self) -> bool:
@@ -162,11 +170,15 @@ def _largest_first(victim: Allocation) -> tuple[int, list[int], str]:
     return -devices, [-amount for _, amount in victim.task.shape.resources], victim.id
 
 
-def placed_as_before(scope: Scope, trial: Draft, way: Way) -> Steps[list[Allocation] | None]:
-    """Puts the members on the nodes that a way gave them. A failure spoils the trial."""
+def placed_as_before(
+    scope: Scope, trial: Draft, members: Sequence[Allocation]
+) -> Steps[list[Allocation] | None]:
+    """On the same nodes, and on the same devices if those are free. A failure spoils the trial."""
     placed = []
-    for each in way.members:
-        result = scope.placer.put(trial, unplaced(each), each.node)
+    for each in members:
+        result = scope.placer.put(trial, unplaced(each), each.node, each.devices)
+        if each.devices and not isinstance(result, Allocation):
+            result = scope.placer.put(trial, unplaced(each), each.node)
         yield
         if not isinstance(result, Allocation):
             return None

@@ -6,9 +6,10 @@ from itertools import chain, groupby
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.planning import capacity_bounds
-from schedsvc.planning.gangs import could_fit, place_minimum
+from schedsvc.planning.gangs import BUDGET_SPENT, could_fit, place_minimum
 from schedsvc.planning.placer import Placer
 from schedsvc.planning.preemption.bounds import Prospect
+from schedsvc.planning.preemption.findings import Notes
 from schedsvc.planning.preemption.harm import UNBOUNDED
 from schedsvc.planning.preemption.node import NodeSearch
 from schedsvc.planning.preemption.stability import is_stable
@@ -32,7 +33,9 @@ _UNITS_PER_FIT = 500
 _UNITS_PER_MEMBER = 8
 
 
-def fit(request: Request, placer: Placer, trial: Draft) -> Steps[list[Allocation] | None]:
+def fit(
+    request: Request, placer: Placer, trial: Draft, notes: Notes | None = None
+) -> Steps[list[Allocation] | None]:
     """Places the minimum in the room that a trial has, or leaves it as it was."""
     work = request.work
     if len(work.members) > 1 and not (
@@ -40,16 +43,22 @@ def fit(request: Request, placer: Placer, trial: Draft) -> Steps[list[Allocation
     ):
         return None
     placed = yield from place_minimum(trial, placer, work)
-    return placed if isinstance(placed, list) else None
+    if isinstance(placed, list):
+        return placed
+    if notes and placed.code == BUDGET_SPENT.code:
+        notes.was_cut_short = True
+    return None
 
 
 def _fit_briefly(scope: Scope, trial: Draft) -> Steps[list[Allocation] | None]:
     units = _UNITS_PER_FIT + _UNITS_PER_MEMBER * len(scope.request.work.members)
-    return fit(scope.request, scope.placer.limited(units), trial)
+    return fit(scope.request, scope.placer.limited(units), trial, scope.candidates.notes)
 
 
-def _with_exactly(scope: Scope, taken: VictimSet, like: Way | None = None) -> Steps[Way | None]:
-    """The way with these victims, if there is one. It first puts members as another way did."""
+def _with_exactly(
+    scope: Scope, taken: VictimSet, like: Sequence[Allocation] = ()
+) -> Steps[Way | None]:
+    """The way with these victims, if there is one. It first tries the places that are given."""
     cleared = yield from without(scope.request.draft, taken.allocations())
     trial = cleared.trial()
     members = (yield from placed_as_before(scope, trial, like)) if like else None
@@ -85,10 +94,26 @@ def around_a_placement(scope: Scope, prospects: Sequence[Prospect]) -> Steps[Way
         if not scope.spend(len(victims) + len(more), has_answer=False):
             break
         cleared = yield from without(cleared, victims.values())
-        members = yield from _fit_briefly(scope, cleared.trial())
-        if members and (way := (yield from _on_their_nodes(scope, members))):
-            return way
+        trial, notes = cleared.trial(), scope.candidates.notes
+        is_last = done == len(rows)
+        search = (
+            fit(scope.request, scope.placer, trial, notes)
+            if is_last
+            else _fit_briefly(scope, trial)
+        )
+        if members := (yield from search):
+            way = yield from _on_their_nodes(scope, members)
+            if way := way or (yield from _with_their_nodes_cleared(scope, members)):
+                return way
     return None
+
+
+def _with_their_nodes_cleared(scope: Scope, members: Sequence[Allocation]) -> Steps[Way | None]:
+    """For members that fit only on the very devices that the gang planner gave them."""
+    row_of = scope.rights.cluster.table().rows
+    victims = _victims_on(scope, sorted({row_of[each.node] for each in members}))
+    taken = scope.taking(NOBODY, (each for each in victims if not each.is_moved))
+    return taken and (yield from _with_exactly(scope, taken, members))
 
 
 def _on_their_nodes(scope: Scope, members: Sequence[Allocation]) -> Steps[Way | None]:
@@ -122,7 +147,7 @@ def trimmed(scope: Scope, way: Way) -> Steps[Way]:
         if (
             rest
             and rest.harm < way.taken.harm
-            and (better := (yield from _with_exactly(scope, rest, way)))
+            and (better := (yield from _with_exactly(scope, rest, way.members)))
         ):
             way, cleared = better, (yield from without(request.draft, rest.allocations()))
     return way
