@@ -1,6 +1,5 @@
 """`schedsvc simulate-trace`."""
 
-import gc
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
@@ -57,8 +56,8 @@ def simulate_trace(
     output: Output = Format.TEXT,
 ) -> None:
     """Play a history of batch jobs through the scheduler, and report how long they wait."""
-    from schedsvc.cli.trace_forecasts import ForecastSample
-    from schedsvc.cli.trace_player import TracePlayer, TracePolicy
+    from schedsvc.cli.trace_parts import play_trace
+    from schedsvc.cli.trace_player import TracePolicy
     from schedsvc_tools.job_traces.schedule import figures, figures_by_queue, write_schedule
     from schedsvc_tools.job_traces.trace import fleet_file, read_trace
     from schedsvc_tools.replay import files
@@ -78,11 +77,8 @@ def simulate_trace(
         warn("--resume-seconds changes nothing without --order shortest or --pooled")
 
     policy = TracePolicy(order, None if resume_seconds is None else round(1000 * resume_seconds))
-    gc.set_threshold(100_000)  # The core makes many objects, and next to no cycles.
-    player = TracePlayer(jobs, policy)
-    sample = ForecastSample(player.core, forecast_every) if forecast_every else None
     with progress(trace.name, len(jobs.jobs)) as advance:
-        timetable = player.play(advance, sample.note) if sample else player.play(advance)
+        timetable, forecasts = play_trace(jobs, policy, forecast_every, advance)
     if schedule:
         write_schedule(schedule, timetable)
     if plot:
@@ -90,7 +86,6 @@ def simulate_trace(
 
         write_plot(plot, jobs, timetable)
     totals, queues = figures(jobs, timetable), figures_by_queue(jobs, timetable)
-    forecasts = sample.figures(timetable) if sample else None
     if output is Format.JSON:
         print_json({**totals, "queues": queues, **({"forecasts": forecasts} if forecasts else {})})
         return

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from schedsvc.cli import trace_parts
 from schedsvc_tools.bench.easy import easy_schedule
 from schedsvc_tools.errors import ToolError
 from schedsvc_tools.job_traces.schedule import figures
@@ -66,6 +67,14 @@ def test_pooled_queues_borrow_and_are_reclaimed(write, play):
     path = write("wide,0,500,,2,8,a,\nown,100,50,,1,8,b,\n", {"a": 1, "b": 1})
     assert play(path, "--pooled") == {"wide": [(0, 100), (150, 650)], "own": [(100, 150)]}
     assert play(path, "--pooled", resume_s=10)["wide"] == [(0, 100), (150, 560)]
+
+
+def test_queues_that_share_no_nodes_give_the_same_in_several_processes(write, play, monkeypatch):
+    path = write(BACKFILL + "other,5,10,,1,8,r,\n", {"q": 1, "r": 1})
+    alone = play(path)
+    monkeypatch.setattr(trace_parts, "_JOBS_WORTH_A_PROCESS", 1)
+    assert play(path) == alone
+    assert alone["other"] == [(5, 15)]
 
 
 def test_shortest_first_and_suspension(write, play):

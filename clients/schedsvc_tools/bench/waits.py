@@ -52,6 +52,7 @@ class _Played(NamedTuple):
 
     figures: Mapping[str, float]
     schedule: bytes
+    wall_s: float
     cpu_s: float
 
 
@@ -81,9 +82,9 @@ def trace_speed(run: Run) -> Iterator[Row]:
         one, other = run.once(_play, name, ()), _play(run, name, ())
         if one.schedule != other.schedule:
             raise ToolError(f"two runs of {name} gave different schedules")
-        cpu_s = min(one.cpu_s, other.cpu_s)
-        measured = f"{cpu_s:.0f} s of processor time; twice the same schedule"
-        yield Row(f"simulate-trace, {name}", measured, f"{most_s} s", cpu_s < most_s)
+        wall_s, cpu_s = min((each.wall_s, each.cpu_s) for each in (one, other))
+        measured = f"{wall_s:.0f} s, and {cpu_s:.0f} s of processor time; twice the same schedule"
+        yield Row(f"simulate-trace, {name}", measured, f"{most_s} s", wall_s < most_s)
 
 
 def _shown(of: Mapping[str, float]) -> str:
@@ -119,6 +120,7 @@ def _play(run: Run, name: str, options: tuple[str, ...]) -> _Played:
         after = os.times()
         cpu_s = after.children_user + after.children_system
         cpu_s -= before.children_user + before.children_system
+        wall_s = after.elapsed - before.elapsed
         resume_s = _RESUME_S if options == _SUSPENDING.options else None
         timetable = read_verified(schedule, trace, resume_s)
-        return _Played(figures(trace, timetable), schedule.read_bytes(), cpu_s)
+        return _Played(figures(trace, timetable), schedule.read_bytes(), wall_s, cpu_s)
