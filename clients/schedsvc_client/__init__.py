@@ -18,6 +18,7 @@ from schedsvc_client.builders import (
     stop,
     subgroup,
     task,
+    window,
     workload,
 )
 from schedsvc_client.channels import DEFAULT_ADDRESS, Tls
@@ -71,5 +72,6 @@ __all__ = [
     "subgroup",
     "task",
     "volume",
+    "window",
     "workload",
 ]

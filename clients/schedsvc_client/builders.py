@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, Assignment, Placement
+from schedsvc.v1.common_pb2 import Selector
 from schedsvc.v1.device_pb2 import Device, DeviceGrant, DeviceList, DeviceRequest, DeviceShare
 from schedsvc.v1.disruption_pb2 import DisruptionBudget
 from schedsvc.v1.job_pb2 import JOB_TYPE_BATCH, JOB_TYPE_SERVICE, Job, JobGroup
@@ -12,6 +14,7 @@ from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.queue_pb2 import Queue, QueueOrder
 from schedsvc.v1.scheduler_service_pb2 import Group, Operation, Stop
 from schedsvc.v1.task_pb2 import Subgroup, SucceededTask, Task, TaskSpec, Terms, Topology, Workload
+from schedsvc.v1.window_pb2 import Window
 from schedsvc_client.calls import many
 from schedsvc_client.quantity import (
     Quantity,
@@ -151,6 +154,29 @@ def queue(
         limit=amounts(limit),
         user_limit=amounts(user_limit),
         order=QueueOrder.Value(f"QUEUE_ORDER_{(order or 'unspecified').upper()}"),
+        **fields,
+    )
+
+
+def window(
+    name: str,
+    start: datetime,
+    end: datetime | timedelta,
+    *,
+    nodes: Iterable[str] = (),
+    selector: Selector | Mapping[str, str] | None = None,
+    **fields: Any,
+) -> Window:
+    """Books `nodes`, or those that match a selector: `{}` is all. `end` may be a length. A time
+    without a zone is local. `fields` are those of `Window`, such as `queue` and `evict`."""
+    start_s = start.timestamp()
+    end_s = start_s + end.total_seconds() if isinstance(end, timedelta) else end.timestamp()
+    return Window(
+        name=name,
+        start_time_unix_ms=round(1000 * start_s),
+        end_time_unix_ms=round(1000 * end_s),
+        nodes=many(nodes),
+        selector=Selector(labels=selector) if isinstance(selector, Mapping) else selector,
         **fields,
     )
 

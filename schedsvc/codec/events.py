@@ -13,6 +13,7 @@ from schedsvc.codec.jobs import write_job
 from schedsvc.codec.nodes import write_namespace, write_node
 from schedsvc.codec.queues import write_queue, write_workload
 from schedsvc.codec.volumes import write_storage_pool, write_volume
+from schedsvc.codec.windows import write_window
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Record
 from schedsvc.model.device import Claim, DeviceClass
@@ -21,6 +22,7 @@ from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.job import Job
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.volume import StoragePool, Volume
+from schedsvc.model.window import Window
 from schedsvc.model.workload import Queue, Workload
 from schedsvc.v1 import cluster_service_pb2 as pb
 
@@ -41,6 +43,7 @@ WATCHED: dict[type[Record], Watched] = {
     StoragePool: Watched(pb.KIND_STORAGE_POOL, "storage_pool", write_storage_pool),
     Volume: Watched(pb.KIND_VOLUME, "volume", write_volume),
     Queue: Watched(pb.KIND_QUEUE, "queue", write_queue),
+    Window: Watched(pb.KIND_WINDOW, "window", write_window),
     Job: Watched(pb.KIND_JOB, "job", write_job),
     Workload: Watched(pb.KIND_WORKLOAD, "workload", write_workload),
     Allocation: Watched(pb.KIND_ALLOCATION, "allocation", write_allocation),

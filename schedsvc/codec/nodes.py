@@ -45,7 +45,7 @@ def read_device_update(message: node_service_pb2.DeviceUpdate) -> tuple[str, Dev
 
 def write_node(out: pb.NodeStatus, node: Node) -> None:
     out.manager = node.manager
-    out.draining = node.draining
+    out.draining, out.drain_deadline_time_unix_ms = node.draining, node.drain_deadline_ms or 0
     out.unreachable = node.unreachable
     out.create_revision = node.create_revision
     out.update_revision = node.revision

@@ -45,7 +45,14 @@ def read_queue(message: pb.Queue) -> Queue:
         message.skip_user_turns,
         order,
         _read_suspend_after(message, order),
+        _optional_duration(message, "max_runtime_ms", 1000),
+        message.enforce_max_runtime,
     )
+
+
+def _optional_duration(message: pb.Queue, field: str, low: int) -> int | None:
+    is_given = message.HasField(field)  # type: ignore[arg-type]
+    return fields.duration(getattr(message, field), field, low) if is_given else None
 
 
 def _read_suspend_after(message: pb.Queue, order: Order) -> int | None:
@@ -70,6 +77,9 @@ def write_queue(out: pb.Queue, queue: Queue) -> None:
         out.order = pb.QUEUE_ORDER_SHORTEST
     if queue.suspend_after_ms is not None:
         out.suspend_after_ms = queue.suspend_after_ms
+    if queue.max_runtime_ms is not None:
+        out.max_runtime_ms = queue.max_runtime_ms
+    out.enforce_max_runtime = queue.enforce_max_runtime
 
 
 def write_queue_status(

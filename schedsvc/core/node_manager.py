@@ -34,6 +34,7 @@ def register(draft: Draft, node: Node, manager: str, all_drivers: bool = False) 
         uid=node.uid or old.uid,
         manager=manager,
         draining=old.draining,
+        drain_deadline_ms=old.drain_deadline_ms,
         # Only a heartbeat ends a silence: a manager may well register a dead node again.
         unreachable=old.unreachable and node.heartbeat_timeout_ms is not None,
         create_revision=old.create_revision,
@@ -86,6 +87,16 @@ def set_flag(draft: Draft, names: Sequence[str], manager: str, **flag: Any) -> S
     for name in names:
         draft.put_if_changed(replace(_owned(draft, name, manager), **flag))
         yield
+
+
+def drain(
+    draft: Draft, names: Sequence[str], manager: str, on: bool, deadline_ms: int | None = None
+) -> Steps[None]:
+    """`deadline_ms` counts from now. Without it, a node that goes on draining keeps its own."""
+    if on and deadline_ms is None:
+        return set_flag(draft, names, manager, draining=True)
+    time_ms = None if deadline_ms is None else draft.now_ms + deadline_ms
+    return set_flag(draft, names, manager, draining=on, drain_deadline_ms=time_ms)
 
 
 def remove(draft: Draft, node: Node, spare: frozenset[str] = frozenset()) -> list[str]:

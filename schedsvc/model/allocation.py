@@ -97,6 +97,8 @@ class Allocation(Record, frozen=True):
     """How long it was expected to stay when it was placed. See `placement.runtimes`."""
     served_ms: int = 0
     """How long the task had run before it resumed here."""
+    time_limit_ms: int | None = None
+    """How long its queue lets the task run, in all."""
     refusals: int = 0
     """How many evictions of it were refused. Each protects it twice as long as the last."""
 

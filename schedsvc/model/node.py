@@ -41,6 +41,8 @@ class Node(Record, frozen=True):
     create_revision: int = 0
     volume_limits: Amounts = ()
     """By driver."""
+    drain_deadline_ms: int | None = None
+    """When the work that is left on it is told to stop. Only while it is draining."""
 
     @property
     def key(self) -> str:

@@ -106,6 +106,8 @@ class Queue(Record, frozen=True):
     order: Order = Order.ARRIVAL
     suspend_after_ms: int | None = None
     """The least that resumable work runs between suspensions. None means no suspensions."""
+    max_runtime_ms: int | None = None
+    enforce_max_runtime: bool = False
 
     @property
     def key(self) -> str:

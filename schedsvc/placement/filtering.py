@@ -13,7 +13,7 @@ from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Shape, Terms
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask, summary_of
 from schedsvc.placement.plugin import Check
-from schedsvc.placement.quota import bounds_of, missing_queue, over_quota, quota_charge
+from schedsvc.placement.quota import bounds_of, over_quota, queue_refusal, quota_charge
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NODE_NOT_FOUND
 from schedsvc.state.cluster import Cluster
@@ -129,14 +129,14 @@ def _best(ratings: Floats, feasible_count: int, question: Question) -> list[int]
 
 
 def queue_may_refuse(cluster: Cluster, terms: Terms) -> bool:
-    return bool(missing_queue(cluster, terms) or (cluster.queues and bounds_of(cluster, terms)))
+    return bool(queue_refusal(cluster, terms) or (cluster.queues and bounds_of(cluster, terms)))
 
 
 def queue_rejection(
     cluster: Cluster, shape: Shape, terms: Terms, grants: Sequence[DeviceGrant]
 ) -> Rejection | None:
     """Why the applier would refuse the task with these devices, on whatever node."""
-    return missing_queue(cluster, terms) or over_quota(
+    return queue_refusal(cluster, terms) or over_quota(
         cluster, terms, quota_charge(cluster, shape, grants)
     )
 

@@ -19,6 +19,7 @@ from schedsvc.model.nomination import ANYTHING, Age, Obstacle, age
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.volume import Volume
 from schedsvc.placement import lifecycle, obstacles
+from schedsvc.placement.plugins.windows import late_start
 from schedsvc.placement.rules import Rules
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -192,6 +193,8 @@ class _Settlement:
                     continue
             if record:
                 draft.put_if_changed(record)
+            elif rejection := late_start(draft.cluster, members, draft.now_ms):
+                yield from self._withdraw(nomination, rejection.message)
             else:
                 yield from self._promote(nomination, members)
             yield

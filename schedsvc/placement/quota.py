@@ -94,11 +94,17 @@ class Bound(NamedTuple):
         ).short(needed, self.left)
 
 
-def missing_queue(cluster: Cluster, terms: Terms) -> Rejection | None:
-    if cluster.has_queue(terms.queue):
-        return None
-    phrase = f"queue {terms.queue} does not exist"
-    return Rejection(APPLIER, "queue_not_found", phrase, terms.queue, Remedy.TIME)
+def queue_refusal(cluster: Cluster, terms: Terms) -> Rejection | None:
+    """Why its queue takes no such work, however much room there is."""
+    if not cluster.has_queue(terms.queue):
+        phrase = f"queue {terms.queue} does not exist"
+        return Rejection(APPLIER, "queue_not_found", phrase, terms.queue, Remedy.TIME)
+    for name in cluster.lineage(terms.queue) if terms.max_runtime_ms else ():
+        most_ms = cluster.queues[name].max_runtime_ms if name in cluster.queues else None
+        if most_ms is not None and most_ms < (terms.max_runtime_ms or 0):
+            phrase = f"it states a longer runtime than the {most_ms / 1000:,.10g} s of queue {name}"
+            return Rejection(APPLIER, "max_runtime_exceeded", phrase, name)
+    return None
 
 
 def effective_priority(cluster: Cluster, terms: Terms) -> int:

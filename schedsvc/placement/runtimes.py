@@ -59,14 +59,45 @@ def _guess(history: RunHistory, run: PastRun) -> int:
 def expected_stay_ms(cluster: Cluster, task: Task, terms: Terms, served_ms: int = 0) -> int:
     """How long a task that starts now is expected to keep its room. `served_ms` is what it has
     run before, if it resumes."""
-    if task.replica is not None:
-        job = cluster.jobs.get(f"{task.shape.namespace}/{task.replica.job}")
-        if job is None or not job.spec.batch:
-            return NEVER_MS
+    if task.replica is not None and _is_service(cluster, task):
+        return NEVER_MS
     if terms.max_runtime_ms is not None:
         return _stated_stay_ms(terms, terms.max_runtime_ms, served_ms)
     runtime_ms = likely_runtime_ms(cluster, task.shape, terms)
-    return max(runtime_ms - served_ms, served_ms) + _resume_ms(terms, served_ms)
+    guess_ms = max(runtime_ms - served_ms, served_ms) + _resume_ms(terms, served_ms)
+    return min(guess_ms, longest_stay_ms(cluster, task, terms, served_ms))
+
+
+def longest_stay_ms(cluster: Cluster, task: Task, terms: Terms, served_ms: int = 0) -> int:
+    """By what it states, or else by its queue's time limit. `NEVER_MS` if there is neither."""
+    most_ms = terms.max_runtime_ms or time_limit_ms(cluster, task, terms)
+    if most_ms is None or _is_service(cluster, task):
+        return NEVER_MS
+    return _stated_stay_ms(terms, most_ms, served_ms)
+
+
+def time_limit_ms(cluster: Cluster, task: Task, terms: Terms) -> int | None:
+    """How long its queue, and those above it, let a task run."""
+    least_ms = NEVER_MS
+    for name in cluster.lineage(terms.queue) if cluster.queues else ():
+        if queue := cluster.queues.get(name):
+            own_ms = terms.max_runtime_ms if queue.enforce_max_runtime else None
+            least_ms = min(least_ms, queue.max_runtime_ms or NEVER_MS, own_ms or NEVER_MS)
+    return None if least_ms == NEVER_MS or _is_service(cluster, task) else least_ms
+
+
+def out_of_time_ms(allocation: Allocation) -> int:
+    """When a launched task reaches its time limit, or `NEVER_MS`."""
+    if (limit_ms := allocation.time_limit_ms) is None:
+        return NEVER_MS
+    return allocation.start_ms + _stated_stay_ms(allocation.terms, limit_ms, allocation.served_ms)
+
+
+def _is_service(cluster: Cluster, task: Task) -> bool:
+    if task.replica is None:
+        return False
+    job = cluster.jobs.get(f"{task.shape.namespace}/{task.replica.job}")
+    return job is None or not job.spec.batch
 
 
 def recorded_stay_ms(cluster: Cluster, task: Task, terms: Terms, served_ms: int = 0) -> int:

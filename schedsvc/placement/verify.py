@@ -14,10 +14,10 @@ from schedsvc.model.task import Shape, Task
 from schedsvc.placement import disruption, gangs, lifecycle
 from schedsvc.placement.affordability import grants_within
 from schedsvc.placement.gang_domains import domain_checks
-from schedsvc.placement.plugins.holds import hold_checks
-from schedsvc.placement.quota import bounds_of, first_passed, missing_queue, quota_charge
+from schedsvc.placement.quota import bounds_of, first_passed, queue_refusal, quota_charge
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.runtimes import recorded_stay_ms
+from schedsvc.placement.runtimes import recorded_stay_ms, time_limit_ms
+from schedsvc.placement.time_checks import time_checks
 from schedsvc.placement.volumes import bind_volumes
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -78,6 +78,7 @@ def place(
             else (),
             expected_ms=recorded_stay_ms(cluster, task, terms, served_ms),
             served_ms=served_ms,
+            time_limit_ms=time_limit_ms(cluster, task, terms),
             revision=cluster.revision,
         )
     )
@@ -98,15 +99,15 @@ def _admit(
     node = cluster.nodes.get(assignment.node)
     if node is None:
         return NODE_NOT_FOUND.because(assignment.node)
-    if rejection := name_taken(cluster, assignment.task) or missing_queue(cluster, terms):
+    if rejection := name_taken(cluster, assignment.task) or queue_refusal(cluster, terms):
         return rejection
     if assignment.devices and not (shape.devices or shape.claims):
         return UNWANTED_DEVICES
     compiled = rules.compiled(shape, Horizon.LATER if state is State.WAITING else Horizon.NOW)
-    holds = hold_checks(cluster, rules, compiled.horizon, assignment, draft.now_ms)
+    timed = time_checks(cluster, rules, compiled.horizon, assignment, draft.now_ms)
     workload = assignment.workload or gangs.waits_in(cluster, assignment.task)
     domains = domain_checks(cluster, workload, manager, assignment.task.subgroup)
-    grants = compiled.fit(cluster, node, assignment.devices, domains + holds)
+    grants = compiled.fit(cluster, node, assignment.devices, domains + timed)
     if isinstance(grants, Rejection) or not (bounds := bounds_of(cluster, terms)):
         return grants
     if assignment.devices:

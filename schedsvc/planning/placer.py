@@ -13,9 +13,9 @@ from schedsvc.placement.affordability import bound_checks
 from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.node_choice import best_node
 from schedsvc.placement.plugin import Check, Failures
-from schedsvc.placement.plugins.holds import hold_checks
-from schedsvc.placement.quota import missing_queue
+from schedsvc.placement.quota import queue_refusal
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.time_checks import time_checks
 from schedsvc.placement.verify import name_taken, place
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -83,8 +83,8 @@ class Placer:
 
     def checks(self, draft: Draft, member: Assignment) -> tuple[Check, ...]:
         cluster, terms = draft.cluster, member.terms
-        holds = hold_checks(cluster, self.rules, self.horizon, member, draft.now_ms)
-        return self.within + holds + bound_checks(cluster, self.compiled(member), terms)
+        timed = time_checks(cluster, self.rules, self.horizon, member, draft.now_ms)
+        return self.within + timed + bound_checks(cluster, self.compiled(member), terms)
 
     def best(self, draft: Draft, member: Assignment) -> str | None:
         cluster, compiled, checks = draft.cluster, self.compiled(member), self.checks(draft, member)
@@ -112,7 +112,7 @@ class Placer:
     def explain(self, draft: Draft, member: Assignment, refusal: Rejection | None) -> Summary:
         """Why `place` has just given this result."""
         cluster = draft.cluster
-        cause = refusal or name_taken(cluster, member.task) or missing_queue(cluster, member.terms)
+        cause = refusal or name_taken(cluster, member.task) or queue_refusal(cluster, member.terms)
         if cause:
             return Summary(cause=cause)
         return self.compiled(member).summarize(cluster, self.checks(draft, member))

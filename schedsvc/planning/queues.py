@@ -49,6 +49,9 @@ def remove_queues(draft: Draft, names: Sequence[str]) -> Steps[None]:
     for name, queue in sorted(cluster.queues.items()):
         if queue.parent in vanishing and name not in going:
             raise FailedPreconditionError(f"queue {name} lies below queue {queue.parent}")
+    for name, window in sorted(cluster.windows.items()):
+        if window.queue in vanishing:
+            raise FailedPreconditionError(f"window {name} is booked for queue {window.queue}")
     busy = set()
     for ledger in (cluster.allocations, cluster.workloads) if vanishing else ():
         for record in ledger.values():

@@ -10,8 +10,8 @@ from schedsvc.model.plan import Outcome, Unplaced
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import gangs
 from schedsvc.placement.node_choice import best_node
-from schedsvc.placement.plugins.holds import hold_checks
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.time_checks import time_checks
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.preemption.commit import Room
@@ -83,8 +83,8 @@ def _place_lone_task(
     compiled = rules.compiled(task.shape, Horizon.NOW)
     if cluster.holds or cluster.queues:
         member = Assignment(task, "", (), name, terms)
-        holds = hold_checks(cluster, rules, Horizon.NOW, member, draft.now_ms)
-        node = best_node(cluster, compiled, holds, member, draft.now_ms)
+        timed = time_checks(cluster, rules, Horizon.NOW, member, draft.now_ms)
+        node = best_node(cluster, compiled, timed, member, draft.now_ms)
     else:
         node = compiled.best(cluster)
     if node is None:

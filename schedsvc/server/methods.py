@@ -16,7 +16,7 @@ _READS = re.compile(
 # These free room or keep nodes alive, so refusing them would make an overload worse.
 _URGENT = frozenset({"Heartbeat", "ReportAllocations"})
 # Quotas divide the fleet between managers, so no one manager may set them.
-_FLEET_WIDE = frozenset({"PutQueues", "RemoveQueues"})
+_FLEET_WIDE = frozenset({"PutQueues", "RemoveQueues", "PutWindows", "RemoveWindows"})
 
 
 class Servicer(Protocol):

@@ -22,6 +22,7 @@ from schedsvc.model.note import Note
 from schedsvc.model.runtimes import RunHistory
 from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.wall_time import WallTime
+from schedsvc.model.window import Window
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive, volumes
 from schedsvc.state.coverage import from_budget
@@ -100,6 +101,7 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Ledger, Any, Any], None] | None
     PendingTask: ("pending", derive.from_pending_task),
     ScheduledGang: ("scheduled_gangs", None),
     SucceededTask: ("succeeded", derive.from_success),
+    Window: ("windows", None),
     Hold: ("holds", derive.from_hold),
     RunHistory: ("run_histories", None),
     Job: ("jobs", None),

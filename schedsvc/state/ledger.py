@@ -20,6 +20,7 @@ from schedsvc.model.runtimes import RunHistory
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.wall_time import NEVER_STEPPED, WallTime
+from schedsvc.model.window import Window
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state.coverage_counts import Coverage
 from schedsvc.state.gangs import Cohort, GangKey, Similar
@@ -53,6 +54,7 @@ class Ledger(msgspec.Struct, eq=False):
     pending: "Map[str, PendingTask]" = EMPTY
     scheduled_gangs: "Map[str, ScheduledGang]" = EMPTY
     succeeded: "Map[str, SucceededTask]" = EMPTY
+    windows: "Map[str, Window]" = EMPTY
     holds: "Map[str, Hold]" = EMPTY
     run_histories: "Map[str, RunHistory]" = EMPTY
     jobs: "Map[str, Job]" = EMPTY

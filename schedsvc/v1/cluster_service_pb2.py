@@ -30,9 +30,10 @@ from schedsvc.v1 import job_pb2 as schedsvc_dot_v1_dot_job__pb2
 from schedsvc.v1 import node_pb2 as schedsvc_dot_v1_dot_node__pb2
 from schedsvc.v1 import queue_pb2 as schedsvc_dot_v1_dot_queue__pb2
 from schedsvc.v1 import volume_pb2 as schedsvc_dot_v1_dot_volume__pb2
+from schedsvc.v1 import window_pb2 as schedsvc_dot_v1_dot_window__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!schedsvc/v1/cluster_service.proto\x12\x0bschedsvc.v1\x1a\x1cschedsvc/v1/allocation.proto\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x1cschedsvc/v1/disruption.proto\x1a\x15schedsvc/v1/job.proto\x1a\x16schedsvc/v1/node.proto\x1a\x17schedsvc/v1/queue.proto\x1a\x18schedsvc/v1/volume.proto\"|\n\tNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x06labels\x18\x02 \x03(\x0b\x32\".schedsvc.v1.Namespace.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\nSyncHeader\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12$\n\x05\x61s_of\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\"\xb2\x03\n\x0bSyncRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.schedsvc.v1.SyncHeader\x12 \n\x05nodes\x18\x02 \x03(\x0b\x32\x11.schedsvc.v1.Node\x12\x32\n\x0b\x61llocations\x18\x03 \x03(\x0b\x32\x1d.schedsvc.v1.AllocationReport\x12\"\n\x06\x63laims\x18\x04 \x03(\x0b\x32\x12.schedsvc.v1.Claim\x12\x30\n\x0e\x64\x65vice_classes\x18\x05 \x03(\x0b\x32\x18.schedsvc.v1.DeviceClass\x12*\n\nnamespaces\x18\x06 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\x12\x10\n\x08\x63omplete\x18\x07 \x01(\x08\x12\x39\n\x12\x64isruption_budgets\x18\x08 \x03(\x0b\x32\x1d.schedsvc.v1.DisruptionBudget\x12$\n\x07volumes\x18\t \x03(\x0b\x32\x13.schedsvc.v1.Volume\x12/\n\rstorage_pools\x18\n \x03(\x0b\x32\x18.schedsvc.v1.StoragePool\"\x89\x01\n\nDifference\x12\x1f\n\x04kind\x18\x01 \x01(\x0e\x32\x11.schedsvc.v1.Kind\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x02 \x03(\t\x12\x0f\n\x07updated\x18\x03 \x03(\t\x12\x0f\n\x07removed\x18\x04 \x03(\t\x12\x12\n\nsuperseded\x18\x05 \x03(\t\x12\x15\n\romitted_count\x18\x06 \x01(\x05\"\x93\x02\n\x0cSyncResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12,\n\x0b\x64ifferences\x18\x02 \x03(\x0b\x32\x17.schedsvc.v1.Difference\x12/\n\x0eunacknowledged\x18\x03 \x03(\x0b\x32\x17.schedsvc.v1.Allocation\x12)\n\x08stopping\x18\x04 \x03(\x0b\x32\x17.schedsvc.v1.Allocation\x12\x0e\n\x06\x63ursor\x18\x05 \x01(\t\x12\"\n\x1aomitted_unacknowledged_ids\x18\x06 \x03(\t\x12\x1c\n\x14omitted_stopping_ids\x18\x07 \x03(\t\"m\n\x0cWatchRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x1a\n\x12send_initial_state\x18\x02 \x01(\x08\x12 \n\x05kinds\x18\x03 \x03(\x0e\x32\x11.schedsvc.v1.Kind\x12\x0f\n\x07manager\x18\x04 \x01(\t\"\x90\x04\n\x05\x45vent\x12\x0f\n\x07removed\x18\x01 \x01(\x08\x12\'\n\x04node\x18\x02 \x01(\x0b\x32\x17.schedsvc.v1.NodeStatusH\x00\x12-\n\nallocation\x18\x03 \x01(\x0b\x32\x17.schedsvc.v1.AllocationH\x00\x12#\n\x05\x63laim\x18\x04 \x01(\x0b\x32\x12.schedsvc.v1.ClaimH\x00\x12\x30\n\x0c\x64\x65vice_class\x18\x05 \x01(\x0b\x32\x18.schedsvc.v1.DeviceClassH\x00\x12+\n\tnamespace\x18\x06 \x01(\x0b\x32\x16.schedsvc.v1.NamespaceH\x00\x12#\n\x05queue\x18\x07 \x01(\x0b\x32\x12.schedsvc.v1.QueueH\x00\x12/\n\x08workload\x18\x08 \x01(\x0b\x32\x1b.schedsvc.v1.WorkloadStatusH\x00\x12%\n\x03job\x18\t \x01(\x0b\x32\x16.schedsvc.v1.JobStatusH\x00\x12:\n\x11\x64isruption_budget\x18\n \x01(\x0b\x32\x1d.schedsvc.v1.DisruptionBudgetH\x00\x12%\n\x06volume\x18\x0b \x01(\x0b\x32\x13.schedsvc.v1.VolumeH\x00\x12\x30\n\x0cstorage_pool\x18\x0c \x01(\x0b\x32\x18.schedsvc.v1.StoragePoolH\x00\x42\x08\n\x06record\"\x9a\x01\n\rWatchResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\"\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x12.schedsvc.v1.Event\x12\x15\n\rend_of_commit\x18\x03 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\t\x12\x15\n\rinitial_state\x18\x05 \x01(\x08\"\x0e\n\x0c\x41uditRequest\"\x84\x01\n\rAuditResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\r\n\x05\x64rift\x18\x02 \x03(\t\x12\r\n\x05\x66lags\x18\x03 \x03(\t\x12\x12\n\nnode_count\x18\x04 \x01(\x03\x12\x18\n\x10\x61llocation_count\x18\x05 \x01(\x03\"\x12\n\x10GetStatusRequest\"\xcd\x01\n\x11GetStatusResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nnode_count\x18\x03 \x01(\x03\x12\x18\n\x10\x61llocation_count\x18\x04 \x01(\x03\x12\x1a\n\x12pending_task_count\x18\x05 \x01(\x03\x12\x1d\n\x15resident_memory_bytes\x18\x06 \x01(\x03\x12\x15\n\rnode_policies\x18\x07 \x03(\t\"{\n\x14PutNamespacesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12*\n\nnamespaces\x18\x03 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\"@\n\x15PutNamespacesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"a\n\x17RemoveNamespacesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\"C\n\x18RemoveNamespacesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"4\n\x04Note\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x0f\n\x07manager\x18\x03 \x01(\t\"l\n\x0fPutNotesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12 \n\x05notes\x18\x03 \x03(\x0b\x32\x11.schedsvc.v1.Note\";\n\x10PutNotesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\\\n\x12RemoveNotesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\">\n\x13RemoveNotesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"Z\n\x10ListNotesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0e\n\x06prefix\x18\x03 \x01(\t\x12\x0f\n\x07manager\x18\x04 \x01(\t\"w\n\x11ListNotesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12 \n\x05notes\x18\x03 \x03(\x0b\x32\x11.schedsvc.v1.Note*\xf0\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_NODE\x10\x01\x12\x13\n\x0fKIND_ALLOCATION\x10\x02\x12\x0e\n\nKIND_CLAIM\x10\x03\x12\x15\n\x11KIND_DEVICE_CLASS\x10\x04\x12\x12\n\x0eKIND_NAMESPACE\x10\x05\x12\x0e\n\nKIND_QUEUE\x10\x06\x12\x11\n\rKIND_WORKLOAD\x10\x07\x12\x0c\n\x08KIND_JOB\x10\x08\x12\x1a\n\x16KIND_DISRUPTION_BUDGET\x10\t\x12\x0f\n\x0bKIND_VOLUME\x10\n\x12\x15\n\x11KIND_STORAGE_POOL\x10\x0b\x32\xbd\x05\n\x0e\x43lusterService\x12=\n\x04Sync\x12\x18.schedsvc.v1.SyncRequest\x1a\x19.schedsvc.v1.SyncResponse(\x01\x12@\n\x05Watch\x12\x19.schedsvc.v1.WatchRequest\x1a\x1a.schedsvc.v1.WatchResponse0\x01\x12>\n\x05\x41udit\x12\x19.schedsvc.v1.AuditRequest\x1a\x1a.schedsvc.v1.AuditResponse\x12J\n\tGetStatus\x12\x1d.schedsvc.v1.GetStatusRequest\x1a\x1e.schedsvc.v1.GetStatusResponse\x12V\n\rPutNamespaces\x12!.schedsvc.v1.PutNamespacesRequest\x1a\".schedsvc.v1.PutNamespacesResponse\x12_\n\x10RemoveNamespaces\x12$.schedsvc.v1.RemoveNamespacesRequest\x1a%.schedsvc.v1.RemoveNamespacesResponse\x12G\n\x08PutNotes\x12\x1c.schedsvc.v1.PutNotesRequest\x1a\x1d.schedsvc.v1.PutNotesResponse\x12P\n\x0bRemoveNotes\x12\x1f.schedsvc.v1.RemoveNotesRequest\x1a .schedsvc.v1.RemoveNotesResponse\x12J\n\tListNotes\x12\x1d.schedsvc.v1.ListNotesRequest\x1a\x1e.schedsvc.v1.ListNotesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!schedsvc/v1/cluster_service.proto\x12\x0bschedsvc.v1\x1a\x1cschedsvc/v1/allocation.proto\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x1cschedsvc/v1/disruption.proto\x1a\x15schedsvc/v1/job.proto\x1a\x16schedsvc/v1/node.proto\x1a\x17schedsvc/v1/queue.proto\x1a\x18schedsvc/v1/volume.proto\x1a\x18schedsvc/v1/window.proto\"|\n\tNamespace\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x06labels\x18\x02 \x03(\x0b\x32\".schedsvc.v1.Namespace.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"|\n\nSyncHeader\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12$\n\x05\x61s_of\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\"\xb2\x03\n\x0bSyncRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x17.schedsvc.v1.SyncHeader\x12 \n\x05nodes\x18\x02 \x03(\x0b\x32\x11.schedsvc.v1.Node\x12\x32\n\x0b\x61llocations\x18\x03 \x03(\x0b\x32\x1d.schedsvc.v1.AllocationReport\x12\"\n\x06\x63laims\x18\x04 \x03(\x0b\x32\x12.schedsvc.v1.Claim\x12\x30\n\x0e\x64\x65vice_classes\x18\x05 \x03(\x0b\x32\x18.schedsvc.v1.DeviceClass\x12*\n\nnamespaces\x18\x06 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\x12\x10\n\x08\x63omplete\x18\x07 \x01(\x08\x12\x39\n\x12\x64isruption_budgets\x18\x08 \x03(\x0b\x32\x1d.schedsvc.v1.DisruptionBudget\x12$\n\x07volumes\x18\t \x03(\x0b\x32\x13.schedsvc.v1.Volume\x12/\n\rstorage_pools\x18\n \x03(\x0b\x32\x18.schedsvc.v1.StoragePool\"\x89\x01\n\nDifference\x12\x1f\n\x04kind\x18\x01 \x01(\x0e\x32\x11.schedsvc.v1.Kind\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x02 \x03(\t\x12\x0f\n\x07updated\x18\x03 \x03(\t\x12\x0f\n\x07removed\x18\x04 \x03(\t\x12\x12\n\nsuperseded\x18\x05 \x03(\t\x12\x15\n\romitted_count\x18\x06 \x01(\x05\"\x93\x02\n\x0cSyncResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12,\n\x0b\x64ifferences\x18\x02 \x03(\x0b\x32\x17.schedsvc.v1.Difference\x12/\n\x0eunacknowledged\x18\x03 \x03(\x0b\x32\x17.schedsvc.v1.Allocation\x12)\n\x08stopping\x18\x04 \x03(\x0b\x32\x17.schedsvc.v1.Allocation\x12\x0e\n\x06\x63ursor\x18\x05 \x01(\t\x12\"\n\x1aomitted_unacknowledged_ids\x18\x06 \x03(\t\x12\x1c\n\x14omitted_stopping_ids\x18\x07 \x03(\t\"m\n\x0cWatchRequest\x12\x0e\n\x06\x63ursor\x18\x01 \x01(\t\x12\x1a\n\x12send_initial_state\x18\x02 \x01(\x08\x12 \n\x05kinds\x18\x03 \x03(\x0e\x32\x11.schedsvc.v1.Kind\x12\x0f\n\x07manager\x18\x04 \x01(\t\"\xb7\x04\n\x05\x45vent\x12\x0f\n\x07removed\x18\x01 \x01(\x08\x12\'\n\x04node\x18\x02 \x01(\x0b\x32\x17.schedsvc.v1.NodeStatusH\x00\x12-\n\nallocation\x18\x03 \x01(\x0b\x32\x17.schedsvc.v1.AllocationH\x00\x12#\n\x05\x63laim\x18\x04 \x01(\x0b\x32\x12.schedsvc.v1.ClaimH\x00\x12\x30\n\x0c\x64\x65vice_class\x18\x05 \x01(\x0b\x32\x18.schedsvc.v1.DeviceClassH\x00\x12+\n\tnamespace\x18\x06 \x01(\x0b\x32\x16.schedsvc.v1.NamespaceH\x00\x12#\n\x05queue\x18\x07 \x01(\x0b\x32\x12.schedsvc.v1.QueueH\x00\x12/\n\x08workload\x18\x08 \x01(\x0b\x32\x1b.schedsvc.v1.WorkloadStatusH\x00\x12%\n\x03job\x18\t \x01(\x0b\x32\x16.schedsvc.v1.JobStatusH\x00\x12:\n\x11\x64isruption_budget\x18\n \x01(\x0b\x32\x1d.schedsvc.v1.DisruptionBudgetH\x00\x12%\n\x06volume\x18\x0b \x01(\x0b\x32\x13.schedsvc.v1.VolumeH\x00\x12\x30\n\x0cstorage_pool\x18\x0c \x01(\x0b\x32\x18.schedsvc.v1.StoragePoolH\x00\x12%\n\x06window\x18\x10 \x01(\x0b\x32\x13.schedsvc.v1.WindowH\x00\x42\x08\n\x06record\"\x9a\x01\n\rWatchResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\"\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x12.schedsvc.v1.Event\x12\x15\n\rend_of_commit\x18\x03 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x04 \x01(\t\x12\x15\n\rinitial_state\x18\x05 \x01(\x08\"\x0e\n\x0c\x41uditRequest\"\x84\x01\n\rAuditResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\r\n\x05\x64rift\x18\x02 \x03(\t\x12\r\n\x05\x66lags\x18\x03 \x03(\t\x12\x12\n\nnode_count\x18\x04 \x01(\x03\x12\x18\n\x10\x61llocation_count\x18\x05 \x01(\x03\"\x12\n\x10GetStatusRequest\"\xcd\x01\n\x11GetStatusResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x12\n\nnode_count\x18\x03 \x01(\x03\x12\x18\n\x10\x61llocation_count\x18\x04 \x01(\x03\x12\x1a\n\x12pending_task_count\x18\x05 \x01(\x03\x12\x1d\n\x15resident_memory_bytes\x18\x06 \x01(\x03\x12\x15\n\rnode_policies\x18\x07 \x03(\t\"{\n\x14PutNamespacesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12*\n\nnamespaces\x18\x03 \x03(\x0b\x32\x16.schedsvc.v1.Namespace\"@\n\x15PutNamespacesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"a\n\x17RemoveNamespacesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\"C\n\x18RemoveNamespacesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"4\n\x04Note\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x0f\n\x07manager\x18\x03 \x01(\t\"l\n\x0fPutNotesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12 \n\x05notes\x18\x03 \x03(\x0b\x32\x11.schedsvc.v1.Note\";\n\x10PutNotesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\\\n\x12RemoveNotesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\">\n\x13RemoveNotesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"Z\n\x10ListNotesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0e\n\x06prefix\x18\x03 \x01(\t\x12\x0f\n\x07manager\x18\x04 \x01(\t\"w\n\x11ListNotesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12 \n\x05notes\x18\x03 \x03(\x0b\x32\x11.schedsvc.v1.Note*\x81\x02\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\r\n\tKIND_NODE\x10\x01\x12\x13\n\x0fKIND_ALLOCATION\x10\x02\x12\x0e\n\nKIND_CLAIM\x10\x03\x12\x15\n\x11KIND_DEVICE_CLASS\x10\x04\x12\x12\n\x0eKIND_NAMESPACE\x10\x05\x12\x0e\n\nKIND_QUEUE\x10\x06\x12\x11\n\rKIND_WORKLOAD\x10\x07\x12\x0c\n\x08KIND_JOB\x10\x08\x12\x1a\n\x16KIND_DISRUPTION_BUDGET\x10\t\x12\x0f\n\x0bKIND_VOLUME\x10\n\x12\x15\n\x11KIND_STORAGE_POOL\x10\x0b\x12\x0f\n\x0bKIND_WINDOW\x10\x10\x32\xbd\x05\n\x0e\x43lusterService\x12=\n\x04Sync\x12\x18.schedsvc.v1.SyncRequest\x1a\x19.schedsvc.v1.SyncResponse(\x01\x12@\n\x05Watch\x12\x19.schedsvc.v1.WatchRequest\x1a\x1a.schedsvc.v1.WatchResponse0\x01\x12>\n\x05\x41udit\x12\x19.schedsvc.v1.AuditRequest\x1a\x1a.schedsvc.v1.AuditResponse\x12J\n\tGetStatus\x12\x1d.schedsvc.v1.GetStatusRequest\x1a\x1e.schedsvc.v1.GetStatusResponse\x12V\n\rPutNamespaces\x12!.schedsvc.v1.PutNamespacesRequest\x1a\".schedsvc.v1.PutNamespacesResponse\x12_\n\x10RemoveNamespaces\x12$.schedsvc.v1.RemoveNamespacesRequest\x1a%.schedsvc.v1.RemoveNamespacesResponse\x12G\n\x08PutNotes\x12\x1c.schedsvc.v1.PutNotesRequest\x1a\x1d.schedsvc.v1.PutNotesResponse\x12P\n\x0bRemoveNotes\x12\x1f.schedsvc.v1.RemoveNotesRequest\x1a .schedsvc.v1.RemoveNotesResponse\x12J\n\tListNotes\x12\x1d.schedsvc.v1.ListNotesRequest\x1a\x1e.schedsvc.v1.ListNotesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,56 +42,56 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NAMESPACE_LABELSENTRY']._loaded_options = None
   _globals['_NAMESPACE_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_KIND']._serialized_start=3501
-  _globals['_KIND']._serialized_end=3741
-  _globals['_NAMESPACE']._serialized_start=260
-  _globals['_NAMESPACE']._serialized_end=384
-  _globals['_NAMESPACE_LABELSENTRY']._serialized_start=339
-  _globals['_NAMESPACE_LABELSENTRY']._serialized_end=384
-  _globals['_SYNCHEADER']._serialized_start=386
-  _globals['_SYNCHEADER']._serialized_end=510
-  _globals['_SYNCREQUEST']._serialized_start=513
-  _globals['_SYNCREQUEST']._serialized_end=947
-  _globals['_DIFFERENCE']._serialized_start=950
-  _globals['_DIFFERENCE']._serialized_end=1087
-  _globals['_SYNCRESPONSE']._serialized_start=1090
-  _globals['_SYNCRESPONSE']._serialized_end=1365
-  _globals['_WATCHREQUEST']._serialized_start=1367
-  _globals['_WATCHREQUEST']._serialized_end=1476
-  _globals['_EVENT']._serialized_start=1479
-  _globals['_EVENT']._serialized_end=2007
-  _globals['_WATCHRESPONSE']._serialized_start=2010
-  _globals['_WATCHRESPONSE']._serialized_end=2164
-  _globals['_AUDITREQUEST']._serialized_start=2166
-  _globals['_AUDITREQUEST']._serialized_end=2180
-  _globals['_AUDITRESPONSE']._serialized_start=2183
-  _globals['_AUDITRESPONSE']._serialized_end=2315
-  _globals['_GETSTATUSREQUEST']._serialized_start=2317
-  _globals['_GETSTATUSREQUEST']._serialized_end=2335
-  _globals['_GETSTATUSRESPONSE']._serialized_start=2338
-  _globals['_GETSTATUSRESPONSE']._serialized_end=2543
-  _globals['_PUTNAMESPACESREQUEST']._serialized_start=2545
-  _globals['_PUTNAMESPACESREQUEST']._serialized_end=2668
-  _globals['_PUTNAMESPACESRESPONSE']._serialized_start=2670
-  _globals['_PUTNAMESPACESRESPONSE']._serialized_end=2734
-  _globals['_REMOVENAMESPACESREQUEST']._serialized_start=2736
-  _globals['_REMOVENAMESPACESREQUEST']._serialized_end=2833
-  _globals['_REMOVENAMESPACESRESPONSE']._serialized_start=2835
-  _globals['_REMOVENAMESPACESRESPONSE']._serialized_end=2902
-  _globals['_NOTE']._serialized_start=2904
-  _globals['_NOTE']._serialized_end=2956
-  _globals['_PUTNOTESREQUEST']._serialized_start=2958
-  _globals['_PUTNOTESREQUEST']._serialized_end=3066
-  _globals['_PUTNOTESRESPONSE']._serialized_start=3068
-  _globals['_PUTNOTESRESPONSE']._serialized_end=3127
-  _globals['_REMOVENOTESREQUEST']._serialized_start=3129
-  _globals['_REMOVENOTESREQUEST']._serialized_end=3221
-  _globals['_REMOVENOTESRESPONSE']._serialized_start=3223
-  _globals['_REMOVENOTESRESPONSE']._serialized_end=3285
-  _globals['_LISTNOTESREQUEST']._serialized_start=3287
-  _globals['_LISTNOTESREQUEST']._serialized_end=3377
-  _globals['_LISTNOTESRESPONSE']._serialized_start=3379
-  _globals['_LISTNOTESRESPONSE']._serialized_end=3498
-  _globals['_CLUSTERSERVICE']._serialized_start=3744
-  _globals['_CLUSTERSERVICE']._serialized_end=4445
+  _globals['_KIND']._serialized_start=3566
+  _globals['_KIND']._serialized_end=3823
+  _globals['_NAMESPACE']._serialized_start=286
+  _globals['_NAMESPACE']._serialized_end=410
+  _globals['_NAMESPACE_LABELSENTRY']._serialized_start=365
+  _globals['_NAMESPACE_LABELSENTRY']._serialized_end=410
+  _globals['_SYNCHEADER']._serialized_start=412
+  _globals['_SYNCHEADER']._serialized_end=536
+  _globals['_SYNCREQUEST']._serialized_start=539
+  _globals['_SYNCREQUEST']._serialized_end=973
+  _globals['_DIFFERENCE']._serialized_start=976
+  _globals['_DIFFERENCE']._serialized_end=1113
+  _globals['_SYNCRESPONSE']._serialized_start=1116
+  _globals['_SYNCRESPONSE']._serialized_end=1391
+  _globals['_WATCHREQUEST']._serialized_start=1393
+  _globals['_WATCHREQUEST']._serialized_end=1502
+  _globals['_EVENT']._serialized_start=1505
+  _globals['_EVENT']._serialized_end=2072
+  _globals['_WATCHRESPONSE']._serialized_start=2075
+  _globals['_WATCHRESPONSE']._serialized_end=2229
+  _globals['_AUDITREQUEST']._serialized_start=2231
+  _globals['_AUDITREQUEST']._serialized_end=2245
+  _globals['_AUDITRESPONSE']._serialized_start=2248
+  _globals['_AUDITRESPONSE']._serialized_end=2380
+  _globals['_GETSTATUSREQUEST']._serialized_start=2382
+  _globals['_GETSTATUSREQUEST']._serialized_end=2400
+  _globals['_GETSTATUSRESPONSE']._serialized_start=2403
+  _globals['_GETSTATUSRESPONSE']._serialized_end=2608
+  _globals['_PUTNAMESPACESREQUEST']._serialized_start=2610
+  _globals['_PUTNAMESPACESREQUEST']._serialized_end=2733
+  _globals['_PUTNAMESPACESRESPONSE']._serialized_start=2735
+  _globals['_PUTNAMESPACESRESPONSE']._serialized_end=2799
+  _globals['_REMOVENAMESPACESREQUEST']._serialized_start=2801
+  _globals['_REMOVENAMESPACESREQUEST']._serialized_end=2898
+  _globals['_REMOVENAMESPACESRESPONSE']._serialized_start=2900
+  _globals['_REMOVENAMESPACESRESPONSE']._serialized_end=2967
+  _globals['_NOTE']._serialized_start=2969
+  _globals['_NOTE']._serialized_end=3021
+  _globals['_PUTNOTESREQUEST']._serialized_start=3023
+  _globals['_PUTNOTESREQUEST']._serialized_end=3131
+  _globals['_PUTNOTESRESPONSE']._serialized_start=3133
+  _globals['_PUTNOTESRESPONSE']._serialized_end=3192
+  _globals['_REMOVENOTESREQUEST']._serialized_start=3194
+  _globals['_REMOVENOTESREQUEST']._serialized_end=3286
+  _globals['_REMOVENOTESRESPONSE']._serialized_start=3288
+  _globals['_REMOVENOTESRESPONSE']._serialized_end=3350
+  _globals['_LISTNOTESREQUEST']._serialized_start=3352
+  _globals['_LISTNOTESREQUEST']._serialized_end=3442
+  _globals['_LISTNOTESRESPONSE']._serialized_start=3444
+  _globals['_LISTNOTESRESPONSE']._serialized_end=3563
+  _globals['_CLUSTERSERVICE']._serialized_start=3826
+  _globals['_CLUSTERSERVICE']._serialized_end=4527
 # @@protoc_insertion_point(module_scope)

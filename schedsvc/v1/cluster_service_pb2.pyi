@@ -16,6 +16,7 @@ from schedsvc.v1 import job_pb2 as _job_pb2
 from schedsvc.v1 import node_pb2 as _node_pb2
 from schedsvc.v1 import queue_pb2 as _queue_pb2
 from schedsvc.v1 import volume_pb2 as _volume_pb2
+from schedsvc.v1 import window_pb2 as _window_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -57,6 +58,8 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     """Volumes."""
     KIND_STORAGE_POOL: _Kind.ValueType  # 11
     """Storage pools."""
+    KIND_WINDOW: _Kind.ValueType  # 16
+    """Booked windows."""
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
     """The kinds of record."""
@@ -85,6 +88,8 @@ KIND_VOLUME: Kind.ValueType  # 10
 """Volumes."""
 KIND_STORAGE_POOL: Kind.ValueType  # 11
 """Storage pools."""
+KIND_WINDOW: Kind.ValueType  # 16
+"""Booked windows."""
 Global___Kind: _TypeAlias = Kind  # noqa: Y015
 
 @_typing.final
@@ -418,6 +423,7 @@ class Event(_message.Message):
     DISRUPTION_BUDGET_FIELD_NUMBER: _builtins.int
     VOLUME_FIELD_NUMBER: _builtins.int
     STORAGE_POOL_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
     removed: _builtins.bool
     """The record is gone, and this is its last value."""
     @_builtins.property
@@ -464,6 +470,10 @@ class Event(_message.Message):
     def storage_pool(self) -> _volume_pb2.StoragePool:
         """A storage pool."""
 
+    @_builtins.property
+    def window(self) -> _window_pb2.Window:
+        """A booked window."""
+
     def __init__(
         self,
         *,
@@ -479,12 +489,13 @@ class Event(_message.Message):
         disruption_budget: _disruption_pb2.DisruptionBudget | None = ...,
         volume: _volume_pb2.Volume | None = ...,
         storage_pool: _volume_pb2.StoragePool | None = ...,
+        window: _window_pb2.Window | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "storage_pool", b"storage_pool", "volume", b"volume", "workload", b"workload"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "storage_pool", b"storage_pool", "volume", b"volume", "window", b"window", "workload", b"workload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "removed", b"removed", "storage_pool", b"storage_pool", "volume", b"volume", "workload", b"workload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation", b"allocation", "claim", b"claim", "device_class", b"device_class", "disruption_budget", b"disruption_budget", "job", b"job", "namespace", b"namespace", "node", b"node", "queue", b"queue", "record", b"record", "removed", b"removed", "storage_pool", b"storage_pool", "volume", b"volume", "window", b"window", "workload", b"workload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["node", "allocation", "claim", "device_class", "namespace", "queue", "workload", "job", "disruption_budget", "volume", "storage_pool"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["node", "allocation", "claim", "device_class", "namespace", "queue", "workload", "job", "disruption_budget", "volume", "storage_pool", "window"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 

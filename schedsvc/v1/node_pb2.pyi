@@ -359,6 +359,7 @@ class NodeStatus(_message.Message):
     CREATE_REVISION_FIELD_NUMBER: _builtins.int
     UPDATE_REVISION_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    DRAIN_DEADLINE_TIME_UNIX_MS_FIELD_NUMBER: _builtins.int
     manager: _builtins.str
     """The manager that owns it."""
     draining: _builtins.bool
@@ -369,6 +370,8 @@ class NodeStatus(_message.Message):
     """The revision at which this node was first registered."""
     update_revision: _builtins.int
     """The revision of its last change."""
+    drain_deadline_time_unix_ms: _builtins.int
+    """When its drain stops the work that is left, in milliseconds since 1970. 0 means never."""
     @_builtins.property
     def node(self) -> Global___Node:
         """The node as last reported."""
@@ -387,10 +390,11 @@ class NodeStatus(_message.Message):
         create_revision: _builtins.int = ...,
         update_revision: _builtins.int = ...,
         usage: Global___NodeUsage | None = ...,
+        drain_deadline_time_unix_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_revision", b"create_revision", "draining", b"draining", "manager", b"manager", "node", b"node", "unreachable", b"unreachable", "update_revision", b"update_revision", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_revision", b"create_revision", "drain_deadline_time_unix_ms", b"drain_deadline_time_unix_ms", "draining", b"draining", "manager", b"manager", "node", b"node", "unreachable", b"unreachable", "update_revision", b"update_revision", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

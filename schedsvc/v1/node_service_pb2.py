@@ -27,7 +27,7 @@ from schedsvc.v1 import device_pb2 as schedsvc_dot_v1_dot_device__pb2
 from schedsvc.v1 import node_pb2 as schedsvc_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eschedsvc/v1/node_service.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x16schedsvc/v1/node.proto\"q\n\x14RegisterNodesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12 \n\x05nodes\x18\x03 \x03(\x0b\x32\x11.schedsvc.v1.Node\"@\n\x15RegisterNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"J\n\x0c\x44\x65viceUpdate\x12\x0c\n\x04node\x18\x01 \x01(\t\x12,\n\x0b\x64\x65vice_list\x18\x02 \x01(\x0b\x32\x17.schedsvc.v1.DeviceList\"{\n\x14UpdateDevicesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12*\n\x07updates\x18\x03 \x03(\x0b\x32\x19.schedsvc.v1.DeviceUpdate\"@\n\x15UpdateDevicesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"F\n\x10HeartbeatRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05nodes\x18\x02 \x03(\t\"S\n\x11HeartbeatResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x15\n\runknown_nodes\x18\x02 \x03(\t\"j\n\x12\x43ordonNodesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0c\n\x04undo\x18\x04 \x01(\x08\">\n\x13\x43ordonNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"i\n\x11\x44rainNodesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0c\n\x04undo\x18\x04 \x01(\x08\"=\n\x12\x44rainNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\\\n\x12RemoveNodesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05nodes\x18\x03 \x03(\t\"[\n\x13RemoveNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x1b\n\x13lost_allocation_ids\x18\x02 \x03(\t\"\x1e\n\x0eGetNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"a\n\x0fGetNodeResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12%\n\x04node\x18\x02 \x01(\x0b\x32\x17.schedsvc.v1.NodeStatus\"s\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07manager\x18\x03 \x01(\t\x12\'\n\x08selector\x18\x04 \x01(\x0b\x32\x15.schedsvc.v1.Selector\"}\n\x11ListNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12&\n\x05nodes\x18\x03 \x03(\x0b\x32\x17.schedsvc.v1.NodeStatus2\x8e\x05\n\x0bNodeService\x12V\n\rRegisterNodes\x12!.schedsvc.v1.RegisterNodesRequest\x1a\".schedsvc.v1.RegisterNodesResponse\x12V\n\rUpdateDevices\x12!.schedsvc.v1.UpdateDevicesRequest\x1a\".schedsvc.v1.UpdateDevicesResponse\x12J\n\tHeartbeat\x12\x1d.schedsvc.v1.HeartbeatRequest\x1a\x1e.schedsvc.v1.HeartbeatResponse\x12P\n\x0b\x43ordonNodes\x12\x1f.schedsvc.v1.CordonNodesRequest\x1a .schedsvc.v1.CordonNodesResponse\x12M\n\nDrainNodes\x12\x1e.schedsvc.v1.DrainNodesRequest\x1a\x1f.schedsvc.v1.DrainNodesResponse\x12P\n\x0bRemoveNodes\x12\x1f.schedsvc.v1.RemoveNodesRequest\x1a .schedsvc.v1.RemoveNodesResponse\x12\x44\n\x07GetNode\x12\x1b.schedsvc.v1.GetNodeRequest\x1a\x1c.schedsvc.v1.GetNodeResponse\x12J\n\tListNodes\x12\x1d.schedsvc.v1.ListNodesRequest\x1a\x1e.schedsvc.v1.ListNodesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eschedsvc/v1/node_service.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x18schedsvc/v1/device.proto\x1a\x16schedsvc/v1/node.proto\"q\n\x14RegisterNodesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12 \n\x05nodes\x18\x03 \x03(\x0b\x32\x11.schedsvc.v1.Node\"@\n\x15RegisterNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"J\n\x0c\x44\x65viceUpdate\x12\x0c\n\x04node\x18\x01 \x01(\t\x12,\n\x0b\x64\x65vice_list\x18\x02 \x01(\x0b\x32\x17.schedsvc.v1.DeviceList\"{\n\x14UpdateDevicesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12*\n\x07updates\x18\x03 \x03(\x0b\x32\x19.schedsvc.v1.DeviceUpdate\"@\n\x15UpdateDevicesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"F\n\x10HeartbeatRequest\x12#\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05nodes\x18\x02 \x03(\t\"S\n\x11HeartbeatResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x15\n\runknown_nodes\x18\x02 \x03(\t\"j\n\x12\x43ordonNodesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0c\n\x04undo\x18\x04 \x01(\x08\">\n\x13\x43ordonNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\x93\x01\n\x11\x44rainNodesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x0c\n\x04undo\x18\x04 \x01(\x08\x12\x18\n\x0b\x64\x65\x61\x64line_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_deadline_ms\"=\n\x12\x44rainNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\\\n\x12RemoveNodesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05nodes\x18\x03 \x03(\t\"[\n\x13RemoveNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x1b\n\x13lost_allocation_ids\x18\x02 \x03(\t\"\x1e\n\x0eGetNodeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"a\n\x0fGetNodeResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12%\n\x04node\x18\x02 \x01(\x0b\x32\x17.schedsvc.v1.NodeStatus\"s\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07manager\x18\x03 \x01(\t\x12\'\n\x08selector\x18\x04 \x01(\x0b\x32\x15.schedsvc.v1.Selector\"}\n\x11ListNodesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12&\n\x05nodes\x18\x03 \x03(\x0b\x32\x17.schedsvc.v1.NodeStatus2\x8e\x05\n\x0bNodeService\x12V\n\rRegisterNodes\x12!.schedsvc.v1.RegisterNodesRequest\x1a\".schedsvc.v1.RegisterNodesResponse\x12V\n\rUpdateDevices\x12!.schedsvc.v1.UpdateDevicesRequest\x1a\".schedsvc.v1.UpdateDevicesResponse\x12J\n\tHeartbeat\x12\x1d.schedsvc.v1.HeartbeatRequest\x1a\x1e.schedsvc.v1.HeartbeatResponse\x12P\n\x0b\x43ordonNodes\x12\x1f.schedsvc.v1.CordonNodesRequest\x1a .schedsvc.v1.CordonNodesResponse\x12M\n\nDrainNodes\x12\x1e.schedsvc.v1.DrainNodesRequest\x1a\x1f.schedsvc.v1.DrainNodesResponse\x12P\n\x0bRemoveNodes\x12\x1f.schedsvc.v1.RemoveNodesRequest\x1a .schedsvc.v1.RemoveNodesResponse\x12\x44\n\x07GetNode\x12\x1b.schedsvc.v1.GetNodeRequest\x1a\x1c.schedsvc.v1.GetNodeResponse\x12J\n\tListNodes\x12\x1d.schedsvc.v1.ListNodesRequest\x1a\x1e.schedsvc.v1.ListNodesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,22 +52,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CORDONNODESREQUEST']._serialized_end=834
   _globals['_CORDONNODESRESPONSE']._serialized_start=836
   _globals['_CORDONNODESRESPONSE']._serialized_end=898
-  _globals['_DRAINNODESREQUEST']._serialized_start=900
-  _globals['_DRAINNODESREQUEST']._serialized_end=1005
-  _globals['_DRAINNODESRESPONSE']._serialized_start=1007
-  _globals['_DRAINNODESRESPONSE']._serialized_end=1068
-  _globals['_REMOVENODESREQUEST']._serialized_start=1070
-  _globals['_REMOVENODESREQUEST']._serialized_end=1162
-  _globals['_REMOVENODESRESPONSE']._serialized_start=1164
-  _globals['_REMOVENODESRESPONSE']._serialized_end=1255
-  _globals['_GETNODEREQUEST']._serialized_start=1257
-  _globals['_GETNODEREQUEST']._serialized_end=1287
-  _globals['_GETNODERESPONSE']._serialized_start=1289
-  _globals['_GETNODERESPONSE']._serialized_end=1386
-  _globals['_LISTNODESREQUEST']._serialized_start=1388
-  _globals['_LISTNODESREQUEST']._serialized_end=1503
-  _globals['_LISTNODESRESPONSE']._serialized_start=1505
-  _globals['_LISTNODESRESPONSE']._serialized_end=1630
-  _globals['_NODESERVICE']._serialized_start=1633
-  _globals['_NODESERVICE']._serialized_end=2287
+  _globals['_DRAINNODESREQUEST']._serialized_start=901
+  _globals['_DRAINNODESREQUEST']._serialized_end=1048
+  _globals['_DRAINNODESRESPONSE']._serialized_start=1050
+  _globals['_DRAINNODESRESPONSE']._serialized_end=1111
+  _globals['_REMOVENODESREQUEST']._serialized_start=1113
+  _globals['_REMOVENODESREQUEST']._serialized_end=1205
+  _globals['_REMOVENODESRESPONSE']._serialized_start=1207
+  _globals['_REMOVENODESRESPONSE']._serialized_end=1298
+  _globals['_GETNODEREQUEST']._serialized_start=1300
+  _globals['_GETNODEREQUEST']._serialized_end=1330
+  _globals['_GETNODERESPONSE']._serialized_start=1332
+  _globals['_GETNODERESPONSE']._serialized_end=1429
+  _globals['_LISTNODESREQUEST']._serialized_start=1431
+  _globals['_LISTNODESREQUEST']._serialized_end=1546
+  _globals['_LISTNODESRESPONSE']._serialized_start=1548
+  _globals['_LISTNODESRESPONSE']._serialized_end=1673
+  _globals['_NODESERVICE']._serialized_start=1676
+  _globals['_NODESERVICE']._serialized_end=2330
 # @@protoc_insertion_point(module_scope)

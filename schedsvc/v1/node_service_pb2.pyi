@@ -297,10 +297,15 @@ class DrainNodesRequest(_message.Message):
     CALLER_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     UNDO_FIELD_NUMBER: _builtins.int
+    DEADLINE_MS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes a retry safe: the same id and body replay the first reply. Optional."""
     undo: _builtins.bool
     """Ends the drain instead."""
+    deadline_ms: _builtins.int
+    """Work that is still on the nodes this long from now is told to stop. Absent leaves a node's
+    deadline as it is, and a new drain without one.
+    """
     @_builtins.property
     def caller(self) -> _common_pb2.Caller:
         """Who writes."""
@@ -316,12 +321,15 @@ class DrainNodesRequest(_message.Message):
         caller: _common_pb2.Caller | None = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         undo: _builtins.bool = ...,
+        deadline_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms", "caller", b"caller", "deadline_ms", b"deadline_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "nodes", b"nodes", "request_id", b"request_id", "undo", b"undo"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms", "caller", b"caller", "deadline_ms", b"deadline_ms", "nodes", b"nodes", "request_id", b"request_id", "undo", b"undo"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__deadline_ms: _TypeAlias = _typing.Literal["deadline_ms"]  # noqa: Y015
+    _WhichOneofArgType__deadline_ms: _TypeAlias = _typing.Literal["_deadline_ms", b"_deadline_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_ms) -> _WhichOneofReturnType__deadline_ms | None: ...
 
 Global___DrainNodesRequest: _TypeAlias = DrainNodesRequest  # noqa: Y015
 

@@ -127,6 +127,8 @@ class Queue(_message.Message):
     SKIP_USER_TURNS_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
     SUSPEND_AFTER_MS_FIELD_NUMBER: _builtins.int
+    MAX_RUNTIME_MS_FIELD_NUMBER: _builtins.int
+    ENFORCE_MAX_RUNTIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the service."""
     parent: _builtins.str
@@ -156,6 +158,12 @@ class Queue(_message.Message):
     shorter work of the same priority, once it has run this long since it last started. Absent
     means that nothing is suspended.
     """
+    max_runtime_ms: _builtins.int
+    """Its work, and that of the queues below it, is told to stop once it has run this long. Work that
+    states a longer `Terms.max_runtime_ms` is not placed. Services' replicas are never stopped.
+    """
+    enforce_max_runtime: _builtins.bool
+    """Its work, and that of the queues below it, is told to stop at its own `Terms.max_runtime_ms`."""
     @_builtins.property
     def quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it is guaranteed. Non-preemptible work stays within the amounts named here."""
@@ -184,19 +192,25 @@ class Queue(_message.Message):
         skip_user_turns: _builtins.bool = ...,
         order: Global___QueueOrder.ValueType = ...,
         suspend_after_ms: _builtins.int | None = ...,
+        max_runtime_ms: _builtins.int | None = ...,
+        enforce_max_runtime: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_suspend_after_ms", b"_suspend_after_ms", "_weight", b"_weight", "max_priority", b"max_priority", "suspend_after_ms", b"suspend_after_ms", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_max_runtime_ms", b"_max_runtime_ms", "_suspend_after_ms", b"_suspend_after_ms", "_weight", b"_weight", "max_priority", b"max_priority", "max_runtime_ms", b"max_runtime_ms", "suspend_after_ms", b"suspend_after_ms", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_suspend_after_ms", b"_suspend_after_ms", "_weight", b"_weight", "limit", b"limit", "max_priority", b"max_priority", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "order", b"order", "parent", b"parent", "priority", b"priority", "quota", b"quota", "skip_user_turns", b"skip_user_turns", "suspend_after_ms", b"suspend_after_ms", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_max_runtime_ms", b"_max_runtime_ms", "_suspend_after_ms", b"_suspend_after_ms", "_weight", b"_weight", "enforce_max_runtime", b"enforce_max_runtime", "limit", b"limit", "max_priority", b"max_priority", "max_runtime_ms", b"max_runtime_ms", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "order", b"order", "parent", b"parent", "priority", b"priority", "quota", b"quota", "skip_user_turns", b"skip_user_turns", "suspend_after_ms", b"suspend_after_ms", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
     _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015
+    _WhichOneofReturnType__max_runtime_ms: _TypeAlias = _typing.Literal["max_runtime_ms"]  # noqa: Y015
+    _WhichOneofArgType__max_runtime_ms: _TypeAlias = _typing.Literal["_max_runtime_ms", b"_max_runtime_ms"]  # noqa: Y015
     _WhichOneofReturnType__suspend_after_ms: _TypeAlias = _typing.Literal["suspend_after_ms"]  # noqa: Y015
     _WhichOneofArgType__suspend_after_ms: _TypeAlias = _typing.Literal["_suspend_after_ms", b"_suspend_after_ms"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_priority) -> _WhichOneofReturnType__max_priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_runtime_ms) -> _WhichOneofReturnType__max_runtime_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__suspend_after_ms) -> _WhichOneofReturnType__suspend_after_ms | None: ...
     @_typing.overload

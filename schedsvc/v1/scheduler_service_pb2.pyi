@@ -17,6 +17,7 @@ from schedsvc.v1 import node_pb2 as _node_pb2
 from schedsvc.v1 import queue_pb2 as _queue_pb2
 from schedsvc.v1 import task_pb2 as _task_pb2
 from schedsvc.v1 import volume_pb2 as _volume_pb2
+from schedsvc.v1 import window_pb2 as _window_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -917,6 +918,7 @@ class SimulateRequest(_message.Message):
     QUEUES_FIELD_NUMBER: _builtins.int
     SUPPOSED_FIELD_NUMBER: _builtins.int
     INCLUDE_BACKLOG_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
     preempt: _builtins.bool
     """As in Schedule."""
     include_backlog: _builtins.bool
@@ -947,6 +949,10 @@ class SimulateRequest(_message.Message):
     def supposed(self) -> Global___Definitions:
         """Suppose that these were put."""
 
+    @_builtins.property
+    def windows(self) -> _containers.RepeatedCompositeFieldContainer[_window_pb2.Window]:
+        """Suppose that these windows were put."""
+
     def __init__(
         self,
         *,
@@ -958,10 +964,11 @@ class SimulateRequest(_message.Message):
         queues: _abc.Iterable[_queue_pb2.Queue] | None = ...,
         supposed: Global___Definitions | None = ...,
         include_backlog: _builtins.bool = ...,
+        windows: _abc.Iterable[_window_pb2.Window] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "supposed", b"supposed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "drain_nodes", b"drain_nodes", "include_backlog", b"include_backlog", "nodes", b"nodes", "preempt", b"preempt", "queues", b"queues", "supposed", b"supposed", "workloads", b"workloads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "drain_nodes", b"drain_nodes", "include_backlog", b"include_backlog", "nodes", b"nodes", "preempt", b"preempt", "queues", b"queues", "supposed", b"supposed", "windows", b"windows", "workloads", b"workloads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

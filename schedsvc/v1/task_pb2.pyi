@@ -630,8 +630,8 @@ class Terms(_message.Message):
     never_preempts: _builtins.bool
     """It waits for room and never evicts."""
     max_runtime_ms: _builtins.int
-    """A promise to end within this time, which holds and backfill rely on. It is not enforced.
-    Absent, a runtime is guessed from its user's finished work.
+    """A promise to end within this time, which holds and backfill rely on. It is enforced only
+    by `Queue.enforce_max_runtime`. Absent, it is guessed from its user's finished work.
     """
     user: _builtins.str
     """Whose work it is, for its queue's `user_limit` and for turns among the queue's users. Any

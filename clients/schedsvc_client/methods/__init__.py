@@ -13,6 +13,7 @@ from schedsvc_client.methods.nodes import NodeMethods
 from schedsvc_client.methods.queues import QueueMethods
 from schedsvc_client.methods.scheduler import SchedulerMethods
 from schedsvc_client.methods.volumes import VolumeMethods
+from schedsvc_client.methods.windows import WindowMethods
 
 
 class Methods(
@@ -25,5 +26,6 @@ class Methods(
     QueueMethods,
     SchedulerMethods,
     VolumeMethods,
+    WindowMethods,
 ):
     """Every call that has one reply."""

@@ -42,10 +42,18 @@ class NodeMethods(BaseClient):
 
     @method
     def drain_nodes(
-        self, nodes: Iterable[str], *, undo: bool = False, request_id: str = ""
+        self,
+        nodes: Iterable[str],
+        *,
+        undo: bool = False,
+        deadline_ms: int | None = None,
+        request_id: str = "",
     ) -> Steps[pb.DrainNodesResponse]:
-        """Closes nodes and has jobs move their replicas away, or ends a drain."""
-        request = pb.DrainNodesRequest(nodes=many(nodes), undo=undo)
+        """Closes nodes and has jobs move their replicas away, or ends a drain.
+
+        Work that is still there `deadline_ms` from now is told to stop.
+        """
+        request = pb.DrainNodesRequest(nodes=many(nodes), undo=undo, deadline_ms=deadline_ms)
         return self._write(request, request_id, pb.DrainNodesResponse)
 
     @method

@@ -7,6 +7,7 @@ from schedsvc.v1.common_pb2 import Revision
 from schedsvc.v1.node_pb2 import Node
 from schedsvc.v1.queue_pb2 import Queue
 from schedsvc.v1.task_pb2 import Task, Terms, Workload
+from schedsvc.v1.window_pb2 import Window
 from schedsvc_client.base import BaseClient
 from schedsvc_client.calls import Steps, many, method, send
 
@@ -111,6 +112,7 @@ class SchedulerMethods(BaseClient):
         drain_nodes: Iterable[str] = (),
         queues: Queue | Iterable[Queue] = (),
         supposed: pb.Definitions | None = None,
+        windows: Window | Iterable[Window] = (),
         include_backlog: bool = False,
     ) -> Steps[pb.SimulateResponse]:
         """Says what it would take, if these suppositions were true. Changes nothing.
@@ -125,6 +127,7 @@ class SchedulerMethods(BaseClient):
             drain_nodes=many(drain_nodes),
             queues=many(queues),
             supposed=supposed,
+            windows=many(windows),
             include_backlog=include_backlog,
         )
         return send(request, pb.SimulateResponse)

@@ -13,6 +13,7 @@ from schedsvc.model.change import Change
 from schedsvc.model.device import Claim
 from schedsvc.model.node import Node
 from schedsvc.model.nomination import age
+from schedsvc.model.window import Window
 from schedsvc.model.workload import Hold
 from schedsvc.placement.nominations import is_enqueued, members_of_nomination
 from schedsvc.placement.rules import Rules
@@ -63,6 +64,8 @@ class Relocations(Controller, Planner[None]):
                 self._freed.add(old.node)
             elif type(old) is Hold:
                 self._freed.update(old.nodes)
+            elif type(old) is Window:
+                self._freed.update(cluster.nodes)
         if not self._waiting:
             self._freed.clear()
         elif self._freed:

@@ -16,7 +16,7 @@ from schedsvc.placement import lifecycle
 from schedsvc.placement.devices import reported_grants
 from schedsvc.placement.gangs import note_success
 from schedsvc.placement.lifecycle import Trigger
-from schedsvc.placement.runtimes import recorded_stay_ms
+from schedsvc.placement.runtimes import recorded_stay_ms, time_limit_ms
 from schedsvc.placement.verify import NO_SUCH_ALLOCATION
 from schedsvc.state.draft import Draft
 
@@ -158,6 +158,7 @@ def _as_assigned(
             _start_ms(draft, report),
             devices_guessed=guessed,
             expected_ms=recorded_stay_ms(draft.cluster, fact.task, fact.terms),
+            time_limit_ms=time_limit_ms(draft.cluster, fact.task, fact.terms),
         )
     if guessed and (fact.node, grants) == (known.node, known.devices):
         guessed = known.devices_guessed

@@ -11,9 +11,11 @@ from schedsvc.model.base import DEFAULT, Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.node import Node
 from schedsvc.model.plan import Outcome, Plan, Revision
+from schedsvc.model.window import Window
 from schedsvc.model.workload import Queue, WorkloadSpec
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.queues import put_queues
+from schedsvc.planning.windows import put_windows
 from schedsvc.planning.workloads import enqueue
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -24,6 +26,7 @@ class Suppositions(NamedTuple):
     drained: Sequence[str] = ()
     queues: Sequence[Queue] = ()
     definitions: Sequence[Definition] = ()
+    windows: Sequence[Window] = ()
 
 
 def supposing(cluster: Cluster, records: Sequence[Definition]) -> Steps[Cluster]:
@@ -84,4 +87,5 @@ def _make_true(
             raise InvalidArgumentError(f"drain_nodes[{index}]", f"node {name} is not registered")
     yield from _suppose(draft, suppositions.definitions)
     yield from put_queues(draft, suppositions.queues)
+    yield from put_windows(draft, suppositions.windows)
     yield from simulation.drain(sorted(set(suppositions.drained)))

@@ -15,6 +15,7 @@ from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.gang import SucceededTask
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.volume import StoragePool, Volume
+from schedsvc.model.window import Window
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.placement.disruption import may_allow_more
 from schedsvc.placement.traits import ClusterEvent
@@ -120,7 +121,7 @@ class Backlog:
 
     def _fact_changed(self, cluster: Cluster, old: Record | None, new: Record | None) -> None:
         record = new or old
-        if isinstance(record, Node | Queue | DeviceClass | Namespace):
+        if isinstance(record, Node | Queue | DeviceClass | Namespace | Window):
             self.asleep.hear(ClusterEvent.FACTS)
             if isinstance(record, Node):
                 self._newly_freed.add(record.name)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Hold, Workload
 from schedsvc.placement.entitlement import is_entitled
+from schedsvc.placement.plugins.windows import booked_rows, window_checks
 from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import staying
@@ -22,6 +23,7 @@ from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
 from schedsvc.state.table import Mask
 
+_TRIES_AROUND_WINDOWS = 4
 _WAITS_PER_TERM = 4
 """A term lasts this part of what its workload has waited."""
 _RELIES_ON_SUSPENSION_MS = 48 * 3_600_000
@@ -96,11 +98,12 @@ class HoldKeeper:
                 return None
             old = None
         allowed = self._open_to(search, work, suitable)
-        berth = yield from search.find(allowed)
+        berth = yield from self._outside_windows(search, work, allowed)
         if berth is None:
             return None
         if old and berth.start_ms > old.soonest_ms and not berth.kept.keys() <= set(old.nodes):
-            stay = yield from search.find(allowed & draft.cluster.table().named(old.nodes))
+            held = allowed & draft.cluster.table().named(old.nodes)
+            stay = yield from self._outside_windows(search, work, held)
             berth, old = (stay, old) if stay else (berth, None)
         for other in list(self._holds_of(work.terms.queue).values()):
             is_behind = other.workload != name and other not in ahead
@@ -121,6 +124,30 @@ class HoldKeeper:
             for division in contest.divisions
             if division.is_scarce
         )
+
+    def _outside_windows(
+        self, search: EarliestRoom, work: Work, allowed: Mask
+    ) -> Steps[Berth | None]:
+        """The earliest room on nodes that no window bars it from, either now or by then."""
+        allowed = allowed & ~self._booked(work, self._draft.now_ms)
+        for _ in range(_TRIES_AROUND_WINDOWS):
+            berth = yield from search.find(allowed)
+            if berth is None or not self._draft.cluster.windows:
+                return berth
+            booked = self._booked(work, berth.start_ms)
+            if not (booked & self._draft.cluster.table().named(berth.kept)).any():
+                return berth
+            allowed &= ~booked
+        return None
+
+    def _booked(self, work: Work, start_ms: int) -> Mask:
+        cluster = self._draft.cluster
+        rows = cluster.table().named(())
+        kinds = {each.task.shape: each for each in work.members} if cluster.windows else {}
+        for member in kinds.values():
+            for check in window_checks(cluster, member, start_ms):
+                rows = rows | booked_rows(cluster.table(), check.windows)
+        return rows
 
     def _open_to(self, search: EarliestRoom, work: Work, suitable: Mask) -> Mask:
         """Its nodes, but for those of other queues' holds that would not yield to it."""

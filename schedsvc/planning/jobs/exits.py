@@ -6,6 +6,7 @@ from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.model.job import Exit, ReplicaName
+from schedsvc.placement.runtimes import out_of_time_ms
 from schedsvc.planning.jobs.desired import DesiredGroup, version_of
 from schedsvc.state.draft import Draft
 
@@ -20,11 +21,13 @@ def note_exits(draft: Draft, changes: Sequence[Change]) -> Steps[None]:
         if type(new) is Allocation and new.end_reason in (EndReason.EXITED, EndReason.FAILED):
             assert isinstance(old, Allocation)
             if old.state is not State.STOPPING or old.winding_down:
-                _note(draft, new)
-                yield
+                _note(draft, new, new.end_reason is EndReason.EXITED)
+            elif not old.evicted and out_of_time_ms(old) <= draft.now_ms:
+                _note(draft, new, succeeded=False)  # Or it would be run again for ever.
+            yield
 
 
-def _note(draft: Draft, ended: Allocation) -> None:
+def _note(draft: Draft, ended: Allocation, succeeded: bool) -> None:
     task, cluster = ended.task, draft.cluster
     name = ReplicaName.parse(task.key)
     job = cluster.jobs.get(name.job) if name else None
@@ -35,7 +38,7 @@ def _note(draft: Draft, ended: Allocation) -> None:
     if desired.removed or ended.manager != job.manager or (last and not last.failures):
         return
     version = version_of(task)
-    if job.spec.batch and ended.end_reason is EndReason.EXITED and not task.canary:
+    if job.spec.batch and succeeded and not task.canary:
         failures = 0
     else:
         steady = not job.spec.batch and draft.now_ms - ended.start_ms >= STEADY_MS

@@ -13,9 +13,9 @@ from schedsvc.model.workload import PendingTask, WorkloadSpec
 from schedsvc.placement import disruption, lifecycle
 from schedsvc.placement.affordability import bound_checks
 from schedsvc.placement.node_choice import best_node
-from schedsvc.placement.plugins.holds import hold_checks
-from schedsvc.placement.quota import missing_queue, over_quota, quota_charge
+from schedsvc.placement.quota import over_quota, queue_refusal, quota_charge
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.time_checks import time_checks
 from schedsvc.placement.verify import name_taken, place
 from schedsvc.planning.jobs.verdict import Discard, Launch, Promote, Refit, Replace, Retire, Step
 from schedsvc.planning.schedule import schedule
@@ -89,7 +89,7 @@ def _obstacle(cluster: Cluster, task: Task, terms: Terms, manager: str) -> str:
         return f"workload {name} belongs to manager {known.manager}"
     if pending and pending.workload != name:
         return f"{task.key} already waits in workload {pending.workload}"
-    rejection = missing_queue(cluster, terms)
+    rejection = queue_refusal(cluster, terms)
     return rejection.message if rejection else ""
 
 
@@ -143,8 +143,8 @@ def _place_unopposed(draft: Draft, rules: Rules, task: Task, terms: Terms, manag
     member = Assignment(task, "", (), workload, terms)
     for horizon, state in ((Horizon.NOW, State.ASSIGNED), (Horizon.LATER, State.WAITING)):
         compiled = rules.compiled(task.shape, horizon)
-        holds = hold_checks(draft.cluster, rules, horizon, member, draft.now_ms)
-        checks = holds + bound_checks(draft.cluster, compiled, terms)
+        timed = time_checks(draft.cluster, rules, horizon, member, draft.now_ms)
+        checks = timed + bound_checks(draft.cluster, compiled, terms)
         if node := best_node(draft.cluster, compiled, checks, member, draft.now_ms):
             nomination = draft.next_id() if state is State.WAITING else ""
             assignment = Assignment(task, node.name, (), workload, terms)

@@ -16,6 +16,7 @@ from schedsvc.server.servicers.paging import Pager
 from schedsvc.server.servicers.queues import QueueServicer
 from schedsvc.server.servicers.scheduler import SchedulerServicer
 from schedsvc.server.servicers.volumes import VolumeServicer
+from schedsvc.server.servicers.windows import WindowServicer
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ def build_servicers(engine: Engine, options: ServicerOptions) -> list[BaseServic
         ClaimServicer(shared),
         VolumeServicer(shared),
         QueueServicer(shared),
+        WindowServicer(shared),
         DisruptionServicer(shared),
         JobServicer(shared),
         ClusterServicer(shared),

@@ -8,7 +8,7 @@ from schedsvc.core.facts.ownership import check_owner
 from schedsvc.core.write import URGENT, Write, check_caller
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
-from schedsvc.model.errors import NotFoundError
+from schedsvc.model.errors import InvalidArgumentError, NotFoundError
 from schedsvc.server.servicers.base import (
     BaseServicer,
     caller_of,
@@ -73,10 +73,15 @@ class NodeServicer(BaseServicer):
 
     async def drain_nodes(self, request: pb.DrainNodesRequest) -> bytes:
         names, on = await read_names(request.nodes, "nodes"), not request.undo
+        deadline_ms = None
+        if request.HasField("deadline_ms"):
+            if request.undo:
+                raise InvalidArgumentError("deadline_ms", "cannot go with undo")
+            deadline_ms = fields.duration(request.deadline_ms, "deadline_ms", 0)
         return await self.write(
             request,
-            (names, on),
-            lambda draft, manager: node_manager.set_flag(draft, names, manager, draining=on),
+            (names, on) if deadline_ms is None else (names, on, deadline_ms),
+            lambda draft, manager: node_manager.drain(draft, names, manager, on, deadline_ms),
             pb.DrainNodesResponse,
         )
 

@@ -13,6 +13,7 @@ from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.start_forecasts import write_forecasts
 from schedsvc.codec.tasks import read_terms, workload_name
 from schedsvc.codec.volumes import read_storage_pool, read_volume
+from schedsvc.codec.windows import read_window
 from schedsvc.core.facts.definitions import Definition
 from schedsvc.core.plan_applier import apply_plan, as_committed
 from schedsvc.core.schedule_planner import SchedulePlanner
@@ -35,7 +36,7 @@ from schedsvc.model.task import Task
 from schedsvc.placement import filtering
 from schedsvc.placement.filtering import Question
 from schedsvc.placement.gang_domains import domain_checks, manager_of
-from schedsvc.placement.plugins.holds import hold_checks
+from schedsvc.placement.time_checks import time_checks
 from schedsvc.planning.workloads import name_of
 from schedsvc.server.servicers.base import (
     BaseServicer,
@@ -131,12 +132,9 @@ class SchedulerServicer(BaseServicer):
     ) -> Steps[None]:
         compiled, workload, terms = opened.compiled, opened.workload, opened.terms
         extra = domain_checks(cluster, workload, manager_of(cluster, workload), opened.subgroup)
-        if compiled.horizon is not Horizon.EMPTY:
-            engine, member = (
-                self.engine,
-                Assignment(Task("", compiled.shape), "", (), workload, terms),
-            )
-            extra += hold_checks(cluster, engine.rules, compiled.horizon, member, engine.now_ms())
+        member = Assignment(Task("", compiled.shape), "", (), workload, terms)
+        rules, now_ms = self.engine.rules, self.engine.now_ms()
+        extra += time_checks(cluster, rules, compiled.horizon, member, now_ms)
         is_bounded = filtering.queue_may_refuse(cluster, terms)
         max_fits = question.max_fits
         question = question._replace(max_fits=max(max_fits, is_bounded), task_key=opened.task_key)
@@ -215,6 +213,7 @@ class SchedulerServicer(BaseServicer):
             await read_names(request.drain_nodes, "drain_nodes"),
             await read_records(request.queues, "queues", read_queue),
             await _read_supposed(request, limits.MAX_BATCH),
+            await read_records(request.windows, "windows", read_window),
         )
         caller, rules = caller_of(request), self.engine.rules
         async with self.engine.what_if() as draft:
