@@ -79,7 +79,8 @@ class Allocation(Record, frozen=True):
     lapse_ms: int | None = None
     evicted: bool = False
     protected_until_ms: int = 0
-    """Its eviction was refused, and planners do not ask again before this time."""
+    """Its eviction was refused, and planners do not ask again before this time. If it is overdue:
+    since when."""
     healthy: bool | None = None
     message: str = ""
     end_reason: EndReason | None = None
@@ -99,6 +100,8 @@ class Allocation(Record, frozen=True):
     """How long the task had run before it resumed here."""
     time_limit_ms: int | None = None
     """How long its queue lets the task run, in all."""
+    moved: bool = False
+    """WAITING: it is the new place of a task that its own group evicts."""
     refusals: int = 0
     """How many evictions of it were refused. Each protects it twice as long as the last."""
 

@@ -150,11 +150,13 @@ class _Settlement:
     def run(self, effects: _Effects) -> Steps[None]:
         draft = self._draft
         for nomination in sorted(effects.broken, key=age):
-            yield from self._withdraw(nomination, effects.broken[nomination])
+            yield from self._withdraw(nomination, effects.broken[nomination], could_wait=True)
         yield from self._verify_squeezed(effects.squeezed)
         yield from self._examine(_oldest_first(draft, effects))
         cluster = draft.cluster
-        if len(cluster.nomination_records) < len(cluster.nominations):  # From store format 1.
+        if len(cluster.nomination_records) < len(
+            cluster.nominations
+        ):  # Moved work, or from format 1.
             unrecorded = set(cluster.nominations).difference(cluster.nomination_records)
             yield from self._examine(sorted(unrecorded, key=age))
         if not (self._settled_any or draft.cluster.stopping):
@@ -217,16 +219,28 @@ class _Settlement:
     def _promote(self, nomination: str, members: Sequence[Allocation]) -> Steps[None]:
         draft, promoted = self._draft, lifecycle.Trigger.PROMOTED
         for member in members:
-            lifecycle.advance(draft, member, promoted, nomination="", start_ms=draft.now_ms)
+            lifecycle.advance(
+                draft, member, promoted, nomination="", moved=False, start_ms=draft.now_ms
+            )
             self._settled_any = True
             yield
         self._forget(nomination)
 
-    def _withdraw(self, nomination: str, why: str) -> Steps[None]:
-        for member in members_of_nomination(self._draft.cluster, nomination):
-            lifecycle.end(self._draft, member, EndReason.WITHDRAWN, why)
-            self._settled_any = True
+    def _withdraw(self, nomination: str, why: str, could_wait: bool = False) -> Steps[None]:
+        """Moved tasks keep their new places, or they would be lost: their old ones are given up.
+        If nothing else is left of the group, they do so only if it `could_wait`."""
+        members, moved = members_of_nomination(self._draft.cluster, nomination), []
+        for member in members:
+            if member.moved:
+                moved.append(member)
+            else:
+                lifecycle.end(self._draft, member, EndReason.WITHDRAWN, why)
             yield
+        for member in moved:
+            lost = yield from obstacles.lost_room(self._draft, self._rules, [member])
+            if lost or not (could_wait or len(moved) < len(members)):
+                lifecycle.end(self._draft, member, EndReason.WITHDRAWN, why)
+        self._settled_any |= bool(members)
         self._forget(nomination)
 
     def _forget(self, nomination: str) -> None:
@@ -235,8 +249,9 @@ class _Settlement:
 
 
 def is_enqueued(cluster: Cluster, members: Iterable[Allocation]) -> bool:
-    """Whether all of them would be pending again if they were withdrawn."""
-    workloads = ((cluster.workloads.get(each.workload), each.manager) for each in members)
+    """Whether all of them would be pending again if they were withdrawn, or are moved work."""
+    others = (each for each in members if not each.moved)
+    workloads = ((cluster.workloads.get(each.workload), each.manager) for each in others)
     return all(workload and workload.manager == manager for workload, manager in workloads)
 
 

@@ -79,9 +79,14 @@ def place(
             expected_ms=recorded_stay_ms(cluster, task, terms, served_ms),
             served_ms=served_ms,
             time_limit_ms=time_limit_ms(cluster, task, terms),
+            moved=bool(nomination) and _is_evicted_by(cluster, task, nomination),
             revision=cluster.revision,
         )
     )
+
+
+def _is_evicted_by(cluster: Cluster, task: Task, nomination: str) -> bool:
+    return any(e.evicted and e.nomination == nomination for e in cluster.names.get(task.key, ()))
 
 
 def _unused_id(draft: Draft) -> str:

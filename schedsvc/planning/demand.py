@@ -185,18 +185,14 @@ def has_fixed_size(compiled: CompiledTask) -> bool:
     return not compiled.devices or (is_whole and not capacity_bounds.asks_for_shares(shape))
 
 
-def fits_free_room(cluster: Cluster, rules: Rules, shapes: Shapes) -> bool:
-    """Whether each shape's tasks seem to have room once stopping work has left."""
-    for shape, count in shapes:
-        rows = rules.compiled(shape, Horizon.LATER).ranking(cluster) > UNFIT
-        slots = capacity_bounds.slots(cluster.table(), shape, Horizon.LATER)
-        if (
-            shares := capacity_bounds.share_slots(cluster.table(), shape, Horizon.LATER)
-        ) is not None:
-            slots = np.minimum(slots, shares)
-        if slots[rows].sum() < count:
-            return False
-    return True
+def free_slots(cluster: Cluster, rules: Rules, shape: Shape) -> int:
+    """At most how many such tasks have room once stopping work has left."""
+    slots = capacity_bounds.slots(cluster.table(), shape, Horizon.LATER)
+    if not slots.any():
+        return 0
+    if (shares := capacity_bounds.share_slots(cluster.table(), shape, Horizon.LATER)) is not None:
+        slots = np.minimum(slots, shares)
+    return int(slots[rules.compiled(shape, Horizon.LATER).ranking(cluster) > UNFIT].sum())
 
 
 def lacking_names(cluster: Cluster, rules: Rules, shapes: Shapes) -> Steps[set[str]]:

@@ -74,7 +74,7 @@ def relocate(
 ) -> Steps[list[Decision]]:
     """Withdraws a nomination and assigns each of its workloads anew, or leaves the draft as it was
     and returns nothing. It evicts nobody. A gang's extras may be left pending."""
-    members = members_of_nomination(draft.cluster, nomination)
+    members = [e for e in members_of_nomination(draft.cluster, nomination) if not e.moved]
     if not (members and is_enqueued(draft.cluster, members)):
         return []
     trial, decisions = draft.trial(), []

@@ -1,5 +1,6 @@
 """The work that stays on the nodes, in columns, so that it can be summed and sifted all at once."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -26,7 +27,9 @@ ALL_DEVICES = "\n"
 
 _RESIDENTS_PER_STEP = 200
 _SPARE_CODES = 1024
-_COLUMNS = 7
+_COLUMNS = 8
+_HIGHEST_RANK = 2**20
+_LAST_NUMBER = re.compile(r"([0-9]{1,7})[^0-9]*$")
 _BYTES_PER_RESIDENT = 80
 _BYTES_PER_CODE = 150
 
@@ -56,6 +59,17 @@ class Resident(NamedTuple):
     @property
     def start_ms(self) -> int:
         return NEVER_STARTED if self.allocation.state in NOT_LAUNCHED else self.allocation.start_ms
+
+    @property
+    def lowness(self) -> int:
+        """The lower its rank in a gang, the more. Without a rank, the number in its name counts."""
+        task = self.allocation.task
+        if not (self.allocation.terms.min_tasks or task.subgroup):
+            return 0
+        rank = task.rank
+        if rank is None:
+            rank = int(number[1]) if (number := _LAST_NUMBER.search(task.name)) else 0
+        return _HIGHEST_RANK - min(max(rank, 0), _HIGHEST_RANK)
 
 
 def resident_of(cluster: Cluster, allocation: Allocation) -> Resident:
@@ -127,6 +141,7 @@ class Residents:
         self.start_ms: Ints
         self.protected_until_ms: Ints
         self.revisions: Ints
+        self.lowness: Ints
         (
             self.rows,
             self.tier_codes,
@@ -134,6 +149,7 @@ class Residents:
             self.start_ms,
             self.protected_until_ms,
             self.revisions,
+            self.lowness,
             self._size_codes,
         ) = view.values
         self.tiers: Sequence[Tier] = view.tiers.values
@@ -247,6 +263,7 @@ class _ResidentColumns(View):
                     each.start_ms,
                     allocation.protected_until_ms,
                     allocation.revision,
+                    each.lowness,
                     self.sizes.of(size),
                 )
             )

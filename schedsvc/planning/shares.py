@@ -308,7 +308,7 @@ class FairShares:
         """`asked` is work that wants room and is not enqueued."""
         self.rules, self.asked = rules, asked
         self._tree: QueueTree | None = None
-        self._device_keys: tuple[str, ...] | None = None
+        self._lasting: dict[Hashable, Any] = {}
         self._offers: dict[Shape, Offer] = {}
         self._pools: dict[Hashable, Pool] = {}
         self._on_all: dict[frozenset[Shape], Contest] = {}
@@ -322,10 +322,16 @@ class FairShares:
 
     def weakest_guarantee(self, cluster: Cluster, side: str) -> Guarantee:
         """Against a side that reserved every device that any quota names."""
-        if self._device_keys is None:
-            keys = {key for queue in cluster.queues.values() for key, _ in queue.quota}
-            self._device_keys = device_keys(cluster, keys)
-        return guarantee_of(cluster, side, ROOT)._replace(reserved_devices=self._device_keys)
+        keys = (key for queue in cluster.queues.values() for key, _ in queue.quota)
+        reserved = self.throughout("device keys", lambda: device_keys(cluster, set(keys)))
+        return guarantee_of(cluster, side, ROOT)._replace(reserved_devices=reserved)
+
+    def throughout(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """What many attempts would each work out, and that placing and evicting do not change."""
+        if key not in self._lasting:
+            self._lasting[key] = compute()
+        found: T = self._lasting[key]
+        return found
 
     def once(self, cluster: Cluster, key: Hashable, compute: Callable[[], T]) -> T:
         """What many attempts would each work out about the same allocations."""

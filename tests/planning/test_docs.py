@@ -2,13 +2,18 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from schedsvc_client import node
+from schedsvc.model.allocation import State
+from schedsvc.model.base import DEFAULT
+from schedsvc.planning.workloads import cancel
+from schedsvc_client import GPU, node, queue
 from schedsvc_tools.bench import __main__ as bench
 from schedsvc_tools.bench import queues
+from tests.planning.support import World, lone, several
 
 PAGE = (Path(__file__).parents[2] / "docs" / "queues.md").read_text()
 
@@ -19,6 +24,30 @@ def test_the_example_places_its_gang_in_one_rack(site, client):
     exec(source.replace("127.0.0.1:50051", site.server.address), {})
     site.settle()
     assert set(site.nodes().values()) == {"n3", "n4", "n5", "n6"}
+
+
+def test_the_two_teams_get_what_the_table_says():
+    table = re.findall(r"^\| [SV][^|]+\| (\d+) \| (\d+) \|", PAGE, re.M)
+    teams = [queue("vision", quota={GPU: 16}), queue("speech", quota={GPU: 8})]
+    world = World([node(f"n{index}", gpus=8) for index in range(4)], teams)
+    speech, vision = (several(name, 8, queue=name, gpus=4) for name in ("speech", "vision"))
+    steps = [
+        lambda: world.enqueue(speech),
+        lambda: world.enqueue(vision[:4]),
+        lambda: world.enqueue(speech),
+        lambda: world.enqueue(vision),
+        lambda: world.enqueue(lone("urgent", "speech", 9, gpus=4)),
+        lambda: world.write(lambda draft: cancel(draft, DEFAULT, [each.name for each in vision])),
+    ]
+    for step, row in zip(steps, table, strict=True):
+        step()
+        world.settle()
+        world.report(world.allocations(State.STOPPING))
+        if row == table[-1]:
+            world.enqueue(speech)
+        world.advance(1000)
+        runs = Counter(each.terms.queue for each in world.allocations(State.ASSIGNED))
+        assert (str(4 * runs["vision"]), str(4 * runs["speech"])) == row
 
 
 def test_the_benchmarks_run(capsys, monkeypatch):

@@ -109,7 +109,7 @@ def test_a_gang_survives_whenever_its_successes_and_replacements_allow():
 
 def test_evictions_make_room_for_a_whole_gang_and_leave_no_part_of_one_useless():
     seen = Counter()
-    for seed in seeds(30):
+    for seed in seeds(40):
         machines, root, members = oracle.random_gang(seed, ("cards", "shares", "clearance"))
         world = world_of(machines)
         world.schedule([lone(f"low-{m.name}", cpu=m.cpu, node_name=m.name) for m in machines])

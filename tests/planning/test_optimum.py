@@ -1,7 +1,11 @@
-"""The victims that the search picks, against trying every set of them."""
+"""The victims that the search picks, against trying every set of them, within one queue.
+
+Here work has claims, ports, affinity and spread. test_promises.py has the rules between queues.
+"""
 
 import itertools
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -11,13 +15,18 @@ from schedsvc.model.base import DEFAULT, finish
 from schedsvc.model.rejection import Rejection
 from schedsvc.placement import lifecycle
 from schedsvc.state.draft import Draft
-from schedsvc_client import queue
+from schedsvc_client import GPU, queue
 from tests.planning.generate import Generator, seeds
+from tests.planning.promises import Fleet, charge
 
 
-def price(victims):
-    priorities = [each.terms.priority for each in victims]
-    return max(priorities, default=-99)
+def price(world, victims):
+    """The highest priority, whether a minimum has it, and then the capacity that is stopped."""
+    losses = Fleet(world.cluster).losses([world.cluster.allocations[each.id] for each in victims])
+    grades = [(members[0].terms.priority, of_minimum) for members, of_minimum in losses or ()]
+    total = charge(*victims)
+    capacity = () if world.cluster.claim_users else (total[GPU], total["cpu"], total["memory"])
+    return max(grades, default=()), capacity
 
 
 def leaves_gangs_whole(world, victims):
@@ -49,9 +58,9 @@ def best_price(world, spec):
         if each.terms.priority < spec.terms.priority and not each.terms.non_preemptible
     ]
     sets = (s for n in range(len(allowed) + 1) for s in itertools.combinations(allowed, n))
-    for victims in sorted(sets, key=price):
+    for victims in sorted(sets, key=partial(price, world)):
         if leaves_gangs_whole(world, victims) and fits_without(world, spec, victims):
-            return price(victims)
+            return price(world, victims)
     return None
 
 
@@ -62,7 +71,7 @@ def compare(generator, claimant):
     outcome, plan = world.simulate(claimant)
     if outcome.placed and outcome.placed[0].state is State.ASSIGNED and not outcome.evicted:
         return 0
-    assert (price(outcome.evicted) if outcome.placed else None) == best_price(world, spec)
+    assert (price(world, outcome.evicted) if outcome.placed else None) == best_price(world, spec)
     assert leaves_gangs_whole(world, outcome.evicted)
     placed, refused = finish(apply_plan(Draft(world.cluster, 0), world.rules, plan, DEFAULT))
     assert not refused

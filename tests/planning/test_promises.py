@@ -14,6 +14,7 @@ from schedsvc.model.base import DEFAULT
 from schedsvc.model.rejection import Rejection
 from schedsvc.placement import lifecycle
 from schedsvc.placement.verify import place
+from schedsvc.planning.preemption.victims import Drawdown
 from schedsvc.state.draft import Draft
 from schedsvc_client import GPU, disruption_budget, node, queue, task, workload
 from tests.planning.generate import seeds
@@ -93,7 +94,7 @@ class Site:
     def fill(self, most):
         """Mostly with the work of queues that are not the first."""
         world, pick = self.world, self.random
-        for _ in range(25):
+        for _ in range(16):
             work = self.workload(queue=pick.choice([*self.queues, *self.queues[1:] * 2]))
             if len(world.cluster.allocations) + len(work.tasks) <= most:
                 world.report(world.schedule(work).placed, Event.RUNNING)
@@ -225,18 +226,17 @@ def check_one_request(site, size, seen):
     seen["had a choice"] += len(allowed) > 1
 
 
-@pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("rules", PLUGINS)
-def test_work_gets_the_least_harmful_victims_that_the_promises_allow(rules, size):
+def test_work_gets_the_least_harmful_victims_that_the_promises_allow(rules):
     seen = Counter()
     for seed in seeds(12):
-        site = Site(f"{rules} {size} {seed}", PLUGINS[rules]).fill(7)
-        for request in range(4):
+        site = Site(f"{rules} {seed}", PLUGINS[rules]).fill(7)
+        for request, size in enumerate([1, 1, 1, 2, 2, 3]):
             try:
                 check_one_request(site, size, seen)
             except AssertionError as error:
                 raise AssertionError(f"seed {seed}, request {request}") from error
-    assert min(seen["reclaimed"], seen["had a choice"]) >= 2, seen
+    assert min(seen["reclaimed"], seen["preempted"], seen["had a choice"]) >= 4, seen
 
 
 def play_to_rest(site, work):
@@ -271,3 +271,13 @@ def test_under_fixed_demand_evictions_keep_the_promises_and_stop(rules):
         site.world.audit()
         judged += watch.judged
     assert min(judged["reclaimed"], judged["preempted"]) >= 2, judged
+
+
+@pytest.mark.parametrize("rule", ["stops_at_the_line", "is_over_until_the_last"])
+def test_the_brute_force_notices_a_rule_that_is_dropped(monkeypatch, rule):
+    monkeypatch.setattr(Drawdown, rule, lambda *_: True)
+    with pytest.raises(AssertionError):  # noqa: PT012
+        for seed in range(200):
+            site = Site(seed).fill(7)
+            for size in (1, 1, 2):
+                check_one_request(site, size, Counter())

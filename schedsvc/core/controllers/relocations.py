@@ -45,7 +45,7 @@ class Relocations(Controller, Planner[None]):
             self.alarms.ring()
 
     def _note(self, cluster: Cluster, member: Allocation) -> None:
-        if is_enqueued(cluster, [member]):
+        if not member.moved and is_enqueued(cluster, [member]):
             self._waiting.add(cluster, member)
 
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
@@ -103,7 +103,7 @@ class Relocations(Controller, Planner[None]):
                 continue
             trial = draft.trial()
             applier = ProposalApplier(trial, self._rules, base)
-            yield from withdraw(trial, members)
+            yield from withdraw(trial, [each for each in members if not each.moved])
             for decision in decisions:
                 if (yield from applier.apply(decision)) is None:
                     self._freed.update(draft.cluster.nodes)

@@ -5,7 +5,7 @@ with those above them, which may let more of them in or need fewer victims.
 """
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import chain, groupby
 from typing import NamedTuple
@@ -19,19 +19,23 @@ from schedsvc.model.plan import Outcome
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.task import Task
 from schedsvc.model.workload import WorkloadSpec
+from schedsvc.placement.entitlement import guarantee_of
 from schedsvc.placement.plugins.task_affinity import NOT_NEAR
 from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
 from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning.attempt import Attempt
+from schedsvc.planning.demand import offer_for, total_of
 from schedsvc.planning.likeness import traits_of
 from schedsvc.planning.preemption.harm import harm_of
 from schedsvc.planning.preemption.phases import PreemptionOptions
 from schedsvc.planning.proposal import Proposal
 from schedsvc.planning.residents import resident_of
 from schedsvc.planning.schedule import conclude, place_work
+from schedsvc.planning.shares import ROOT
 from schedsvc.planning.work import Work, work_of
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
@@ -85,7 +89,8 @@ class BatchPlanner:
 
         # Of equals, those that cannot make room have the first pick of what there is.
         ordered = sorted(workloads, key=lambda s: (-priority(s), not s.terms.never_preempts))
-        bands = [list(band) for _, band in groupby(ordered, priority)]
+        parts = yield from _entitled_first(draft.cluster, self._rules, ordered)
+        bands = [list(band) for part in parts for _, band in groupby(part, priority)]
         whole = Arrangement(draft.trial(), [])
         for band in bands:
             equals = yield from self._in_turn(whole.trial, band, few)
@@ -220,6 +225,27 @@ class BatchPlanner:
             return None
         joint = yield from self._turn(trial, work, self._regrouping)
         return None if joint.step.unplaced else Arrangement(trial, [*rest, joint])
+
+
+def _entitled_first(
+    cluster: Cluster, rules: Rules, ordered: list[WorkloadSpec]
+) -> Steps[list[list[WorkloadSpec]]]:
+    """Work of several queues in two parts, each in the given order. Priority counts only within a
+    queue, so the first part has as much of each queue's as stays within its quota."""
+    if len({spec.terms.queue for spec in ordered}) < 2:
+        return [ordered]
+    first, second = list[WorkloadSpec](), list[WorkloadSpec]()
+    asked: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    borrowing: set[str] = set()
+    for spec in ordered:
+        queue, shapes = spec.terms.queue, Counter(task.shape for task in spec.tasks)
+        asked[queue] += total_of((offer_for(cluster, rules, s).price, n) for s, n in shapes.items())
+        guarantees = (guarantee_of(cluster, side, ROOT) for side in cluster.lineage(queue))
+        if not (spec.terms.critical or any(each.entitles(asked[queue]) for each in guarantees)):
+            borrowing.add(queue)
+        (second if queue in borrowing else first).append(spec)
+        yield
+    return [first, second]
 
 
 def _is_tiny(arrangement: Arrangement) -> bool:

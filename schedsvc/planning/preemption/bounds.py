@@ -1,5 +1,6 @@
 """For all nodes at once: how much room victims could make there, and the least harm it would do."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from schedsvc.placement.quota import Bound
 from schedsvc.planning import capacity_bounds, demand
 from schedsvc.planning.preemption.candidates import Candidates
 from schedsvc.planning.preemption.harm import CAPACITY_NAMES, Grade, Part, packed
+from schedsvc.planning.preemption.rights import Leeway
+from schedsvc.planning.preemption.victims import VictimSet
 from schedsvc.planning.residents import Resident
 from schedsvc.state.load import Horizon
 from schedsvc.state.table import Floats, Ints, Mask
@@ -79,6 +82,7 @@ class Bounds:
         started_ms = self._residents.start_ms[self._index]
         harm[Part.WORK_LOST] = np.maximum(self._candidates.rights.now_ms - started_ms, 0) * size
         harm[Part.TASKS] = 1
+        harm[Part.LOW_RANKS] = self._residents.lowness[self._index]
         return harm
 
     @cached_property
@@ -145,6 +149,19 @@ class Bounds:
             whole = self._harm_with_gangs.take(givers, axis=1)
             np.maximum(bound, np.minimum.reduceat(whole, starts, axis=1) * single[rows], out=bound)
         least[:, rows] = np.maximum(least[:, rows], bound)
+
+    def strain(self, taken: VictimSet, leeway: Leeway) -> Floats:
+        """By row: the parts that its candidates are of what their sides have left to give."""
+        residents, rights = self._residents, self._candidates.rights
+        weights: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(len(residents.tiers)))
+        for queue, codes in residents.tiers_by_queue.items():
+            if queue != rights.work.terms.queue:
+                for key, left in rights.left_to_give(queue, taken, leeway):
+                    weights[key][codes] += 1 / max(left, 1)
+        codes_here, strain = residents.tier_codes[self._index], np.zeros(len(self._index))
+        for key, by_tier in sorted(weights.items()):
+            strain += sum(map(self._amounts, parts_of(key))) * by_tier[codes_here]
+        return self._by_row(strain)
 
     def payers(self, bound: Bound, excess: int) -> Payers:
         key = bound.queue, bound.key, bound.user, excess

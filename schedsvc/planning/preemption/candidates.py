@@ -1,6 +1,6 @@
 """The work that could be taken for some waiting work, and in which order of preference."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,12 +9,21 @@ import numpy as np
 from schedsvc.model.base import Steps
 from schedsvc.model.device import WHOLE
 from schedsvc.planning import capacity_bounds
+from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
+from schedsvc.planning.gangs import Kind
 from schedsvc.planning.preemption.findings import Notes
 from schedsvc.planning.preemption.harm import CAPACITY_NAMES, Grade, harm_of
 from schedsvc.planning.preemption.lenders import movable_queues, rank_queues
 from schedsvc.planning.preemption.rights import Ground, Rights, token_charge
 from schedsvc.planning.preemption.victims import Victim, VictimSet
-from schedsvc.planning.residents import NEVER_STARTED, Resident, Residents, Tier, residents_of
+from schedsvc.planning.residents import (
+    ALL_DEVICES,
+    NEVER_STARTED,
+    Resident,
+    Residents,
+    Tier,
+    residents_of,
+)
 from schedsvc.state.load import Horizon
 from schedsvc.state.table import Floats, Ints, Mask
 
@@ -60,6 +69,7 @@ class Candidates:
         self._places: dict[tuple[str, int], int] = {}
         """By queue and priority: the place of that priority among the queue's candidates."""
         self._movable: set[Tier] = set()
+        self._free_by_name: dict[str, Floats] = {}
         self._by_tier: Ints | None = None
         self._victims: dict[tuple[str, bool], Victim | None] = {}
 
@@ -149,7 +159,7 @@ class Candidates:
             return
         codes = residents.tier_codes if rows.all() else residents.tier_codes[rows[residents.rows]]
         present = np.bincount(codes, minlength=len(residents.tiers)) > 0
-        table = self._by_tier = np.zeros((6, len(present)), np.int64)
+        table = self._by_tier = np.zeros((7, len(present)), np.int64)
         for queue in {*open_queues, *movable}:
             for code, *values in self._grade_tiers(queue, present, queue in movable):
                 table[:, code] = values
@@ -182,7 +192,8 @@ class Candidates:
                 self._movable.add(tier)
             extras_only, by_itself = ground is Ground.EXTRA, ground and self._could_go_alone(tier)
             grade = (standing if ground else 0), 2 * place
-            yield code, *grade, extras_only, may_move, bool(by_itself), rights.min_runtime_ms(queue)
+            times = rights.min_runtime_ms(queue), rights.paused_until_ms.get(queue, 0)
+            yield code, *grade, extras_only, may_move, bool(by_itself), *times
 
     def _could_go_alone(self, tier: Tier) -> bool:
         """Work within its quota can be a victim only as part of a gang that is not."""
@@ -193,7 +204,7 @@ class Candidates:
 
     def _fill_columns(self, index: Ints, by_tier: Ints) -> Steps[None]:
         residents, rights = self.residents, self.rights
-        standing, seniority, extras_only, may_move, by_itself, min_runtime_ms = by_tier
+        standing, seniority, extras_only, may_move, by_itself, min_runtime_ms, paused_ms = by_tier
         gangs = residents.gang_codes[index]
         in_gang = residents.in_gang[index]
         is_elastic = yield from self._elastic(gangs, in_gang)
@@ -207,7 +218,7 @@ class Candidates:
         kept = (evictable | is_movable) & (residents.revisions[index] != rights.cluster.revision)
         start_ms = residents.start_ms[index]
         until_ms = np.maximum(
-            residents.protected_until_ms[index],
+            np.maximum(residents.protected_until_ms[index], paused_ms),
             (start_ms + min_runtime_ms) * ((min_runtime_ms > 0) & (start_ms != NEVER_STARTED)),
         )
         if (protected := kept & (until_ms > rights.now_ms)).any():
@@ -240,14 +251,27 @@ class Candidates:
 
     @cached_property
     def _most_free(self) -> dict[str, float]:
-        return {name: self.free(name).max(initial=0) for name in CAPACITY_NAMES}
+        return {name: self._free(name).max(initial=0) for name in CAPACITY_NAMES}
 
-    def free(self, name: str) -> Floats:
+    def has_room_in_total(self, kinds: Sequence[Kind], freed: Mapping[str, int]) -> bool:
+        """Whether the fleet would have enough free, were it all in one place."""
+        for name, amount in capacity_bounds.smallest(kind[0].task.shape for kind in kinds):
+            key, each = (ALL_DEVICES, amount * WHOLE) if name == WHOLE_DEVICES else (name, amount)
+            if self._free(key).sum() + freed.get(key, 0) < each * self.rights.work.needed:
+                return False
+        return True
+
+    def _free(self, name: str) -> Floats:
         """By row. Devices are in thousandths, wherever on the node they are free."""
+        if name not in self._free_by_name:
+            self._free_by_name[name] = self._count_free(name)
+        return self._free_by_name[name]
+
+    def _count_free(self, name: str) -> Floats:
         residents, table = self.residents, self.rights.cluster.table()
-        if name != CAPACITY_NAMES[0]:
+        if name != ALL_DEVICES:
             return capacity_bounds.free(table, name, Horizon.LATER).astype(np.float64)
-        present = capacity_bounds.free(table, capacity_bounds.WHOLE_DEVICES, Horizon.EMPTY)
+        present = capacity_bounds.free(table, WHOLE_DEVICES, Horizon.EMPTY)
         used = np.bincount(residents.rows, residents.amounts(name, slice(None)), len(table))
         room: Floats = np.maximum(present * float(WHOLE) - used, 0)
         return room

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from schedsvc.model.rejection import Rejection, Remedy, Unit
 from schedsvc.placement.entitlement import OWN_WORK
+from schedsvc.placement.quota import over_quota
 from schedsvc.planning.preemption.rights import Rights
 from schedsvc.planning.shares import Division
 
@@ -77,6 +78,8 @@ def _over_share(rights: Rights, notes: Notes) -> Rejection | None:
     side = notes.side_over_share
     if side is None or not (passed := rights.share_passed(side, rights.charge, {})):
         return None
+    if at_limit := over_quota(rights.cluster, rights.work.terms, rights.least_charge):
+        return at_limit
     name, needed, left = passed
     phrase = f"queue {side.removesuffix(OWN_WORK)} would pass its fair share of {name}"
     unit = next(_unit(each) for each in rights.contest.divisions if each.name == name)

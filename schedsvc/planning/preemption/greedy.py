@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+import numpy as np
+
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.planning import capacity_bounds, demand
@@ -94,6 +96,28 @@ def _place_kind(
         changed |= rows_left
         way, left = step, left[len(step.members) - len(way.members) :]
     return way
+
+
+def sparing_the_lines(scope: Scope, prospects: Sequence[Prospect]) -> Steps[Way | None]:
+    """Where the least harmful nodes would use up what one queue can give before the gang is whole.
+    Each step goes to the node that takes the least of what its queues have left to give."""
+    way, needed = Way(scope.request.draft), scope.request.work.needed
+    for kind, prospect in zip(scope.request.kinds, prospects, strict=True):
+        left, rows = kind[: needed - len(way.members)], prospect.rows
+        while left:
+            step = yield from _in_free_room(scope, way, left[0])
+            if step is None:
+                strain = scope.bounds.strain(way.taken, scope.leeway)[rows] / prospect.most[rows]
+                rows = rows[np.argsort(strain, kind="stable")]
+            while step is None and len(rows):
+                frontier = Frontier(prospect._replace(rows=rows[:1]))
+                step = yield from next_step(scope, way, left, frontier, UNBOUNDED)
+                if step is None or not _has_more_to_give(scope, step, prospect, rows.item(0)):
+                    rows = rows[1:]
+            if step is None:
+                break
+            way, left = step, left[len(step.members) - len(way.members) :]
+    return way if len(way.members) == needed else None
 
 
 def _has_more_to_give(scope: Scope, way: Way, prospect: Prospect, row: int) -> bool:

@@ -27,6 +27,7 @@ class Part(enum.IntEnum):
     """The victims' grades, weighted by their sizes. It spares the higher of mixed priorities."""
     WORK_LOST = 5
     TASKS = 6
+    LOW_RANKS = 7
 
     @property
     def unit(self) -> int:
@@ -61,7 +62,7 @@ def packed(parts: Iterable[int]) -> int:
 def harm_of(resident: Resident, rank: int, now_ms: int) -> int:
     devices, cpu, memory = [resident.charge.get(name, 0) for name in CAPACITY_NAMES]
     size, runtime_ms = devices or cpu or 1, max(now_ms - resident.start_ms, 0)
-    return packed((devices, cpu, memory, 0, rank * size, runtime_ms * size, 1))
+    return packed((devices, cpu, memory, 0, rank * size, runtime_ms * size, 1, resident.lowness))
 
 
 def capacity_in(harm: int) -> int:

@@ -1,5 +1,6 @@
 """The queues that some waiting work could take from, in the order in which it should."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
@@ -61,10 +62,15 @@ def _in_order(rights: Rights, queues: set[str]) -> dict[str, int]:
 
 
 def _order_key(rights: Rights, queue: str) -> tuple[float, ...]:
-    """By its side first, and then by each account from there down to the queue."""
+    """By its side first, and then by each account from there down to the queue. Of those,
+    one that is within its quota comes last."""
     path = rights.tree.path(queue)
     shared = sum(one == other for one, other in zip(rights.path, path[:-1], strict=False))
     key = [-rights.contest.saturation(rights.cluster, each) for each in path[shared:]]
+    for depth, account in enumerate(path[shared + 1 : -1], 1):
+        # It would only reclaim the room from its siblings in turn.
+        if max(rights.guarantee(account, ROOT).excess().values(), default=1) <= 0:
+            key[depth] = math.inf
     return (*key, *key[-1:] * (limits.MAX_QUEUE_DEPTH + 1 - len(key)))
 
 

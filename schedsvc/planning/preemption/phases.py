@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
-from schedsvc.model.device import WHOLE
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.task import Shape
 from schedsvc.placement.quota import bounds_of, over_quota
-from schedsvc.planning import capacity_bounds, demand
-from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
+from schedsvc.planning import demand
 from schedsvc.planning.gangs import kinds_of
 from schedsvc.planning.likeness import traits_of
 from schedsvc.planning.placer import Placer
@@ -25,7 +23,6 @@ from schedsvc.planning.preemption.harm import Grade, capacity_in
 from schedsvc.planning.preemption.rights import Leeway, rights_of
 from schedsvc.planning.preemption.shortlist import Shortlist
 from schedsvc.planning.preemption.way import Request, Scope, Way
-from schedsvc.planning.residents import ALL_DEVICES
 from schedsvc.planning.shares import FairShares
 from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
@@ -84,7 +81,8 @@ def _request(draft: Draft, placer: Placer, work: Work) -> Steps[Request]:
         yield
     traits = traits_of(cluster, placer.rules, (kind[0].task.shape for kind in kinds))
     has_limits = any(each.yields_to_eviction for each in bounds_of(cluster, work.terms))
-    return Request(draft, work, kinds, rows, traits.reads_other_nodes or has_limits)
+    rescue = placer.budget.part(placer.budget.left // _BUDGET_PER_POLISH)
+    return Request(draft, work, kinds, rows, traits.reads_other_nodes or has_limits, rescue)
 
 
 def _candidates(request: Request, shares: FairShares) -> Steps[Candidates | NoRoom]:
@@ -139,7 +137,12 @@ def _on_a_shortlist(
 
 def _by_moves_alone(request: Request, placer: Placer, candidates: Candidates) -> Steps[Way | None]:
     """Every victim is placed again, so neither quotas nor shares have a say."""
-    if not (candidates.columns.is_movable.any() and _has_room_in_total(request, candidates)):
+    rights = candidates.rights
+    if not (
+        candidates.columns.is_movable.any() and candidates.has_room_in_total(request.kinds, {})
+    ):
+        return None
+    if over_quota(rights.cluster, request.work.terms, rights.least_charge):
         return None
     return (yield from _least_harmful(request, _halved(placer), candidates, Leeway(), [0]))
 
@@ -176,16 +179,6 @@ def _evened_out(
 def _is_even(candidates: Candidates, way: Way, leeway: Leeway) -> bool:
     even = leeway._replace(keeps_shares=True)
     return candidates.lenders < 2 or candidates.rights.allows(way.taken, way.usage, even)
-
-
-def _has_room_in_total(request: Request, candidates: Candidates) -> bool:
-    """Moving work about frees nothing."""
-    rights = candidates.rights
-    for name, amount in capacity_bounds.smallest(kind[0].task.shape for kind in request.kinds):
-        free, each = (ALL_DEVICES, amount * WHOLE) if name == WHOLE_DEVICES else (name, amount)
-        if candidates.free(free).sum() < each * request.work.needed:
-            return False
-    return not over_quota(rights.cluster, request.work.terms, rights.least_charge)
 
 
 def _halved(placer: Placer) -> Placer:

@@ -4,7 +4,7 @@ Members are given room where it does the least harm for each. For a lone task th
 A gang then spares the victims that it can do without, and tries other sets of the most likely ones.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from schedsvc.planning.preemption.bounds import Prospect
 from schedsvc.planning.preemption.harm import UNBOUNDED, Part
 from schedsvc.planning.preemption.stability import is_stable
 from schedsvc.planning.preemption.way import Scope, Way
-from schedsvc.planning.topology import Levels, keys_to_try
+from schedsvc.planning.topology import Level, Levels, keys_to_try
 from schedsvc.planning.work import Work
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -85,6 +85,8 @@ def _for_a_gang(scope: Scope, domain: _Domain, _limit: int) -> Steps[Way | None]
     way = None
     if not scope.request.work.subgroups:
         way = yield from greedy.member_by_member(scope, domain.prospects)
+        if way is None and scope.candidates.notes.was_denied and scope.candidates.lenders:
+            way = yield from greedy.sparing_the_lines(scope, domain.prospects)
     if way is None and not _are_alike(scope):
         way = yield from whole_gang.around_a_placement(scope, domain.prospects)
     if way:
@@ -120,7 +122,7 @@ def _domains(scope: Scope) -> Steps[list[_Domain]]:
         prospects.append(scope.bounds.prospect(kind[0].task.shape, rows, singly, far))
         yield
     for_limits = _floor_for_limits(scope) or 0
-    for level, fence in _fences(cluster, work):
+    for level, fence in _fences(cluster, work, prospects):
         inside = [each.within(~fence.rows) for each in prospects] if fence else prospects
         mosts = (
             min(len(kind), int(e.most.sum())) for kind, e in zip(request.kinds, inside, strict=True)
@@ -132,8 +134,10 @@ def _domains(scope: Scope) -> Steps[list[_Domain]]:
     return sorted(domains, key=lambda domain: domain.floor + domain.spread)
 
 
-def _fences(cluster: Cluster, work: Work) -> Iterator[tuple[int, Barred | None]]:
-    """Each with how many levels it lies above the preferred one."""
+def _fences(
+    cluster: Cluster, work: Work, prospects: Sequence[Prospect]
+) -> Iterator[tuple[int, Barred | None]]:
+    """Each with a number that grows with how far it is from the preferred level."""
     if not work.tree.has_topology:
         yield 0, None
         return
@@ -141,12 +145,31 @@ def _fences(cluster: Cluster, work: Work) -> Iterator[tuple[int, Barred | None]]
     if len(work.members) == 1 and levels.is_anchored(subgroup):
         yield from enumerate(levels.surroundings(subgroup))
         return
-    for level, keys in enumerate(keys_to_try(work.topology) if work.topology else [()]):
-        if not keys or (home := levels.around(ROOT, keys, None)):
-            yield level, home if keys else None
-        else:
+    all_keys = keys_to_try(work.topology) if work.topology else [()]
+    for level, keys in enumerate(all_keys):
+        fences: Iterable[Barred | None] = [levels.around(ROOT, keys, None) if keys else None]
+        if keys and fences == [None]:
             domains = levels.at(keys)
-            yield from ((level, domains.fence([code], None, ROOT)) for code in range(domains.size))
+            fences = (domains.fence([code], None, ROOT) for code in range(domains.size))
+        for fence in fences:
+            if level and len(prospects) == 1:
+                yield (
+                    2 * level - 1,
+                    _fewest(levels.at(all_keys[0]), fence, prospects[0], work.needed),
+                )
+            yield 2 * level, fence
+
+
+def _fewest(preferred: Level, outer: Barred | None, prospect: Prospect, needed: int) -> Barred:
+    """As few domains of the preferred level as could do. Of equals, those that stop the least."""
+    most = preferred.totals(prospect.most, outer)
+    stopped = [
+        np.bincount(preferred.codes, part * prospect.most, preferred.size + 1)[:-1] / most.clip(1)
+        for part in prospect.least[: Part.SPREAD]
+    ]
+    order = np.lexsort((*stopped[::-1], -most))
+    count = int(np.searchsorted(most[order].cumsum(), needed)) + 1
+    return preferred.fence(order[:count].tolist(), outer, ROOT)
 
 
 def _floor(scope: Scope, prospect: Prospect) -> int:

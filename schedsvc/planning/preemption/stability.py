@@ -105,8 +105,8 @@ def _could_evict(
 ) -> Steps[bool]:
     allocations, shares = allocations_of(alike[:1]), rights.shares
     first, shapes = allocations[0], list(Counter(each.task.shape for each in allocations).items())
-    everyone = [(shape, count * len(alike)) for shape, count in shapes]
-    if first.terms.never_preempts or demand.fits_free_room(after.cluster, shares.rules, everyone):
+    spare = (demand.free_slots(after.cluster, shares.rules, s) - n * len(alike) for s, n in shapes)
+    if first.terms.never_preempts or min(spare) >= 0:
         return False
     names = yield from demand.lacking_names(after.cluster, shares.rules, shapes)
     # Demand is as it was before: the victims' use has only turned into waiting work.

@@ -45,13 +45,13 @@ class Drawdown(NamedTuple):
         most = {key: max(most.get(key, 0), last.get(key, 0)) for key in keys}
         return Drawdown({**self.groups, keys: (added(total, taken.items(), 1), most)})
 
-    def _left(self, excess: Mapping[str, int]) -> dict[str, int]:
+    def left(self, excess: Mapping[str, int]) -> dict[str, int]:
         totals = [total for total, _ in self.groups.values()]
         return {key: over - sum(t.get(key, 0) for t in totals) for key, over in excess.items()}
 
     def stops_at_the_line(self, excess: Mapping[str, int]) -> bool:
         """Each victim uses something that the side is over on, and it ends under none of those."""
-        left = self._left(excess)
+        left = self.left(excess)
         return all(left[key] >= 0 for key, over in excess.items() if over > 0) and all(
             any(excess[key] > 0 for key in keys) for keys in self.groups
         )
@@ -59,7 +59,7 @@ class Drawdown(NamedTuple):
     def is_over_until_the_last(self, excess: Mapping[str, int]) -> bool:
         """Whether there is an order in which each victim uses something that the side is still
         over on. The order is built from its end. Victims that use no key go first."""
-        left, groups = self._left(excess), dict(self.groups)
+        left, groups = self.left(excess), dict(self.groups)
         if groups.pop((), None) and max(excess.values(), default=0) <= 0:
             return False
         while groups:

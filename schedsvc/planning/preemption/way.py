@@ -46,6 +46,8 @@ class Request(NamedTuple):
     """By kind: the nodes that nothing but other work keeps it from."""
     reaches_far: bool
     """Victims could help from other nodes than the one that a member goes to."""
+    rescue: Budget
+    """What may go into trying sets of victims blindly, once the ordinary search has failed."""
 
     @property
     def rows_of_victims(self) -> Mask:

@@ -12,6 +12,7 @@ from schedsvc.planning.preemption.bounds import Prospect
 from schedsvc.planning.preemption.findings import Notes
 from schedsvc.planning.preemption.harm import UNBOUNDED
 from schedsvc.planning.preemption.node import NodeSearch
+from schedsvc.planning.preemption.rights import charge_of
 from schedsvc.planning.preemption.stability import is_stable
 from schedsvc.planning.preemption.victims import NOBODY, Victim, VictimSet
 from schedsvc.planning.preemption.way import (
@@ -162,8 +163,11 @@ def recombined(scope: Scope, prospects: Sequence[Prospect], best: Way | None) ->
         if best and taken.harm >= best.taken.harm:
             continue
         rest = [each for each in victims[decided:] if each.id not in taken.by_id]
-        if not scope.polish.spend(1 if may_fit and rest else len(taken.by_id) + len(rest)):
+        budget = scope.polish if best else scope.request.rescue
+        if not budget.spend(1 if may_fit and rest else len(taken.by_id) + len(rest)):
             break
+        if not _frees_enough(scope, (*taken.victims, *rest)):
+            continue
         if not (may_fit or (yield from _could_do(scope, taken, rest))):
             continue
         if rest:
@@ -190,6 +194,15 @@ def _shortlist(scope: Scope, prospects: Sequence[Prospect], best: Way | None) ->
             break
         likely.setdefault((victim.id, victim.is_moved), victim)
     return sorted(likely.values(), key=lambda each: (each.harm, each.id), reverse=True)
+
+
+def _frees_enough(scope: Scope, victims: Sequence[Victim]) -> bool:
+    """In the whole fleet. A move frees nothing, and extras may take their whole gang along."""
+    evicted = [each for each in victims if not each.is_moved]
+    if not scope.candidates.may_move or not all(each.of_minimum for each in evicted):
+        return True
+    freed = charge_of([member for each in evicted for member in each.members])
+    return scope.candidates.has_room_in_total(scope.request.kinds, freed)
 
 
 def _could_do(scope: Scope, taken: VictimSet, more: Sequence[Victim]) -> Steps[bool]:
