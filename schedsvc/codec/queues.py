@@ -47,6 +47,7 @@ def read_queue(message: pb.Queue) -> Queue:
         _read_suspend_after(message, order),
         _optional_duration(message, "max_runtime_ms", 1000),
         message.enforce_max_runtime,
+        _optional_duration(message, "usage_half_life_ms", 60_000),
     )
 
 
@@ -80,6 +81,8 @@ def write_queue(out: pb.Queue, queue: Queue) -> None:
     if queue.max_runtime_ms is not None:
         out.max_runtime_ms = queue.max_runtime_ms
     out.enforce_max_runtime = queue.enforce_max_runtime
+    if queue.usage_half_life_ms is not None:
+        out.usage_half_life_ms = queue.usage_half_life_ms
 
 
 def write_queue_status(
@@ -89,7 +92,10 @@ def write_queue_status(
     used = shown_use(cluster, queue, device_supply(cluster))
     demand = {each.name: each.demand[queue] for each in divisions}
     share = {each.name: each.share.get(queue, 0) for each in divisions}
-    for field, amounts in ((out.used, used), (out.demand, demand), (out.fair_share, share)):
+    record = cluster.past_uses.get(queue)
+    past = {name: round(amount) for name, amount in record.used} if record else {}
+    totals = (out.used, used), (out.demand, demand), (out.fair_share, share), (out.past_use, past)
+    for field, amounts in totals:
         field.update({name: fields.saturated(n) for name, n in amounts.items() if n})
 
 

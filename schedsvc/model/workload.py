@@ -108,6 +108,8 @@ class Queue(Record, frozen=True):
     """The least that resumable work runs between suspensions. None means no suspensions."""
     max_runtime_ms: int | None = None
     enforce_max_runtime: bool = False
+    usage_half_life_ms: int | None = None
+    """None means its parent's, and at the top that past use does not count."""
 
     @property
     def key(self) -> str:

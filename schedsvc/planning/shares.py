@@ -6,6 +6,7 @@ highest queue priority first, and by weight among equals. What one does not want
 An *account* is a queue with all below it, or a queue's own work (see `placement/entitlement.py`).
 """
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
@@ -25,6 +26,7 @@ from schedsvc.placement.rules import Rules
 from schedsvc.placement.supply import device_supply
 from schedsvc.planning import demand
 from schedsvc.planning.demand import Offer, Pool, Shapes
+from schedsvc.planning.past_use import lowered, past_amount
 from schedsvc.planning.residents import Resident, resident_of, residents_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
@@ -157,6 +159,8 @@ class Division:
         self.demand: Counter[str] = Counter()
         self.quota: dict[str, int] = {}
         self.share: dict[str, int] = {}
+        self.plain_share = self.share
+        """What the shares would be without past use."""
         self.supply: Mapping[str, int] = {}
         self.is_scarce = False
         self._counted: tuple[Cluster, Counter[str]] | None = None
@@ -169,6 +173,20 @@ class Division:
             return used
         then, inside = self._counted
         return inside[account] + used - self._tree.used(then, account, self.name)
+
+    def claimable(self, account: str) -> int:
+        """How far a borrower may evict. Past use changes by itself, so an eviction must be right
+        both with and without it, or queues would take turns for ever."""
+        return min(self.share.get(account, 0), self.plain_share.get(account, 0))
+
+    def protected(self, account: str) -> int:
+        """How much no borrower may evict, for the same reason."""
+        return max(self.share.get(account, 0), self.plain_share.get(account, 0))
+
+    def without_past(self) -> "Division":
+        twin = copy.copy(self)
+        twin.share = self.plain_share
+        return twin
 
     def saturation(self, cluster: Cluster, account: str) -> float:
         """The part of its share that an account uses. Those without a share go by their use."""
@@ -225,19 +243,44 @@ class Division:
                 yield
         self.share[ROOT] = sum(supply.values())
         self.is_scarce = wanted.total() > self.share[ROOT]
+        past = cluster.past_uses and self.is_scarce
+        self.plain_share = dict(self.share) if past else self.share
         for count, parent in enumerate(top_down, 1):
             if parent in children:
-                self._hand_down(parent, sorted(children[parent]), claimants)
+                siblings = {each: claimants[each] for each in sorted(children[parent])}
+                self._hand_down(self.plain_share, parent, siblings)
+                if past:
+                    self._hand_down(self.share, parent, self._with_past(cluster, parent, siblings))
             if not count % _ACCOUNTS_PER_STEP:
                 yield
 
-    def _hand_down(self, parent: str, accounts: list[str], known: Mapping[str, Claimant]) -> None:
-        if accounts == [parent + OWN_WORK]:
-            self.share[accounts[0]] = self.share[parent]
+    def _hand_down(
+        self, share: dict[str, int], parent: str, siblings: Mapping[str, Claimant]
+    ) -> None:
+        if list(siblings) == [parent + OWN_WORK]:
+            share[parent + OWN_WORK] = share[parent]
         else:
             step = self.pool.step if self.pool else 1
-            shares = divide(self.share[parent], [known[each] for each in accounts], step)
-            self.share.update(zip(accounts, shares, strict=True))
+            shares = divide(share[parent], list(siblings.values()), step)
+            share.update(zip(siblings, shares, strict=True))
+
+    def _with_past(
+        self, cluster: Cluster, parent: str, siblings: Mapping[str, Claimant]
+    ) -> dict[str, Claimant]:
+        """With their weights lowered by what they have used beyond their quotas."""
+        claimants = siblings.values()
+        borrowed = [max(self._past(cluster, name) - e.quota, 0) for name, e in siblings.items()]
+        surplus = self.share[parent] - sum(min(each.want, each.quota) for each in claimants)
+        weights = lowered([each.weight for each in claimants], borrowed, surplus)
+        pairs = zip(siblings.items(), weights, strict=True)
+        return {name: each._replace(weight=weight) for (name, each), weight in pairs}
+
+    def _past(self, cluster: Cluster, account: str) -> float:
+        names = [self.name] if self.name in self.supply else self.supply
+        queue = account.removesuffix(OWN_WORK)
+        below = self._tree.below.get(queue, ()) if queue != account else ()
+        others = sum(past_amount(cluster, each, names) for each in below)
+        return past_amount(cluster, queue, names) - others
 
 
 class _Keys:

@@ -19,6 +19,7 @@ from schedsvc.model.job import Exit, Job, JobVersion, Progress
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.nomination import Nomination
 from schedsvc.model.note import Note
+from schedsvc.model.past_use import PastUse
 from schedsvc.model.runtimes import RunHistory
 from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.wall_time import WallTime
@@ -101,6 +102,7 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Ledger, Any, Any], None] | None
     PendingTask: ("pending", derive.from_pending_task),
     ScheduledGang: ("scheduled_gangs", None),
     SucceededTask: ("succeeded", derive.from_success),
+    PastUse: ("past_uses", None),
     Window: ("windows", None),
     Hold: ("holds", derive.from_hold),
     RunHistory: ("run_histories", None),

@@ -16,6 +16,7 @@ from schedsvc.model.job import Exit, Job, JobVersion, Progress
 from schedsvc.model.node import Namespace, Node
 from schedsvc.model.nomination import Age, Nomination, Obstacle
 from schedsvc.model.note import Note
+from schedsvc.model.past_use import PastUse
 from schedsvc.model.runtimes import RunHistory
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.model.volume import StoragePool, Volume
@@ -54,6 +55,7 @@ class Ledger(msgspec.Struct, eq=False):
     pending: "Map[str, PendingTask]" = EMPTY
     scheduled_gangs: "Map[str, ScheduledGang]" = EMPTY
     succeeded: "Map[str, SucceededTask]" = EMPTY
+    past_uses: "Map[str, PastUse]" = EMPTY
     windows: "Map[str, Window]" = EMPTY
     holds: "Map[str, Hold]" = EMPTY
     run_histories: "Map[str, RunHistory]" = EMPTY

@@ -26,7 +26,7 @@ from schedsvc.v1 import common_pb2 as schedsvc_dot_v1_dot_common__pb2
 from schedsvc.v1 import task_pb2 as schedsvc_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17schedsvc/v1/queue.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x16schedsvc/v1/task.proto\"\x8f\x05\n\x05Queue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12,\n\x05quota\x18\x03 \x03(\x0b\x32\x1d.schedsvc.v1.Queue.QuotaEntry\x12,\n\x05limit\x18\x04 \x03(\x0b\x32\x1d.schedsvc.v1.Queue.LimitEntry\x12\x13\n\x06weight\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0emin_runtime_ms\x18\x06 \x01(\x03\x12\x0f\n\x07movable\x18\x07 \x01(\x08\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x19\n\x0cmax_priority\x18\t \x01(\x05H\x01\x88\x01\x01\x12\x35\n\nuser_limit\x18\n \x03(\x0b\x32!.schedsvc.v1.Queue.UserLimitEntry\x12\x17\n\x0fskip_user_turns\x18\x0b \x01(\x08\x12&\n\x05order\x18\x0c \x01(\x0e\x32\x17.schedsvc.v1.QueueOrder\x12\x1d\n\x10suspend_after_ms\x18\r \x01(\x03H\x02\x88\x01\x01\x12\x1b\n\x0emax_runtime_ms\x18\x0e \x01(\x03H\x03\x88\x01\x01\x12\x1b\n\x13\x65nforce_max_runtime\x18\x0f \x01(\x08\x1a,\n\nQuotaEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a,\n\nLimitEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x30\n\x0eUserLimitEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\t\n\x07_weightB\x0f\n\r_max_priorityB\x13\n\x11_suspend_after_msB\x11\n\x0f_max_runtime_ms\"\x83\x03\n\x0bQueueStatus\x12!\n\x05queue\x18\x01 \x01(\x0b\x32\x12.schedsvc.v1.Queue\x12\x30\n\x04used\x18\x02 \x03(\x0b\x32\".schedsvc.v1.QueueStatus.UsedEntry\x12\x34\n\x06\x64\x65mand\x18\x03 \x03(\x0b\x32$.schedsvc.v1.QueueStatus.DemandEntry\x12;\n\nfair_share\x18\x04 \x03(\x0b\x32\'.schedsvc.v1.QueueStatus.FairShareEntry\x12\x1e\n\x16pending_workload_count\x18\x05 \x01(\x05\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a-\n\x0b\x44\x65mandEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x30\n\x0e\x46\x61irShareEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"A\n\x0bPendingTask\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\treference\x18\x03 \x01(\t\"\x8a\x04\n\x0eWorkloadStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.schedsvc.v1.Terms\x12\'\n\x08topology\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.Topology\x12\x0f\n\x07manager\x18\x04 \x01(\t\x12\x1c\n\x14\x65nqueue_time_unix_ms\x18\x05 \x01(\x03\x12-\n\x06reason\x18\x06 \x01(\x0b\x32\x1d.schedsvc.v1.RejectionSummary\x12*\n\npreemption\x18\x07 \x01(\x0b\x32\x16.schedsvc.v1.Rejection\x12/\n\rpending_tasks\x18\x08 \x03(\x0b\x32\x18.schedsvc.v1.PendingTask\x12\x14\n\x0cplaced_count\x18\t \x01(\x05\x12\x12\n\nheld_nodes\x18\n \x03(\t\x12(\n\tsubgroups\x18\x0b \x03(\x0b\x32\x15.schedsvc.v1.Subgroup\x12\x1a\n\rmin_subgroups\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x17\n\x0fsucceeded_count\x18\r \x01(\x05\x12\x1a\n\x12omitted_task_count\x18\x0e \x01(\x05\x12,\n\x08\x66orecast\x18\x0f \x01(\x0b\x32\x1a.schedsvc.v1.StartForecastB\x10\n\x0e_min_subgroups\"s\n\rStartForecast\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x1c\n\x12start_time_unix_ms\x18\x02 \x01(\x03H\x00\x12)\n\x07unknown\x18\x03 \x01(\x0b\x32\x16.schedsvc.v1.RejectionH\x00\x42\x07\n\x05start*\\\n\nQueueOrder\x12\x1b\n\x17QUEUE_ORDER_UNSPECIFIED\x10\x00\x12\x17\n\x13QUEUE_ORDER_ARRIVAL\x10\x01\x12\x18\n\x14QUEUE_ORDER_SHORTEST\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17schedsvc/v1/queue.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x16schedsvc/v1/task.proto\"\xc7\x05\n\x05Queue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06parent\x18\x02 \x01(\t\x12,\n\x05quota\x18\x03 \x03(\x0b\x32\x1d.schedsvc.v1.Queue.QuotaEntry\x12,\n\x05limit\x18\x04 \x03(\x0b\x32\x1d.schedsvc.v1.Queue.LimitEntry\x12\x13\n\x06weight\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\x0emin_runtime_ms\x18\x06 \x01(\x03\x12\x0f\n\x07movable\x18\x07 \x01(\x08\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x19\n\x0cmax_priority\x18\t \x01(\x05H\x01\x88\x01\x01\x12\x35\n\nuser_limit\x18\n \x03(\x0b\x32!.schedsvc.v1.Queue.UserLimitEntry\x12\x17\n\x0fskip_user_turns\x18\x0b \x01(\x08\x12&\n\x05order\x18\x0c \x01(\x0e\x32\x17.schedsvc.v1.QueueOrder\x12\x1d\n\x10suspend_after_ms\x18\r \x01(\x03H\x02\x88\x01\x01\x12\x1b\n\x0emax_runtime_ms\x18\x0e \x01(\x03H\x03\x88\x01\x01\x12\x1b\n\x13\x65nforce_max_runtime\x18\x0f \x01(\x08\x12\x1f\n\x12usage_half_life_ms\x18\x10 \x01(\x03H\x04\x88\x01\x01\x1a,\n\nQuotaEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a,\n\nLimitEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x30\n\x0eUserLimitEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\t\n\x07_weightB\x0f\n\r_max_priorityB\x13\n\x11_suspend_after_msB\x11\n\x0f_max_runtime_msB\x15\n\x13_usage_half_life_ms\"\xec\x03\n\x0bQueueStatus\x12!\n\x05queue\x18\x01 \x01(\x0b\x32\x12.schedsvc.v1.Queue\x12\x30\n\x04used\x18\x02 \x03(\x0b\x32\".schedsvc.v1.QueueStatus.UsedEntry\x12\x34\n\x06\x64\x65mand\x18\x03 \x03(\x0b\x32$.schedsvc.v1.QueueStatus.DemandEntry\x12;\n\nfair_share\x18\x04 \x03(\x0b\x32\'.schedsvc.v1.QueueStatus.FairShareEntry\x12\x1e\n\x16pending_workload_count\x18\x05 \x01(\x05\x12\x37\n\x08past_use\x18\x06 \x03(\x0b\x32%.schedsvc.v1.QueueStatus.PastUseEntry\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a-\n\x0b\x44\x65mandEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x30\n\x0e\x46\x61irShareEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a.\n\x0cPastUseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"A\n\x0bPendingTask\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\treference\x18\x03 \x01(\t\"\x8a\x04\n\x0eWorkloadStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05terms\x18\x02 \x01(\x0b\x32\x12.schedsvc.v1.Terms\x12\'\n\x08topology\x18\x03 \x01(\x0b\x32\x15.schedsvc.v1.Topology\x12\x0f\n\x07manager\x18\x04 \x01(\t\x12\x1c\n\x14\x65nqueue_time_unix_ms\x18\x05 \x01(\x03\x12-\n\x06reason\x18\x06 \x01(\x0b\x32\x1d.schedsvc.v1.RejectionSummary\x12*\n\npreemption\x18\x07 \x01(\x0b\x32\x16.schedsvc.v1.Rejection\x12/\n\rpending_tasks\x18\x08 \x03(\x0b\x32\x18.schedsvc.v1.PendingTask\x12\x14\n\x0cplaced_count\x18\t \x01(\x05\x12\x12\n\nheld_nodes\x18\n \x03(\t\x12(\n\tsubgroups\x18\x0b \x03(\x0b\x32\x15.schedsvc.v1.Subgroup\x12\x1a\n\rmin_subgroups\x18\x0c \x01(\x05H\x00\x88\x01\x01\x12\x17\n\x0fsucceeded_count\x18\r \x01(\x05\x12\x1a\n\x12omitted_task_count\x18\x0e \x01(\x05\x12,\n\x08\x66orecast\x18\x0f \x01(\x0b\x32\x1a.schedsvc.v1.StartForecastB\x10\n\x0e_min_subgroups\"s\n\rStartForecast\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x1c\n\x12start_time_unix_ms\x18\x02 \x01(\x03H\x00\x12)\n\x07unknown\x18\x03 \x01(\x0b\x32\x16.schedsvc.v1.RejectionH\x00\x42\x07\n\x05start*\\\n\nQueueOrder\x12\x1b\n\x17QUEUE_ORDER_UNSPECIFIED\x10\x00\x12\x17\n\x13QUEUE_ORDER_ARRIVAL\x10\x01\x12\x18\n\x14QUEUE_ORDER_SHORTEST\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,28 +45,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_QUEUESTATUS_DEMANDENTRY']._serialized_options = b'8\001'
   _globals['_QUEUESTATUS_FAIRSHAREENTRY']._loaded_options = None
   _globals['_QUEUESTATUS_FAIRSHAREENTRY']._serialized_options = b'8\001'
-  _globals['_QUEUEORDER']._serialized_start=1847
-  _globals['_QUEUEORDER']._serialized_end=1939
+  _globals['_QUEUESTATUS_PASTUSEENTRY']._loaded_options = None
+  _globals['_QUEUESTATUS_PASTUSEENTRY']._serialized_options = b'8\001'
+  _globals['_QUEUEORDER']._serialized_start=2008
+  _globals['_QUEUEORDER']._serialized_end=2100
   _globals['_QUEUE']._serialized_start=91
-  _globals['_QUEUE']._serialized_end=746
-  _globals['_QUEUE_QUOTAENTRY']._serialized_start=538
-  _globals['_QUEUE_QUOTAENTRY']._serialized_end=582
-  _globals['_QUEUE_LIMITENTRY']._serialized_start=584
-  _globals['_QUEUE_LIMITENTRY']._serialized_end=628
-  _globals['_QUEUE_USERLIMITENTRY']._serialized_start=630
-  _globals['_QUEUE_USERLIMITENTRY']._serialized_end=678
-  _globals['_QUEUESTATUS']._serialized_start=749
-  _globals['_QUEUESTATUS']._serialized_end=1136
-  _globals['_QUEUESTATUS_USEDENTRY']._serialized_start=996
-  _globals['_QUEUESTATUS_USEDENTRY']._serialized_end=1039
-  _globals['_QUEUESTATUS_DEMANDENTRY']._serialized_start=1041
-  _globals['_QUEUESTATUS_DEMANDENTRY']._serialized_end=1086
-  _globals['_QUEUESTATUS_FAIRSHAREENTRY']._serialized_start=1088
-  _globals['_QUEUESTATUS_FAIRSHAREENTRY']._serialized_end=1136
-  _globals['_PENDINGTASK']._serialized_start=1138
-  _globals['_PENDINGTASK']._serialized_end=1203
-  _globals['_WORKLOADSTATUS']._serialized_start=1206
-  _globals['_WORKLOADSTATUS']._serialized_end=1728
-  _globals['_STARTFORECAST']._serialized_start=1730
-  _globals['_STARTFORECAST']._serialized_end=1845
+  _globals['_QUEUE']._serialized_end=802
+  _globals['_QUEUE_QUOTAENTRY']._serialized_start=571
+  _globals['_QUEUE_QUOTAENTRY']._serialized_end=615
+  _globals['_QUEUE_LIMITENTRY']._serialized_start=617
+  _globals['_QUEUE_LIMITENTRY']._serialized_end=661
+  _globals['_QUEUE_USERLIMITENTRY']._serialized_start=663
+  _globals['_QUEUE_USERLIMITENTRY']._serialized_end=711
+  _globals['_QUEUESTATUS']._serialized_start=805
+  _globals['_QUEUESTATUS']._serialized_end=1297
+  _globals['_QUEUESTATUS_USEDENTRY']._serialized_start=1109
+  _globals['_QUEUESTATUS_USEDENTRY']._serialized_end=1152
+  _globals['_QUEUESTATUS_DEMANDENTRY']._serialized_start=1154
+  _globals['_QUEUESTATUS_DEMANDENTRY']._serialized_end=1199
+  _globals['_QUEUESTATUS_FAIRSHAREENTRY']._serialized_start=1201
+  _globals['_QUEUESTATUS_FAIRSHAREENTRY']._serialized_end=1249
+  _globals['_QUEUESTATUS_PASTUSEENTRY']._serialized_start=1251
+  _globals['_QUEUESTATUS_PASTUSEENTRY']._serialized_end=1297
+  _globals['_PENDINGTASK']._serialized_start=1299
+  _globals['_PENDINGTASK']._serialized_end=1364
+  _globals['_WORKLOADSTATUS']._serialized_start=1367
+  _globals['_WORKLOADSTATUS']._serialized_end=1889
+  _globals['_STARTFORECAST']._serialized_start=1891
+  _globals['_STARTFORECAST']._serialized_end=2006
 # @@protoc_insertion_point(module_scope)

@@ -129,6 +129,7 @@ class Queue(_message.Message):
     SUSPEND_AFTER_MS_FIELD_NUMBER: _builtins.int
     MAX_RUNTIME_MS_FIELD_NUMBER: _builtins.int
     ENFORCE_MAX_RUNTIME_FIELD_NUMBER: _builtins.int
+    USAGE_HALF_LIFE_MS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the service."""
     parent: _builtins.str
@@ -164,6 +165,10 @@ class Queue(_message.Message):
     """
     enforce_max_runtime: _builtins.bool
     """Its work, and that of the queues below it, is told to stop at its own `Terms.max_runtime_ms`."""
+    usage_half_life_ms: _builtins.int
+    """If set, what it has borrowed lowers its weight, and what its users have used puts off their
+    turns. Use counts half after this long, which is at least a minute. Absent means its parent's.
+    """
     @_builtins.property
     def quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it is guaranteed. Non-preemptible work stays within the amounts named here."""
@@ -194,10 +199,11 @@ class Queue(_message.Message):
         suspend_after_ms: _builtins.int | None = ...,
         max_runtime_ms: _builtins.int | None = ...,
         enforce_max_runtime: _builtins.bool = ...,
+        usage_half_life_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_max_runtime_ms", b"_max_runtime_ms", "_suspend_after_ms", b"_suspend_after_ms", "_weight", b"_weight", "max_priority", b"max_priority", "max_runtime_ms", b"max_runtime_ms", "suspend_after_ms", b"suspend_after_ms", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_max_runtime_ms", b"_max_runtime_ms", "_suspend_after_ms", b"_suspend_after_ms", "_usage_half_life_ms", b"_usage_half_life_ms", "_weight", b"_weight", "max_priority", b"max_priority", "max_runtime_ms", b"max_runtime_ms", "suspend_after_ms", b"suspend_after_ms", "usage_half_life_ms", b"usage_half_life_ms", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_max_runtime_ms", b"_max_runtime_ms", "_suspend_after_ms", b"_suspend_after_ms", "_weight", b"_weight", "enforce_max_runtime", b"enforce_max_runtime", "limit", b"limit", "max_priority", b"max_priority", "max_runtime_ms", b"max_runtime_ms", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "order", b"order", "parent", b"parent", "priority", b"priority", "quota", b"quota", "skip_user_turns", b"skip_user_turns", "suspend_after_ms", b"suspend_after_ms", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority", "_max_runtime_ms", b"_max_runtime_ms", "_suspend_after_ms", b"_suspend_after_ms", "_usage_half_life_ms", b"_usage_half_life_ms", "_weight", b"_weight", "enforce_max_runtime", b"enforce_max_runtime", "limit", b"limit", "max_priority", b"max_priority", "max_runtime_ms", b"max_runtime_ms", "min_runtime_ms", b"min_runtime_ms", "movable", b"movable", "name", b"name", "order", b"order", "parent", b"parent", "priority", b"priority", "quota", b"quota", "skip_user_turns", b"skip_user_turns", "suspend_after_ms", b"suspend_after_ms", "usage_half_life_ms", b"usage_half_life_ms", "user_limit", b"user_limit", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_priority: _TypeAlias = _typing.Literal["max_priority"]  # noqa: Y015
     _WhichOneofArgType__max_priority: _TypeAlias = _typing.Literal["_max_priority", b"_max_priority"]  # noqa: Y015
@@ -205,6 +211,8 @@ class Queue(_message.Message):
     _WhichOneofArgType__max_runtime_ms: _TypeAlias = _typing.Literal["_max_runtime_ms", b"_max_runtime_ms"]  # noqa: Y015
     _WhichOneofReturnType__suspend_after_ms: _TypeAlias = _typing.Literal["suspend_after_ms"]  # noqa: Y015
     _WhichOneofArgType__suspend_after_ms: _TypeAlias = _typing.Literal["_suspend_after_ms", b"_suspend_after_ms"]  # noqa: Y015
+    _WhichOneofReturnType__usage_half_life_ms: _TypeAlias = _typing.Literal["usage_half_life_ms"]  # noqa: Y015
+    _WhichOneofArgType__usage_half_life_ms: _TypeAlias = _typing.Literal["_usage_half_life_ms", b"_usage_half_life_ms"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
     @_typing.overload
@@ -213,6 +221,8 @@ class Queue(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_runtime_ms) -> _WhichOneofReturnType__max_runtime_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__suspend_after_ms) -> _WhichOneofReturnType__suspend_after_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__usage_half_life_ms) -> _WhichOneofReturnType__usage_half_life_ms | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
@@ -284,11 +294,32 @@ class QueueStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PastUseEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     QUEUE_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     DEMAND_FIELD_NUMBER: _builtins.int
     FAIR_SHARE_FIELD_NUMBER: _builtins.int
     PENDING_WORKLOAD_COUNT_FIELD_NUMBER: _builtins.int
+    PAST_USE_FIELD_NUMBER: _builtins.int
     pending_workload_count: _builtins.int
     """Workloads with tasks that wait for a place."""
     @_builtins.property
@@ -307,6 +338,10 @@ class QueueStatus(_message.Message):
     def fair_share(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it is due, given every queue's demand."""
 
+    @_builtins.property
+    def past_use(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """With a half-life: its mean use by resource, by driver and by model. Old use counts for less."""
+
     def __init__(
         self,
         *,
@@ -315,10 +350,11 @@ class QueueStatus(_message.Message):
         demand: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         fair_share: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         pending_workload_count: _builtins.int = ...,
+        past_use: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["queue", b"queue"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "fair_share", b"fair_share", "pending_workload_count", b"pending_workload_count", "queue", b"queue", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "fair_share", b"fair_share", "past_use", b"past_use", "pending_workload_count", b"pending_workload_count", "queue", b"queue", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from schedsvc.core.controllers.gangs import Gangs
 from schedsvc.core.controllers.heartbeats import Heartbeats
 from schedsvc.core.controllers.jobs import Jobs
 from schedsvc.core.controllers.packing import PackingForecasts
+from schedsvc.core.controllers.past_uses import PastUses
 from schedsvc.core.controllers.pending import PendingQueue
 from schedsvc.core.controllers.relocations import Relocations
 from schedsvc.core.controllers.replacements import ReplacementSearches
@@ -37,6 +38,7 @@ def standard_controllers(rules: Rules, options: EngineOptions) -> list[Controlle
         PendingQueue(rules, options),
         Gangs(options),
         RunHistories(),
+        PastUses(),
         PackingForecasts(),
         Heartbeats(),
         Retention(options),

@@ -14,6 +14,7 @@ from schedsvc.model.workload import Queue
 from schedsvc.placement.supply import fleet_total
 from schedsvc.planning.backlog.equivalence import Rank
 from schedsvc.planning.demand import offer_for, total_of
+from schedsvc.planning.past_use import past_by_user
 from schedsvc.planning.shares import FairShares
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.maps import EMPTY
@@ -28,6 +29,7 @@ class Precedence:
     def __init__(self, shares: FairShares) -> None:
         self._shares = shares
         self._totals: dict[str, float] = {}
+        self._past: dict[str, Mapping[str, Counter[str]]] = {}
 
     def of_queue(self, account: str, cluster: Cluster, rank: Rank) -> tuple[float, ...]:
         """By quota, then priority, then how far it would pass its share, then use for weight.
@@ -54,11 +56,15 @@ class Precedence:
         return _BORROWING, -record.priority, not record.weight, excess, part
 
     def of_user(self, queue: str, user: str, cluster: Cluster, rank: Rank) -> tuple[int, float]:
-        """The work's priority first. Work that names no user counts as one more user's."""
+        """The work's priority first, then present and past use. Work that names no user counts as
+        one more user's."""
         use, after = cluster.queue_use.get(queue, NO_USE), self._request(cluster, rank[-1])[1]
         after.update(use.by_user.get(user, {}) if user else use.used)
         for amounts in () if user else use.by_user.values():
             after.subtract(amounts)
+        if queue not in self._past:
+            self._past[queue] = past_by_user(cluster, queue)
+        after.update(self._past[queue].get(user, {}))
         return rank[0], self._largest_part(cluster, after)
 
     def _largest_part(self, cluster: Cluster, amounts: Mapping[str, int]) -> float:

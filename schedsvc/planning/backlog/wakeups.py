@@ -14,6 +14,7 @@ from schedsvc.model.deadlines import Alarms
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.model.gang import SucceededTask
 from schedsvc.model.node import Namespace, Node
+from schedsvc.model.past_use import PastUse
 from schedsvc.model.volume import StoragePool, Volume
 from schedsvc.model.window import Window
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
@@ -131,6 +132,8 @@ class Backlog:
             self.asleep.hear(ClusterEvent.DEPARTURE)
             if isinstance(old, Claim):
                 self._newly_freed.add(old.node)
+        elif isinstance(record, PastUse):
+            self.asleep.hear_of_demand()
         elif isinstance(record, Hold):
             self._hold_changed(cluster, record.workload, old if isinstance(old, Hold) else None)
 

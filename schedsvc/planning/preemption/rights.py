@@ -287,7 +287,7 @@ class Rights:
         """A resource whose share the work would pass, what it needs of it, and what is left."""
         for division in self.contest.divisions:
             name = division.name
-            left = division.share.get(account, 0) - division.used(self.cluster, account)
+            left = division.claimable(account) - division.used(self.cluster, account)
             if held.get(name, 0) > max(left + freed.get(name, 0), 0):
                 return name, held[name], left
         return None
@@ -307,7 +307,7 @@ class Rights:
 
     def share_excess(self, side: str) -> dict[str, int]:
         return {
-            each.name: each.used(self.cluster, side) - each.share.get(side, 0)
+            each.name: each.used(self.cluster, side) - each.protected(side)
             for each in self.contest.divisions
         }
 

@@ -19,6 +19,7 @@ from schedsvc.planning.preemption.way import (
     without,
 )
 from schedsvc.planning.residents import resident_of
+from schedsvc.planning.shares import Contest
 from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import added
@@ -113,7 +114,9 @@ def _could_evict(
     contest = yield from shares.contest(rights.cluster, shapes, names)
     yield from contest.recount(after.cluster)
     work = Work(list(map(unplaced, allocations)), len(allocations), first.terms, first.manager)
-    theirs = Rights(after, work, shares, contest, shapes)
+    # Past use only holds evictions back, and may fade.
+    plain = Contest([each.without_past() for each in contest.divisions])
+    theirs = Rights(after, work, shares, plain, shapes)
     residents = tuple(resident_of(after.cluster, each) for each in members)
     could = (
         any(contest.held_by(residents).values()) and theirs.ground(residents[0].tier) is not None
