@@ -1,22 +1,21 @@
 """What a control plane does to a pod before any scheduler sees it, for pods from files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from schedsvc_client import Client
 from schedsvc_kube import objects
+from schedsvc_kube.dialects.known import Known
+from schedsvc_kube.dialects.reader import Reader, gang_of
 from schedsvc_kube.errors import ManifestError
-from schedsvc_kube.file_storage import FileStorage, templated_volume
+from schedsvc_kube.file_storage import FileStorage
 from schedsvc_kube.manifests import Manifests
-from schedsvc_kube.objects import Controller, Pod, PriorityClass, ResourceClaim
-from schedsvc_kube.objects.base import Metadata, Owner
+from schedsvc_kube.objects import Pod, PriorityClass, ResourceClaim
+from schedsvc_kube.objects.base import Metadata
 from schedsvc_kube.objects.pod import ClaimReference, Container, PodSpec, Toleration
 from schedsvc_kube.translate.pods import SYSTEM_PRIORITY, Surroundings
 
-MAX_REPLICAS = 100_000
-
-_REVISION_LABELS = {"Deployment": "pod-template-hash", "StatefulSet": "controller-revision-hash"}
 _TOLERATED_BY_DEFAULT = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _BUILT_IN_CLASSES = {
     "system-cluster-critical": PriorityClass(value=SYSTEM_PRIORITY),
@@ -35,9 +34,17 @@ class Admission:
         self._default_class = min(defaults, key=lambda each: each.value, default=None)
         self.claims = dict(manifests.of(ResourceClaim))
         self.storage = FileStorage(manifests, client)
-        self.around = Surroundings(
-            self.claims, manifests.of(objects.PodGroup), self.storage.catalog
-        )
+        # Files may leave out any object that a cluster has.
+        reader = Reader(Known(manifests.of, is_complete=lambda kind: False))
+        reader.use_queues(reader.declared_queues())
+        self.around = Surroundings(self.claims, reader, self.storage.catalog)
+        self.expect(manifests.of(Pod).values())
+
+    def expect(self, pods: Iterable[Pod]) -> None:
+        """One pod may say what holds for its whole gang, so all are named before any is read."""
+        for pod in pods:
+            if not pod.finished and (gang := gang_of(pod)):
+                self.around.reader.known.members.setdefault(gang, {})[pod.key] = pod
 
     def admit(self, pod: Pod) -> Pod:
         spec = self._with_priority(pod.spec)
@@ -135,67 +142,3 @@ def _with_default_tolerations(spec: PodSpec) -> PodSpec:
         if named.isdisjoint({key, ""})
     )
     return replace(spec, tolerations=spec.tolerations + added)
-
-
-def pods_of(
-    manifests: Manifests, *, all_replicas: bool, of_admitted_controllers: bool = False
-) -> Iterator[Pod]:
-    """The pods, and those that hand-written controllers would make.
-
-    A controller from a cluster has made its pods already, so it is passed over unless asked for.
-    Without `all_replicas`, one pod with the controller's own name stands for them all.
-    """
-    yield from manifests.of(Pod).values()
-    taken = set(manifests.of(Pod))
-    for controller in manifests.of(Controller).values():
-        if controller.admitted and not of_admitted_controllers:
-            continue
-        with manifests.about(controller):
-            name = controller.metadata.name
-            count = _replica_count(controller, MAX_REPLICAS - len(taken)) if all_replicas else 1
-            for index in range(count):
-                pod = _replica(controller, f"{name}-{index}" if all_replicas else name)
-                if pod.key in taken:
-                    raise ManifestError(f"its pod {pod.key} has the name of another")
-                taken.add(pod.key)
-                manifests.derive(pod, controller)
-                yield pod
-
-
-def _replica_count(controller: Controller, most: int) -> int:
-    spec = controller.spec
-    count = spec.parallelism if spec.replicas is None else spec.replicas
-    if spec.completions is not None:
-        count = min(count, spec.completions)
-    if not 0 <= count <= most:
-        raise ManifestError(f"spec: {count} replicas; all pods may number 0 to {MAX_REPLICAS:,}")
-    return count
-
-
-def _added_labels(controller: Controller) -> dict[str, str]:
-    """Those that affinity and spread commonly select by. The revision is taken to be a new one."""
-    if controller.kind == "Job":
-        return dict.fromkeys(("job-name", "batch.kubernetes.io/job-name"), controller.metadata.name)
-    revision = _REVISION_LABELS.get(controller.kind)
-    return {revision: f"{controller.metadata.name}-new"} if revision else {}
-
-
-def _replica(controller: Controller, name: str) -> Pod:
-    template = controller.spec.template
-    volumes = {str(volume.get("name")): volume for volume in template.spec.volumes}
-    for claim in controller.spec.volume_claim_templates:
-        volumes[claim.metadata.name] = templated_volume(claim, name)
-    labels = _added_labels(controller) | template.metadata.labels
-    namespace = controller.metadata.namespace
-    kind = "ReplicaSet" if controller.kind == "Deployment" else controller.kind
-    owners = (Owner(kind, controller.metadata.name, controller=True),)
-    return Pod(
-        replace(
-            template.metadata,
-            name=name,
-            namespace=namespace,
-            labels=labels,
-            owner_references=owners,
-        ),
-        replace(template.spec, volumes=tuple(volumes.values())),
-    )

@@ -5,9 +5,11 @@ import dataclasses
 from schedsvc.v1.allocation_pb2 import AllocationReport
 from schedsvc_client import Client
 from schedsvc_kube import objects, remembered
-from schedsvc_kube.admission import Admission, pods_of
+from schedsvc_kube.admission import Admission
 from schedsvc_kube.batches import batches
-from schedsvc_kube.candidates import Candidate, candidate, workloads
+from schedsvc_kube.candidates import Candidate, candidate, warnings_of, workloads
+from schedsvc_kube.expansion import pods_of
+from schedsvc_kube.file_queues import FileQueues, names_in
 from schedsvc_kube.loading import Inventory, send_all
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import storage
@@ -42,6 +44,7 @@ def apply(
     manifests = (Manifests() if prune else remembered.recall(client)).overlaid(given)
     admission = Admission(manifests, None if prune else client)
     pods = list(pods_of(manifests, all_replicas=True))
+    admission.expect(pods)
     bound = [pod for pod in pods if pod.spec.node_name]
     unbound = [pod for pod in pods if not (pod.spec.node_name or pod.finished or pod.terminating)]
     notes = list(given.notes)
@@ -54,15 +57,20 @@ def apply(
     inventory = Inventory(manifests, admission, bound)
     inventory.imply_namespaces(pods, () if prune else remembered.namespaces(client))
     to_remember = remembered.as_notes(given)
+    reader = admission.around.reader
+    queues = FileQueues(reader.queues, given)
+    queues.send(client)
     removed = 0
     if prune:
         removed = inventory.replace_all(client)
+        if gone := names_in(remembered.recall(client, own_only=True)) - names_in(given):
+            queues.remove(client, gone)
         removed += remembered.forget_all_but(client, {note.name for _, note in to_remember})
     else:
         inventory.send(client)
     send_all(to_remember, client.put_notes)
     _end_namesakes(client, bound, {report.id for _, report in inventory.reports})
-    send_all(workloads(ready, manifests), client.enqueue)
+    send_all(workloads(ready, reader), client.enqueue)
 
     counts = {
         "node": len(inventory.nodes),
@@ -72,7 +80,8 @@ def apply(
         "claim": len(inventory.claims),
     }
     counts |= {kind.__name__: len(given.of(kind)) for kind in _COUNTED_AS_GIVEN}
-    return Applied({what: n for what, n in counts.items() if n}, removed, notes + inventory.notes)
+    notes += inventory.notes + queues.notes
+    return Applied({what: n for what, n in counts.items() if n}, removed, notes)
 
 
 def _end_namesakes(client: Client, bound: list[objects.Pod], current: set[str]) -> None:
@@ -90,6 +99,7 @@ def _end_namesakes(client: Client, bound: list[objects.Pod], current: set[str]) 
 
 
 def _placeable(candidates: list[Candidate], notes: list[str]) -> list[Candidate]:
+    notes += warnings_of(candidates)
     ready = []
     for each in candidates:
         unjudged = each.unjudged and f"cannot judge {', '.join(each.unjudged)}"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from schedsvc.v1.task_pb2 import Task, Terms, Workload
 from schedsvc_kube.admission import Admission
+from schedsvc_kube.dialects.reader import Reader, gang_of, gang_of_workload
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.loading import Sourced
 from schedsvc_kube.manifests import Manifests
@@ -16,14 +17,24 @@ from schedsvc_kube.translate import gangs, pods
 class Candidate:
     pod: Pod
     origin: str
-    task: Task
-    terms: Terms
+    workload: str
+    member: pods.Member
     unjudged: list[str]
     """Constraints that `task` leaves out."""
     fits_nowhere: str
     """A cause, if one rules out every node."""
     held_back: str
     """A cause, if one keeps it from being placed even where it fits."""
+    warnings: list[str]
+    """Wishes that are not honoured, and do not keep it from being placed."""
+
+    @property
+    def task(self) -> Task:
+        return self.member.task
+
+    @property
+    def terms(self) -> Terms:
+        return self.member.terms
 
     @property
     def key(self) -> str:
@@ -44,28 +55,39 @@ def candidate(given: Pod, manifests: Manifests, admission: Admission) -> Candida
         return Candidate(
             pod,
             manifests.origin(pod),
-            pods.task(pod, around),
-            pods.terms(pod, around),
+            pods.workload_name(pod, around),
+            pods.member(pod, around),
             unjudged,
             pods.claim_obstacle(pod, around),
             pods.admission_obstacle(pod, around) or admission.missing_priority_class(pod),
+            around.reader.read(pod).warnings,
         )
 
 
-def workloads(candidates: Iterable[Candidate], manifests: Manifests) -> list[Sourced[Workload]]:
-    """A gang's pods that have succeeded are looked for in `manifests`."""
+def warnings_of(candidates: Iterable[Candidate]) -> list[str]:
+    """Each is given once for a workload or a controller, however many pods it has."""
+    found: dict[tuple[object, str], str] = {}
+    for each in candidates:
+        for warning in each.warnings:
+            found.setdefault(
+                (each.pod.owner or each.workload, warning), f"{each.origin}: {warning}"
+            )
+    return list(found.values())
+
+
+def workloads(candidates: Iterable[Candidate], reader: Reader) -> list[Sourced[Workload]]:
+    """A gang's pods that have succeeded are looked for among the reader's."""
     members: dict[str, list[Candidate]] = {}
     for each in candidates:
-        members.setdefault(pods.workload_name(each.pod), []).append(each)
-    known: dict[str, list[Pod]] = {}
-    for pod in filter(pods.group_key, manifests.of(Pod).values()):
-        known.setdefault(pods.workload_name(pod), []).append(pod)
+        members.setdefault(each.workload, []).append(each)
+    succeeded: dict[str, list[Pod]] = {}
+    for pod in filter(gangs.has_succeeded, reader.known.of(Pod).values()):
+        succeeded.setdefault(gang_of(pod), []).append(pod)
     found = []
     for name, group in members.items():
-        workload = pods.workload(name, [(each.task, each.terms) for each in group])
-        if succeeded := [*filter(gangs.has_succeeded, known.get(name, ()))]:
-            live = [each.pod for each in group] + [pod for pod in known[name] if not pod.finished]
-            done = gangs.done_members(live, succeeded, {}, workload.terms.min_tasks)
-            workload.succeeded_tasks.extend(done)
+        workload = pods.workload(name, [each.member for each in group])
+        if done := succeeded.get(gang := gang_of_workload(name)):
+            live = reader.known.members.get(gang, {}).values()
+            gangs.add_done_members(workload, live, done, {}, reader)
         found.append(Sourced(group[0].origin, workload))
     return found

@@ -8,7 +8,6 @@ from schedsvc_client import InvalidArgumentError
 from schedsvc_kube.candidates import Candidate
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.staging import Stage
-from schedsvc_kube.translate.pods import workload_name
 
 NEAREST_MISSES = 5
 
@@ -52,7 +51,7 @@ def _verdict(stage: Stage, candidate: Candidate) -> Verdict:
 
 
 def _filter(stage: Stage, candidate: Candidate) -> FilterResponse:
-    workload, supposed = workload_name(candidate.pod), stage.supposed.for_pods([candidate])
+    workload, supposed = candidate.workload, stage.supposed.for_pods([candidate])
     try:
         with stage.client.cycle(
             candidate.task, workload=workload, terms=candidate.terms, supposed=supposed

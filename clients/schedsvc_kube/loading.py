@@ -149,7 +149,7 @@ class Inventory:
         if missing := self._admission.missing_priority_class(pod):
             self.notes.append(f"{pod.title}: {missing}, so its priority is taken as 0")
         if not pod.admitted:
-            pods.task(pod, self._admission.around)  # Raises the faults that a report passes over.
+            pods.member(pod, self._admission.around)  # Raises the faults that a report passes over.
         return pods.report(pod, self._admission.around, allocation_id)
 
     def _reach_other_nodes(self, client: Client) -> None:

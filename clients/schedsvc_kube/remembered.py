@@ -11,15 +11,18 @@ from schedsvc.v1.cluster_service_pb2 import KIND_NAMESPACE, Namespace, Note
 from schedsvc_client import Client
 from schedsvc_kube import objects
 from schedsvc_kube.batches import batches
+from schedsvc_kube.dialects import registry
+from schedsvc_kube.dialects.base import Operated
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.loading import Sourced, translated
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import storage
 from schedsvc_kube.objects.base import Metadata
 
+_DIALECT_KINDS = [each.struct for each in registry.KINDS if not issubclass(each.struct, Operated)]
 KINDS: tuple[type[objects.Object], ...] = (
     objects.PriorityClass,
-    objects.PodGroup,
+    *_DIALECT_KINDS,
     objects.ResourceClaimTemplate,
     objects.RuntimeClass,
     objects.LimitRange,
@@ -44,14 +47,18 @@ def _note(item: objects.Object) -> Note:
     metadata = Metadata(item.metadata.name, namespace=item.metadata.namespace)
     if isinstance(item, storage.StorageClass) and item.is_default:
         metadata.annotations = {storage.DEFAULT_CLASS: "true"}
+    elif type(item) in _DIALECT_KINDS:
+        marks = item.metadata.annotations.items()
+        metadata.labels = item.metadata.labels
+        metadata.annotations = {key: text for key, text in marks if not key.startswith("kubectl.")}
     value = msgspec.json.encode(msgspec.structs.replace(item, metadata=metadata))
     return Note(name=f"{_PREFIX}{type(item).__name__}/{item.key}", value=value)
 
 
-def recall(client: Client) -> Manifests:
+def recall(client: Client, *, own_only: bool = False) -> Manifests:
     """What any manager has applied. Of namesakes, the client's own manager's wins."""
     found = Manifests()
-    notes = client.list_notes(prefix=_PREFIX)
+    notes = client.list_notes(prefix=_PREFIX, manager=manager_of(client) if own_only else "")
     for note in sorted(notes, key=lambda note: note.manager == manager_of(client)):
         if kind := _BY_NAME.get(note.name.split("/")[1]):
             try:

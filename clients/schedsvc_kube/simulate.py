@@ -32,7 +32,7 @@ def simulate(stage: Stage) -> Outcome:
         if (cause := each.fits_nowhere or each.held_back)
     }
     ready = [each for each in stage.candidates if each.key not in unplaced]
-    work = workloads(ready, stage.manifests)
+    work = workloads(ready, stage.reader)
     try:
         reply = stage.client.simulate(
             [workload for _, workload in work],

@@ -11,9 +11,12 @@ from schedsvc.v1.scheduler_service_pb2 import Definitions
 from schedsvc.v1.volume_pb2 import StoragePool, Volume
 from schedsvc_client import Client, InvalidArgumentError
 from schedsvc_kube import remembered
-from schedsvc_kube.admission import Admission, pods_of
-from schedsvc_kube.candidates import Candidate, candidate
+from schedsvc_kube.admission import Admission
+from schedsvc_kube.candidates import Candidate, candidate, warnings_of
+from schedsvc_kube.dialects.reader import Reader
 from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.expansion import pods_of
+from schedsvc_kube.file_queues import FileQueues
 from schedsvc_kube.loading import Inventory, Sourced, blame
 from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Pod, ResourceClaim
@@ -77,8 +80,8 @@ class Stage:
     """Nodes that were given with the pods, and that the service does not have."""
     supposed: Supposed
     notes: list[str]
-    manifests: Manifests
-    """All that is known of the cluster, with what was given."""
+    reader: Reader
+    """It has all that is known of the cluster, with what was given."""
 
 
 def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replicas: bool) -> Stage:
@@ -100,17 +103,20 @@ def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replica
     nominees = _nominees(dump, asked, candidates)
     inventory = Inventory(manifests, admission, [*running.values(), *nominees])
     inventory.imply_namespaces([*running.values(), *nominees, *asked], ())
-    # A dump has no queues, so priority alone decides.
-    for each in candidates:
-        each.terms.ClearField("queue")
-    for report in inventory.reports:
-        report.message.assignment.terms.ClearField("queue")
+    reader = admission.around.reader
+    queues = FileQueues(reader.queues, manifests)
+    if not queues.queues:  # Then priority alone decides.
+        for each in candidates:
+            each.terms.ClearField("queue")
+        for report in inventory.reports:
+            report.message.assignment.terms.ClearField("queue")
+    queues.send(client)
     inventory.send(client)
-    notes = [*dump.notes, *given.notes, *inventory.notes]
+    notes = [*warnings_of(candidates), *dump.notes, *given.notes, *inventory.notes, *queues.notes]
     notes += (
         f"room is kept on {pod.spec.node_name} for the nominated {pod.title}" for pod in nominees
     )
-    return Stage(client, candidates, already_bound, [], Supposed(), notes, manifests)
+    return Stage(client, candidates, already_bound, [], Supposed(), notes, reader)
 
 
 def _nominees(dump: Manifests, asked: list[Pod], candidates: list[Candidate]) -> list[Pod]:
@@ -145,8 +151,10 @@ def stage_live(client: Client, given: Manifests, *, all_replicas: bool) -> Stage
         storage_pools=inventory.pools,
         budgets=inventory.budgets,
     )
-    notes = given.notes + inventory.notes
-    return Stage(client, candidates, already_bound, inventory.nodes, supposed, notes, manifests)
+    notes, reader = warnings_of(candidates) + given.notes + inventory.notes, admission.around.reader
+    if FileQueues(reader.queues, given).queues:
+        notes.append("the amounts of queues given with -f are not judged; apply them first")
+    return Stage(client, candidates, already_bound, inventory.nodes, supposed, notes, reader)
 
 
 def _claims_to_suppose(
@@ -178,5 +186,6 @@ def _asked_about(given: Manifests, all_replicas: bool) -> list[Pod]:
 def _sort_out(
     asked: list[Pod], nodes: dict[str, str], given: Manifests, admission: Admission
 ) -> tuple[list[Candidate], dict[str, str]]:
+    admission.expect(asked)
     bound = {pod.key: nodes[pod.key] for pod in asked if nodes.get(pod.key) == pod.spec.node_name}
     return [candidate(pod, given, admission) for pod in asked if pod.key not in bound], bound

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -13,6 +12,7 @@ from msgspec import field
 from schedsvc.v1 import job_pb2, node_pb2, task_pb2
 from schedsvc_client import GPU, job, job_group, task
 from schedsvc_client.quantity import parse_quantity
+from schedsvc_kube.durations import duration_ms
 from schedsvc_kube.errors import ManifestError, shown, within
 from schedsvc_kube.manifests.conform import conform
 from schedsvc_kube.manifests.documents import parse_documents
@@ -26,8 +26,6 @@ GROUP_LABEL = "schedsvc/job-group"
 """What `spread` and `one_per` know a group's replicas by."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
-_UNIT_MS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
-_DURATION_PART = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(ms|s|m|h|d) ?")
 _TYPES = {"service": False, "batch": True}
 _PROTOCOLS = {
     "tcp": task_pb2.HostPort.PROTOCOL_TCP,
@@ -161,26 +159,26 @@ def _group(group: _Group, job_name: str) -> job_pb2.JobGroup:
             priority=group.priority,
             non_preemptible=group.non_preemptible,
             never_preempts=group.never_preempts,
-            max_runtime_ms=_duration(group.max_runtime, "max_runtime"),
+            max_runtime_ms=duration_ms(group.max_runtime, "max_runtime"),
             user=group.user,
             critical=group.critical,
             never_reclaimed=group.never_reclaimed,
-            preemption_delay_ms=_duration(group.preemption_delay, "preemption_delay") or 0,
-            exit_deadline_ms=_duration(group.exit_deadline, "exit_deadline"),
+            preemption_delay_ms=duration_ms(group.preemption_delay, "preemption_delay") or 0,
+            exit_deadline_ms=duration_ms(group.exit_deadline, "exit_deadline"),
         ),
         update=job_pb2.UpdatePolicy(
             max_parallel=update.max_parallel,
             canaries=update.canaries,
             auto_promote=update.auto_promote,
-            progress_deadline_ms=_duration(update.progress_deadline, "update.progress_deadline"),
+            progress_deadline_ms=duration_ms(update.progress_deadline, "update.progress_deadline"),
             auto_revert=update.auto_revert,
             healthy_when_running=update.healthy_when_running,
             max_surge=update.max_surge,
             stop_unhealthy_first=update.stop_unhealthy_first,
         ),
         reschedule=job_pb2.ReschedulePolicy(
-            delay_ms=_duration(retry.delay, "reschedule.delay"),
-            max_delay_ms=_duration(retry.max_delay, "reschedule.max_delay"),
+            delay_ms=duration_ms(retry.delay, "reschedule.delay"),
+            max_delay_ms=duration_ms(retry.max_delay, "reschedule.max_delay"),
             max_failures=retry.max_failures,
         ),
     )
@@ -248,17 +246,6 @@ def _payload_text(key: str, value: Any) -> str:
 
     plain = json.dumps([text(each) for each in value]) if isinstance(value, list) else text(value)
     return plain.encode(errors="replace").decode()
-
-
-def _duration(text: str | None, field_name: str) -> int | None:
-    if text is None:
-        return None
-    plain = text.strip()
-    if plain != "0" and (not plain or len(plain) > 50 or _DURATION_PART.sub("", plain)):
-        problem = f"expected a time with its unit, such as 30s, 10m or 1h30m, not {shown(text)}"
-        raise ManifestError(f"{field_name}: {problem}")
-    parts = _DURATION_PART.findall(plain)
-    return round(sum(Fraction(number) * _UNIT_MS[unit] for number, unit in parts))
 
 
 def _host_port(text: str) -> task_pb2.HostPort:

@@ -6,9 +6,10 @@ import json
 import pytest
 import yaml
 
-from schedsvc_kube.admission import Admission, pods_of
+from schedsvc_kube.admission import Admission
 from schedsvc_kube.candidates import candidate
 from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.expansion import pods_of
 from schedsvc_kube.manifests import documents, read_manifests
 from tests.kube.objects import REQUIRED, container, pod, thing
 

@@ -77,10 +77,10 @@ def test_newer_constraints_that_are_not_judged_are_named(judge):
         [node("a"), device_class(), derived],
         pod("p", tolerations=tolerations),
         pod("q", resourceClaims=using("c")),
-        pod("r", schedulingGroup={"podGroupName": "g"}),
+        pod("r", workloadRef={"name": "w", "podGroup": "g"}),
     )
     assert [list(verdicts[name].caveats) for name in "pqr"] == [
         ["not judged: toleration of tier (the operator Gt)"],
         ["not judged: claim default/c (derived attributes)"],
-        ["not judged: its scheduling group"],
+        ["not judged: its workloadRef"],
     ]

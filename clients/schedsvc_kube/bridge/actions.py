@@ -8,7 +8,7 @@ made. Only then is anything freed.
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import structlog
 
@@ -18,8 +18,11 @@ from schedsvc_kube.bridge.api import Api, ApiError, decode, insist, pod_path, re
 from schedsvc_kube.bridge.claims import ClaimError, Claims
 from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.node_lock import NodeLocks
+from schedsvc_kube.bridge.records import Placed
 from schedsvc_kube.bridge.reporter import Reporter, mark_unscheduled, now
 from schedsvc_kube.bridge.storage.binder import VolumeBinder, VolumeError
+from schedsvc_kube.dialects.native import CHARGED_QUEUE
+from schedsvc_kube.dialects.queues import DEFAULT
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.translate import gpu_nodes, gpu_pods
 
@@ -45,15 +48,9 @@ class Actions:
         self._volumes = VolumeBinder(api, cluster)
         self._locks = NodeLocks(api, cluster)
 
-    async def launch(
-        self,
-        pod: Pod,
-        node: str,
-        grants: Sequence[DeviceGrant],
-        pools: Mapping[str, str],
-        wanted: Callable[[], bool],
-    ) -> NotBound | None:
+    async def launch(self, pod: Pod, placed: Placed, wanted: Callable[[], bool]) -> NotBound | None:
         """None means that the pod is bound, though perhaps by someone else."""
+        node, grants, pools = placed.node, placed.devices, placed.pools
         shares = self._hami_grants(node, grants)
         try:
             # Volumes go first: they can take minutes, and the node's lock must not be held so long.
@@ -64,7 +61,7 @@ class Actions:
             outcome = await self._give_up(pod, NotBound(str(error)))
         else:
             if ready and wanted():
-                outcome = await self._bind(pod, node, shares)
+                outcome = await self._bind(pod, node, shares, placed.queue)
             else:
                 outcome = await self._give_up(pod, NotBound("it was withdrawn", False))
         if outcome is not None:
@@ -84,14 +81,17 @@ class Actions:
             return []
         return [grant for grant in grants if grant.driver == gpu_nodes.GPU and not grant.claim]
 
-    async def _bind(self, pod: Pod, node: str, shares: Sequence[DeviceGrant]) -> NotBound | None:
+    async def _bind(
+        self, pod: Pod, node: str, shares: Sequence[DeviceGrant], queue: str
+    ) -> NotBound | None:
         for attempt in range(BIND_ATTEMPTS):
             if attempt > 1:
                 await asyncio.sleep(attempt / 4)
             try:
                 if shares:
                     pod = await self._label_for_hami(pod, node)
-                await self._api.post(f"{pod_path(pod.key)}/binding", _binding(pod, node, shares))
+                binding = _binding(pod, node, shares, queue)
+                await self._api.post(f"{pod_path(pod.key)}/binding", binding)
             except ApiError as error:
                 failure = NotBound(f"binding to {node} failed: {error}")
                 if error.outcome_unknown:
@@ -154,14 +154,18 @@ class Actions:
             _log.warning("cannot release a pod's claims or lock", pod=pod.key, error=str(error))
 
 
-def _binding(pod: Pod, node: str, shares: Sequence[DeviceGrant]) -> dict[str, object]:
+def _binding(pod: Pod, node: str, shares: Sequence[DeviceGrant], queue: str) -> dict[str, object]:
     metadata: dict[str, object] = {
         "name": pod.metadata.name,
         "uid": pod.metadata.uid,
         "resourceVersion": pod.metadata.resource_version,
     }
+    annotations = {}
     if shares:
-        # The API server copies them to the pod in the write that binds it.
         annotations = gpu_pods.placement_annotations(pod, node, shares, int(time.time()))
+    if queue not in ("", DEFAULT) or CHARGED_QUEUE in pod.metadata.annotations:
+        annotations[CHARGED_QUEUE] = queue
+    if annotations:
+        # The API server copies them to the pod in the write that binds it.
         metadata["annotations"] = annotations
     return {"metadata": metadata, "target": {"kind": "Node", "name": node}}

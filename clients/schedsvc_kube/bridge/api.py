@@ -223,17 +223,20 @@ async def connect(kubeconfig: Path | None, context: str = "") -> AsyncIterator[A
 def decode(data: bytes | msgspec.Raw, kind: type[K], path: str = "") -> K:
     """`path` is where the object came from, which tells its API version."""
     if path.startswith(f"/apis/{V1BETA1}/"):
-        return msgspec.convert(from_v1beta1(_without_nulls(msgspec.json.decode(data))), kind)
+        return msgspec.convert(from_v1beta1(_tidied(msgspec.json.decode(data))), kind)
     try:
         return msgspec.json.decode(data, type=kind)
-    except msgspec.ValidationError:  # The API server writes some empty lists as null.
-        return msgspec.convert(_without_nulls(msgspec.json.decode(data)), kind)
+    except msgspec.ValidationError:
+        return msgspec.convert(_tidied(msgspec.json.decode(data)), kind)
 
 
-def _without_nulls(value: Any) -> Any:
+def _tidied(value: Any, field: str = "") -> Any:
+    """The API server writes some empty lists as null, and leaves a CRD's quantities as numbers."""
+    if isinstance(value, dict) and field in ("requests", "limits", "overhead"):
+        return {key: str(item) for key, item in value.items() if item is not None}
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+        return {key: _tidied(item, key) for key, item in value.items() if item is not None}
+    return [*map(_tidied, value)] if isinstance(value, list) else value
 
 
 async def insist(request: Callable[[], Awaitable[T]]) -> T:

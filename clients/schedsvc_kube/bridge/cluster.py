@@ -1,17 +1,31 @@
 """The bridge's view of the cluster."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 from schedsvc_kube import objects
 from schedsvc_kube.bridge.api import Api
 from schedsvc_kube.bridge.informer import Informer
 from schedsvc_kube.bridge.storage.informers import StorageInformers
+from schedsvc_kube.dialects.known import Known
+from schedsvc_kube.dialects.reader import Reader
+from schedsvc_kube.dialects.registry import KINDS
 from schedsvc_kube.objects.resource import RESOURCE_VERSIONS
 from schedsvc_kube.translate.gangs import has_succeeded
 from schedsvc_kube.translate.pods import Surroundings
 
 # A pod that fails leaves the view as if it had been deleted.
 _NOT_FAILED = {"fieldSelector": "status.phase!=Failed"}
+
+
+_LOOKED_UP: tuple[tuple[type[objects.Object], str], ...] = (
+    (objects.PriorityClass, "/apis/scheduling.k8s.io/v1/priorityclasses"),
+    (objects.Deployment, "/apis/apps/v1/deployments"),
+    (objects.ReplicaSet, "/apis/apps/v1/replicasets"),
+    (objects.StatefulSet, "/apis/apps/v1/statefulsets"),
+    *((kind.struct, kind.path) for kind in KINDS),
+)
 
 
 def _resource_paths(plural: str) -> list[str]:
@@ -34,9 +48,6 @@ class Cluster:
             dispensable=True,
         )
         self.namespaces = Informer(api, "/api/v1/namespaces", objects.Namespace)
-        self.groups = Informer(
-            api, "/apis/scheduling.x-k8s.io/v1alpha1/podgroups", objects.PodGroup, optional=True
-        )
         self.classes = Informer(
             api, _resource_paths("deviceclasses"), objects.DeviceClass, optional=True
         )
@@ -47,18 +58,31 @@ class Cluster:
             api, _resource_paths("resourceclaims"), objects.ResourceClaim, optional=True
         )
         self.storage = StorageInformers(api)
+        self.views: dict[type[Any], Informer[Any]] = {
+            objects.Job: self.jobs,
+            objects.Namespace: self.namespaces,
+            **{kind: Informer(api, path, kind, dispensable=True) for kind, path in _LOOKED_UP},
+        }
+        """The kinds that dialects look up."""
         self.informers: tuple[Informer[Any], ...] = (
             self.nodes,
             pods,
-            self.jobs,
             self.budgets,
-            self.namespaces,
-            self.groups,
+            *self.views.values(),
             self.classes,
             self.slices,
             self.claims,
             *self.storage.all,
         )
+        reader = Reader(Known(self._objects_of, lambda kind: not self.views[kind].forbidden))
         self.around = Surroundings(
-            self.claims.objects, self.groups.objects, self.storage.catalog, scheduler_name
+            self.claims.objects, reader, self.storage.catalog, scheduler_name
         )
+        for kind, view in self.views.items():
+            view.listeners.append(functools.partial(self._looked_up_changed, kind))
+
+    def _objects_of(self, kind: type[Any]) -> Mapping[str, Any]:
+        return self.views[kind].objects if kind in self.views else {}
+
+    def _looked_up_changed(self, kind: type[Any], old: object, new: object) -> None:
+        self.around.reader.changed(kind)

@@ -55,6 +55,13 @@ def bare_fact(pod: Pod, around: pods.Surroundings, allocation_id: str) -> Alloca
         return None
 
 
+def in_queue(report: AllocationReport, queue: str) -> AllocationReport:
+    """A running pod stays in the queue that the service has it in, if it has it."""
+    if queue:
+        report.assignment.terms.queue = queue
+    return report
+
+
 def size(pod: Pod) -> Size | None:
     try:
         return size_in(pod_resources(pod))

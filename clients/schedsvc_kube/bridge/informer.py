@@ -92,12 +92,13 @@ class Informer(View[K]):
         self.listed = asyncio.Event()
         self.failure = ""
         """Why the objects may be out of date, if they may."""
+        self.forbidden = False
+        """It has no objects for want of the right to list them."""
         self._paths = [paths] if isinstance(paths, str) else paths
         self._api, self._path, self._kind = api, self._paths[0], kind
         self._query = dict(query or {})
         self._optional, self._dispensable = optional or dispensable, dispensable
         self._version = ""
-        self._warned = False
 
     def path_of(self, key: str) -> str:
         """An object's own path, in the API version that is served."""
@@ -127,9 +128,9 @@ class Informer(View[K]):
         absent = error.status == 404 and self._optional
         forbidden = error.status == 403 and self._dispensable
         if (absent or forbidden) and not was_listed:
-            if forbidden and not self._warned:
+            if forbidden and not self.forbidden:
                 _log.warning("going on without a kind", kind=self._kind.__name__, error=str(error))
-                self._warned = True
+            self.forbidden = forbidden
             self._replace_all({})
             self.failure = ""
             await asyncio.sleep(ABSENT_KIND_SECONDS)
@@ -162,7 +163,7 @@ class Informer(View[K]):
             if not page.metadata.next_page:
                 break
             query["continue"] = page.metadata.next_page
-        self._version = page.metadata.version
+        self._version, self.forbidden = page.metadata.version, False
         self._replace_all(found)
 
     def _replace_all(self, found: dict[str, K]) -> None:

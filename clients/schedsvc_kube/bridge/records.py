@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, AllocationState
 from schedsvc.v1.device_pb2 import DeviceGrant
-from schedsvc.v1.task_pb2 import Task, Terms
 from schedsvc_kube.bridge.facts import Size, size, size_in
 from schedsvc_kube.objects import Pod
+from schedsvc_kube.translate.pods import Member
 
 
 @dataclasses.dataclass(slots=True)
@@ -30,6 +30,9 @@ class Placed:
     nomination: str = ""
     """The same for all the victims of one decision, and for the tasks that wait for them."""
     in_gang: bool = False
+    queue: str = ""
+    """It stays in this one, whatever becomes of its pod's labels."""
+    requeues: bool = False
     stand_in: bool = False
     """It only keeps the room that another scheduler has nominated its pod for."""
     launched: bool = False
@@ -45,6 +48,7 @@ class Placed:
     def update(self, allocation: Allocation) -> None:
         self.node, self.state = allocation.node, allocation.state
         self.revision, self.nomination = allocation.update_revision, allocation.nomination
+        self.queue, self.requeues = allocation.terms.queue, allocation.terms.requeue
         if allocation.evicted != self.evicted:  # Other news must not repeat a refused eviction.
             self.evicted = allocation.evicted
             self.eviction = allocation.message if allocation.evicted else None
@@ -63,7 +67,7 @@ class Queued:
     workload: str
     uid: str
     pod: Pod | None = None
-    message: tuple[Task, Terms] | None = None
+    message: Member | None = None
     """None if the service may have dropped it, or may hold another version."""
 
 
@@ -75,6 +79,8 @@ class Entry:
     queued: Queued | None = None
     displaced: tuple[str, str] | None = None
     """The uid and node of another scheduler's nomination that gave way to a higher priority."""
+    warned: tuple[str, list[str]] | None = None
+    """The uid of a pod, and the wishes that it has been told are not honoured."""
     busy: bool = False
     """A request to the API server is under way. Nothing is decided until it ends."""
 

@@ -114,7 +114,7 @@ class Reporter:
             "reportingInstance": self._instance,
             "action": "Scheduling",
             "reason": reason,
-            "type": "Warning" if reason.startswith("Failed") else "Normal",
+            "type": "Warning" if reason.startswith(("Failed", "Not")) else "Normal",
             "note": note.encode()[:_MAX_NOTE_BYTES].decode(errors="ignore"),
             "regarding": {
                 "apiVersion": "v1",

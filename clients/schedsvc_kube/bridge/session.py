@@ -20,9 +20,12 @@ from schedsvc_kube.bridge.actions import Actions
 from schedsvc_kube.bridge.api import Api
 from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.evictions import Evictions
+from schedsvc_kube.bridge.gangs import Gangs
 from schedsvc_kube.bridge.inventory import Inventory
+from schedsvc_kube.bridge.queues import Queues
 from schedsvc_kube.bridge.reporter import Reporter
 from schedsvc_kube.bridge.sending import is_refusal, send_each
+from schedsvc_kube.bridge.statuses import Statuses
 from schedsvc_kube.bridge.tracker import Tracker
 from schedsvc_kube.objects import Pod
 
@@ -55,9 +58,11 @@ class _Session:
         self._reporter = Reporter(api, cluster, scheduler_name)
         actions = Actions(api, cluster, self._reporter)
         evictions = Evictions(api, cluster, self._reporter)
-        claims = self._inventory.claims
+        claims, gangs = self._inventory.claims, Gangs(cluster)
+        self._queues = Queues(cluster, client, self._woken.set)
+        self._statuses = Statuses(api, cluster, client, gangs, self._queues)
         self._tracker = Tracker(
-            cluster, claims, actions, evictions, self._reporter, tasks, self._woken.set
+            cluster, gangs, claims, actions, evictions, self._reporter, tasks, self._woken.set
         )
 
     async def run(self, on_synced: Callable[[Cluster], None]) -> None:
@@ -68,6 +73,8 @@ class _Session:
             self._tasks.create_task(informer.run())
         for informer in self._cluster.informers:
             await informer.listed.wait()
+        await self._queues.recall(self._manager)
+        await self._queues.flush()
         synced, changed_nodes = await self._sync(as_of)
         kinds = [pb.KIND_ALLOCATION, pb.KIND_WORKLOAD]
         async with self._client.watch(
@@ -84,6 +91,7 @@ class _Session:
             )
             on_synced(self._cluster)
             self._tasks.create_task(self._reporter.run())
+            self._tasks.create_task(self._statuses.run())
             self._tasks.create_task(self._write_changes())
             await self._follow(watch)
 
@@ -103,6 +111,8 @@ class _Session:
         while True:
             self._woken.clear()
             await self._inventory.flush()
+            if await self._queues.flush():
+                self._tracker.reconsider()
             await self._tracker.flush(self._client)
             with contextlib.suppress(TimeoutError):
                 # Python 3.11's wait_for loses a cancellation that comes with the wake-up.
@@ -111,6 +121,7 @@ class _Session:
             await asyncio.sleep(_GATHER_SECONDS)
             if time.monotonic() - retried > _RETRY_REFUSED_SECONDS:
                 retried = time.monotonic()
+                self._queues.retry()
                 self._tracker.retry_refused()
 
     async def _sync(self, as_of: Revision) -> tuple[dict[str, Pod], set[str]]:
@@ -126,6 +137,9 @@ class _Session:
             name: feed.take_changes()[0] for name, feed in self._inventory.by_sync_field.items()
         }
         truth["allocations"] = await self._facts(synced, facts.fact)
+        for each in known:
+            if report := truth["allocations"].get(each.id):
+                facts.in_queue(report, each.terms.queue)
         try:
             reply = await self._send(truth, as_of)
         except SchedsvcError as error:

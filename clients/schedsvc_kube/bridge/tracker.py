@@ -22,7 +22,6 @@ from schedsvc.v1.allocation_pb2 import (
 from schedsvc.v1.cluster_service_pb2 import Event
 from schedsvc.v1.device_pb2 import Claim
 from schedsvc.v1.queue_pb2 import WorkloadStatus
-from schedsvc.v1.task_pb2 import Task, Terms
 from schedsvc_client import AsyncClient
 from schedsvc_kube.batches import taking_turns
 from schedsvc_kube.bridge import facts, metrics
@@ -34,6 +33,7 @@ from schedsvc_kube.bridge.gangs import Gangs
 from schedsvc_kube.bridge.outbox import Outbox, Receipt
 from schedsvc_kube.bridge.records import Entry, Placed, Queued
 from schedsvc_kube.bridge.reporter import Reporter
+from schedsvc_kube.dialects.reading import source_name
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Object, Pod
 from schedsvc_kube.translate import pods
@@ -48,6 +48,7 @@ class Tracker:
     def __init__(
         self,
         cluster: Cluster,
+        gangs: Gangs,
         claims: Feed[Claim],
         actions: Actions,
         evictions: Evictions,
@@ -58,7 +59,7 @@ class Tracker:
         self._pods, self._around = cluster.pods.objects, cluster.around
         self._claims, self._actions, self._reporter = claims, actions, reporter
         self._evictions, self._tasks, self._wake = evictions, tasks, wake
-        self._succeeded, self._gangs = cluster.succeeded.objects, Gangs(cluster)
+        self._succeeded, self._gangs = cluster.succeeded.objects, gangs
         self._entries: dict[str, Entry] = collections.defaultdict(Entry)
         self._stale: dict[str, None] = {}
         self._outbox = Outbox()
@@ -69,12 +70,14 @@ class Tracker:
         self._cancelled: collections.OrderedDict[str, int] = collections.OrderedDict()
         self._reasons: dict[str, str] = {}
         self._refusals: dict[str, str] = {}
-        # Unbound pods of ours, by the claims and workloads that they depend on.
+        # Unbound pods of ours, by the objects and workloads that they depend on, and the reverse.
         self._dependents: dict[str, set[str]] = {}
+        self._dependencies: dict[str, set[str]] = {}
         cluster.pods.listeners.append(self._pod_changed)
         cluster.claims.listeners.append(functools.partial(self._object_changed, "claim/"))
         cluster.storage.claims.listeners.append(functools.partial(self._object_changed, "volume/"))
-        cluster.groups.listeners.append(functools.partial(self._object_changed, "podgroup/"))
+        for view in cluster.views.values():
+            view.listeners.append(self._source_changed)
 
     # What the service says.
 
@@ -169,18 +172,8 @@ class Tracker:
     # What the cluster says.
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        left, came = self._dependencies(old), self._dependencies(new)
-        if bool(left) != bool(came):
-            metrics.PENDING.inc(1 if came else -1)
-        for name in left:
-            assert old is not None
-            self._dependents[name].discard(old.key)
-            if not self._dependents[name]:
-                del self._dependents[name]
-        for name in came:
-            assert new is not None
-            self._dependents.setdefault(name, set()).add(new.key)
         if pod := new or old:
+            self._index(pod.key)
             entry = self._entries.get(pod.key)
             # The news that a bind of ours has landed can wait for a larger batch.
             expected = (
@@ -193,15 +186,37 @@ class Tracker:
             )
             self._touch([pod.key], urgent=not expected)
 
-    def _dependencies(self, pod: Pod | None) -> list[str]:
+    def _index(self, key: str) -> None:
+        left, came = self._dependencies.pop(key, set()), self._dependencies_of(self._pods.get(key))
+        if came:
+            self._dependencies[key] = came
+        if bool(left) != bool(came):
+            metrics.PENDING.inc(1 if came else -1)
+        for name in left - came:
+            self._dependents[name].discard(key)
+            if not self._dependents[name]:
+                del self._dependents[name]
+        for name in came - left:
+            self._dependents.setdefault(name, set()).add(key)
+
+    def _dependencies_of(self, pod: Pod | None) -> set[str]:
         if pod is None or not self._is_ours_to_place(pod):
-            return []
+            return set()
         # A lone pod's workload is named "namespace/name", with one slash; these have two.
-        return [
-            pods.workload_name(pod),
+        return {
+            pods.workload_name(pod, self._around),
             *(f"claim/{key}" for key in pods.claim_keys(pod)),
             *(f"volume/{each.key}" for each in mounts.ephemeral_mounts(pod)),
-        ]
+            *self._around.reader.read(pod).sources,
+        }
+
+    def _source_changed(self, old: Object | None, new: Object | None) -> None:
+        """An object that a dialect has looked for. It may move pods to another workload."""
+        if (changed := new or old) and not (old and new and new.says_the_same_as(old)):
+            keys = list(self._dependents.get(source_name(type(changed), changed.key), ()))
+            for key in keys:
+                self._index(key)
+            self._touch(keys)
 
     def _object_changed(self, prefix: str, old: Object | None, new: Object | None) -> None:
         if changed := new or old:
@@ -217,6 +232,12 @@ class Tracker:
             self._tasks.create_task(self._evict(self._victims.popitem()[1]))
         outbox, self._outbox = self._outbox, Outbox()
         self._take_receipt(outbox, await outbox.send(client, self._gangs))
+
+    def reconsider(self) -> None:
+        """The queues have changed, which may bear on any pod that waits."""
+        waiting = (self._pods[key] for key in self._dependencies)
+        self._touch(pod.key for pod in sorted(waiting, key=lambda e: e.metadata.creation_timestamp))
+        self.retry_refused()
 
     def retry_refused(self) -> None:
         """A workload may have been refused for want of a queue that has been made since."""
@@ -247,7 +268,8 @@ class Tracker:
         pod = self._pods.get(key)
         if pod and pod.metadata.uid == task.reference:
             bare = facts.bare_fact(pod, self._around, refused.id)
-            if bare and bare != refused:
+            kept = self._entries[key].placed.get(refused.id) if key in self._entries else None
+            if bare and facts.in_queue(bare, kept.queue if kept else "") != refused:
                 self._outbox.reports.setdefault(refused.id, bare)
 
     def _reconcile(self, key: str) -> None:
@@ -261,6 +283,8 @@ class Tracker:
                 placed = each
             else:
                 self._release(entry, each, self._end_of(key, each))
+                if each.requeues and each.reported and not self._has_succeeded(key, each):
+                    self._cancel(key, entry)  # Its pod will not come back: a new one will.
         if entry.queued and not (placed or self._may_stay_queued(entry.queued, pod)):
             self._cancel(key, entry)
         if pod and pod.spec.node_name:
@@ -281,26 +305,35 @@ class Tracker:
 
     def _end_of(self, key: str, placed: Placed) -> AllocationReport.Event.ValueType:
         """The service counts an exit towards a gang's minimum, so only a success is one."""
-        succeeded = self._succeeded.get(key)
-        if not placed.in_gang or (succeeded and succeeded.metadata.uid == placed.uid):
+        if not placed.in_gang or self._has_succeeded(key, placed):
             return AllocationReport.EVENT_EXITED
         return AllocationReport.EVENT_FAILED
 
+    def _has_succeeded(self, key: str, placed: Placed) -> bool:
+        return key in self._succeeded and self._succeeded[key].metadata.uid == placed.uid
+
     def _reconcile_waiting(self, entry: Entry, pod: Pod) -> None:
-        workload = pods.workload_name(pod)
+        workload = pods.workload_name(pod, self._around)
         message = self._message(pod)
         if isinstance(message, str):
             if entry.queued:
                 self._cancel(pod.key, entry)
             self._reporter.pending(pod, message)
             return
+        self._warn(entry, pod)
         if entry.queued is None or entry.queued.message != message:
             self._outbox.workloads.setdefault(workload, []).append(message)
         entry.queued = Queued(workload, pod.metadata.uid, pod, message)
         if reason := self._refusals.get(workload) or self._reasons.get(workload):
             self._reporter.pending(pod, reason)
 
-    def _message(self, pod: Pod) -> tuple[Task, Terms] | str:
+    def _warn(self, entry: Entry, pod: Pod) -> None:
+        warnings = self._around.reader.read(pod).warnings
+        if warnings and entry.warned != (pod.metadata.uid, warnings):
+            entry.warned = (pod.metadata.uid, warnings)
+            self._reporter.event(pod, "NotHonoured", "; ".join(warnings))
+
+    def _message(self, pod: Pod) -> pods.Member | str:
         """The pod as the service takes it, or why it cannot be enqueued."""
         around = self._around
         if obstacle := pods.admission_obstacle(pod, around) or pods.claim_obstacle(pod, around):
@@ -311,7 +344,7 @@ class Tracker:
             if key in self._claims.refused:
                 return f"claim {key}: {self._claims.refused[key]}"
         try:
-            return pods.task(pod, around), pods.terms(pod, around)
+            return pods.member(pod, around)
         except ManifestError as error:
             return f"schedsvc cannot judge it: {error}"
 
@@ -330,7 +363,7 @@ class Tracker:
         self._reporter.no_longer_pending(pod.key)
         placed.described_by = entry.queued.pod if entry.queued else None
         if wanted() and not placed.doubtful and placed.size == entry.size_of(pod):
-            work = self._actions.launch(pod, placed.node, placed.devices, placed.pools, wanted)
+            work = self._actions.launch(pod, placed, wanted)
         else:
             work = self._actions.withdraw(pod, placed.node, placed.devices)
         self._start(pod.key, entry, self._finish_launch(pod.key, entry, placed, work))
@@ -360,7 +393,7 @@ class Tracker:
             placed = entry.placed[allocation_id] = Placed(
                 allocation_id, pod.metadata.uid, pod.spec.node_name, ALLOCATION_STATE_RUNNING
             )
-            placed.in_gang = bool(pods.group_key(pod))
+            placed.in_gang = pods.workload_name(pod, self._around) != pod.key
         if placed.stand_in != stand_in:
             placed.stand_in, placed.described_by = stand_in, None
         self._report_changes(pod, placed)
@@ -372,14 +405,14 @@ class Tracker:
             self._release(entry, placed, self._end_of(pod.key, placed), why)
         else:
             entry.busy = True
-            decision = placed.nomination or pods.workload_name(pod)
+            decision = placed.nomination or pods.workload_name(pod, self._around)
             self._victims.setdefault(decision, []).append((entry, placed, Victim(pod, why)))
 
     def _report_changes(self, pod: Pod, placed: Placed) -> None:
         event, ready = pods.running_event(pod), pod.ready
         if not (placed.described_by and facts.same_footprint(placed.described_by, pod)):
             if report := facts.fact(pod, self._around, placed.id):
-                self._outbox.reports[placed.id] = report
+                self._outbox.reports[placed.id] = facts.in_queue(report, placed.queue)
         elif (placed.reported, placed.ready) != (event, ready):
             report = AllocationReport(id=placed.id, event=event, healthy=ready)
             self._outbox.reports.setdefault(placed.id, report).MergeFrom(report)
@@ -432,7 +465,8 @@ class Tracker:
         return (
             pod is not None
             and self._is_ours_to_place(pod)
-            and (queued.uid, queued.workload) == (pod.metadata.uid, pods.workload_name(pod))
+            and (queued.uid, queued.workload)
+            == (pod.metadata.uid, pods.workload_name(pod, self._around))
         )
 
     def _enqueue_again(self, keys: Iterable[str]) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from schedsvc_kube import objects
+from schedsvc_kube.dialects import native
+from schedsvc_kube.dialects.registry import KINDS
 from schedsvc_kube.errors import ManifestError, shown, within
 from schedsvc_kube.manifests.conform import conform
 from schedsvc_kube.manifests.documents import MAX_DEPTH, read_documents
@@ -27,7 +29,6 @@ _KINDS: dict[str, tuple[type[Object], tuple[str, ...]]] = {
     "LimitRange": (objects.LimitRange, ("v1",)),
     "PriorityClass": (objects.PriorityClass, ("scheduling.k8s.io/v1",)),
     "RuntimeClass": (objects.RuntimeClass, ("node.k8s.io/v1",)),
-    "PodGroup": (objects.PodGroup, ("scheduling.x-k8s.io/v1alpha1",)),
     "PodDisruptionBudget": (objects.PodDisruptionBudget, ("policy/v1",)),
     "DeviceClass": (objects.DeviceClass, RESOURCE_VERSIONS),
     "ResourceSlice": (objects.ResourceSlice, RESOURCE_VERSIONS),
@@ -45,6 +46,7 @@ _KINDS: dict[str, tuple[type[Object], tuple[str, ...]]] = {
     "StatefulSet": (objects.Controller, ("apps/v1",)),
     "Job": (objects.Controller, ("batch/v1",)),
 }
+_DIALECT_STRUCTS = {kind.struct for kind in KINDS}
 _SUFFIXES = (".yaml", ".yml", ".json")
 _NAME = re.compile(r"[^\s/\x00-\x1f\x7f]{1,253}")
 
@@ -110,6 +112,8 @@ class Manifests:
             if document.get("apiVersion") == V1BETA1:
                 document = from_v1beta1(document)
             item, unknown = conform(document, kind)
+            if unknown and kind is native.Queue:  # Ours has no fields that we do not know of.
+                raise ManifestError(f"{shown(unknown[0])} is not a field")
             self._name(item)
             if self._objects[kind].setdefault(item.key, item) != item:
                 raise ManifestError(f"differs from its namesake in {self._sources[item.title]}")
@@ -117,7 +121,8 @@ class Manifests:
         if unknown:
             self._unknown_fields[item.title] = unknown
             fields = ", ".join(path[:100] for path in unknown[:5])
-            self.notes.append(f"{source}: {item.title}: not in Kubernetes 1.37: {fields}")
+            what = "not honoured" if kind in _DIALECT_STRUCTS else "not in Kubernetes 1.37"
+            self.notes.append(f"{source}: {item.title}: {what}: {fields}")
 
     def _name(self, item: Object) -> None:
         metadata = item.metadata
@@ -199,6 +204,9 @@ def _type_of(document: dict[str, Any]) -> type[Object] | None:
         raise ManifestError(f"kind: is required (the keys here are: {keys})")
     if not isinstance(kind, str) or not isinstance(version, str | None):
         raise ManifestError("kind and apiVersion: expected text")
+    for each in KINDS:
+        if each.name == kind and (version == each.api_version or not (version or kind in _KINDS)):
+            return each.struct
     if kind not in _KINDS:
         _refuse_misspelt_kind(kind, version)
         return None
@@ -212,6 +220,7 @@ def _type_of(document: dict[str, Any]) -> type[Object] | None:
 
 def _refuse_misspelt_kind(kind: str, version: str | None) -> None:
     ours = {name.lower(): name for name, (_, known) in _KINDS.items() if version in (None, *known)}
+    ours |= {each.name.lower(): each.name for each in KINDS if version == each.api_version}
     plain = unicodedata.normalize("NFKC", kind[:1000]).strip().lower()
     for near in difflib.get_close_matches(plain, [*ours, "list"], n=1, cutoff=0.85):
         meant = ours.get(near, "List")

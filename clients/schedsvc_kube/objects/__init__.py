@@ -6,14 +6,16 @@ Everything else is skipped when they are decoded, which is what makes a large cl
 from schedsvc_kube.objects.base import Object
 from schedsvc_kube.objects.cluster import (
     Controller,
+    Deployment,
     Job,
     LimitRange,
     Namespace,
     Node,
     PodDisruptionBudget,
-    PodGroup,
     PriorityClass,
+    ReplicaSet,
     RuntimeClass,
+    StatefulSet,
 )
 from schedsvc_kube.objects.pod import Pod
 from schedsvc_kube.objects.resource import (
@@ -25,6 +27,7 @@ from schedsvc_kube.objects.resource import (
 
 __all__ = [
     "Controller",
+    "Deployment",
     "DeviceClass",
     "Job",
     "LimitRange",
@@ -33,10 +36,11 @@ __all__ = [
     "Object",
     "Pod",
     "PodDisruptionBudget",
-    "PodGroup",
     "PriorityClass",
+    "ReplicaSet",
     "ResourceClaim",
     "ResourceClaimTemplate",
     "ResourceSlice",
     "RuntimeClass",
+    "StatefulSet",
 ]

@@ -23,6 +23,7 @@ class Owner(Part):
     name: str = ""
     uid: str = ""
     controller: bool = False
+    api_version: str = ""
 
 
 class Metadata(Part):
@@ -60,6 +61,20 @@ class Object(Part):
     def admitted(self) -> bool:
         """Whether it has been through an API server, which has then applied its defaults."""
         return bool(self.metadata.uid)
+
+    @property
+    def owner(self) -> Owner | None:
+        """The controller that made it."""
+        return next((each for each in self.metadata.owner_references if each.controller), None)
+
+    def says_the_same_as(self, other: "Object") -> bool:
+        """Whether two versions of it differ in no more than their status."""
+        one, two = self.metadata, other.metadata
+        return (
+            (one.uid, one.labels, one.annotations) == (two.uid, two.labels, two.annotations)
+            and one.owner_references == two.owner_references
+            and getattr(self, "spec", None) == getattr(other, "spec", None)
+        )
 
 
 class Expression(Part):

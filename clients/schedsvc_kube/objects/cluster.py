@@ -48,16 +48,6 @@ class PriorityClass(Object):
     preemption_policy: str = ""
 
 
-class PodGroupSpec(Part):
-    irrelevant = "minResources scheduleTimeoutSeconds"
-    min_member: Int32 = 0
-
-
-class PodGroup(Object):
-    namespaced = True
-    spec: PodGroupSpec = field(default_factory=PodGroupSpec)
-
-
 class RuntimeOverhead(Part):
     pod_fixed: dict[str, str] = {}
 
@@ -133,6 +123,24 @@ class Job(Object):
     status: JobStatus = field(default_factory=JobStatus)
 
 
+class Deployment(Object):
+    """The bridge follows it only for its labels and annotations. In files it is a `Controller`."""
+
+    namespaced = True
+
+
+class ReplicaSet(Object):
+    """Followed as a `Deployment` is."""
+
+    namespaced = True
+
+
+class StatefulSet(Object):
+    """Followed as a `Deployment` is."""
+
+    namespaced = True
+
+
 class LeaseSpec(Part):
     holder_identity: str = ""
     lease_duration_seconds: Int32 = 0
@@ -156,6 +164,12 @@ class ControllerSpec(Part):
     completions: Int32 | None = None
     template: PodTemplate = field(default_factory=PodTemplate)
     volume_claim_templates: tuple[PersistentVolumeClaim, ...] = ()
+
+    @property
+    def pod_count(self) -> int:
+        """How many run at once."""
+        count = self.parallelism if self.replicas is None else self.replicas
+        return count if self.completions is None else min(count, self.completions)
 
 
 class Controller(Object):

@@ -11,7 +11,6 @@ from schedsvc_kube.objects.base import (
     NodeSelector,
     NodeSelectorTerm,
     Object,
-    Owner,
     Part,
 )
 
@@ -221,11 +220,6 @@ class Pod(Object):
             return None
         found = self.condition("Ready")
         return found.status == "True" if found else not self.admitted
-
-    @property
-    def owner(self) -> Owner | None:
-        """The controller that made it."""
-        return next((each for each in self.metadata.owner_references if each.controller), None)
 
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.status.conditions if each.type == kind), None)

@@ -1,9 +1,12 @@
 """The members of a gang that are done, and so count towards its minimum without running."""
 
+import collections
 import itertools
 from collections.abc import Collection, Iterator, Mapping
 
-from schedsvc.v1.task_pb2 import SucceededTask
+from schedsvc.v1.task_pb2 import Workload
+from schedsvc_kube.dialects.reader import Reader
+from schedsvc_kube.dialects.reading import Reading
 from schedsvc_kube.objects import Job, Pod
 
 
@@ -12,20 +15,44 @@ def has_succeeded(pod: Pod) -> bool:
     return pod.status.phase == "Succeeded" and not pod.terminating
 
 
-def done_members(
-    live: Collection[Pod], succeeded: Collection[Pod], jobs: Mapping[str, Job], minimum: int
-) -> list[SucceededTask]:
-    """At most `minimum` of them, since more would change nothing."""
-    done = itertools.chain(_of_this_run(live, succeeded), _given_up(live, jobs))
-    return list(itertools.islice(done, minimum))
+def add_done_members(
+    workload: Workload,
+    live: Collection[Pod],
+    succeeded: Collection[Pod],
+    jobs: Mapping[str, Job],
+    reader: Reader,
+) -> None:
+    """The pods are its gang's. More than the minimum in a subgroup would change nothing."""
+    most = workload.terms.min_tasks
+    of_this_run = ((pod, pod.metadata.name) for pod in _of_this_run(live, succeeded))
+    subgroups: dict[str, str | None] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    for pod, name in itertools.chain(of_this_run, _given_up(live, jobs, most)):
+        kin = job_key(pod) or f"pod {name}"  # A Job's pods are alike, and may be very many.
+        if kin not in subgroups:
+            reading = reader.read(pod)
+            belongs = reading.workload == workload.name
+            subgroups[kin] = reading.subgroup if belongs and _is_leaf(reading) else None
+        if (subgroup := subgroups[kin]) is not None and counts[subgroup] < most:
+            counts[subgroup] += 1
+            namespace = pod.metadata.namespace
+            workload.succeeded_tasks.add(namespace=namespace, name=name, subgroup=subgroup)
+        if counts[""] == most:
+            return
+
+
+def _is_leaf(reading: Reading) -> bool:
+    return reading.subgroup in (reading.layout.leaves or {""})
 
 
 def job_key(pod: Pod) -> str:
+    """Empty unless its owner is a Job of Kubernetes' own."""
     owner = pod.owner
-    return f"{pod.metadata.namespace}/{owner.name}" if owner and owner.kind == "Job" else ""
+    is_job = owner and owner.kind == "Job" and owner.api_version in ("", "batch/v1")
+    return f"{pod.metadata.namespace}/{owner.name}" if owner and is_job else ""
 
 
-def _of_this_run(live: Collection[Pod], succeeded: Collection[Pod]) -> Iterator[SucceededTask]:
+def _of_this_run(live: Collection[Pod], succeeded: Collection[Pod]) -> Iterator[Pod]:
     """A PodGroup may serve one run after another, as a CronJob's does, and old pods linger.
 
     A pod is of this run if it has the owner of a live one, or ended after this run began.
@@ -36,19 +63,23 @@ def _of_this_run(live: Collection[Pod], succeeded: Collection[Pod]) -> Iterator[
     for pod in succeeded:
         ended = max((each.last_transition_time or "" for each in pod.status.conditions), default="")
         if _owner_id(pod) in owners or ended > began:
-            yield SucceededTask(namespace=pod.metadata.namespace, name=pod.metadata.name)
+            yield pod
 
 
 def _owner_id(pod: Pod) -> tuple[str, str] | None:
     return (owner.name, owner.uid) if (owner := pod.owner) else None
 
 
-def _given_up(live: Collection[Pod], jobs: Mapping[str, Job]) -> Iterator[SucceededTask]:
-    """An index that has failed for good gets no new pod, and its Job goes on without it."""
-    for key in sorted({job_key(pod) for pod in live} & jobs.keys()):
-        metadata = jobs[key].metadata
-        for span in filter(None, jobs[key].status.failed_indexes.split(",")):
-            first, _, last = span.partition("-")
-            for index in range(int(first), int(last or first) + 1):
-                # No pod has a colon in its name.
-                yield SucceededTask(namespace=metadata.namespace, name=f"{metadata.name}:{index}")
+def _given_up(
+    live: Collection[Pod], jobs: Mapping[str, Job], most: int
+) -> Iterator[tuple[Pod, str]]:
+    """An index that has failed for good gets no new pod, and its Job goes on without it.
+
+    Gives a name for each, with another pod of its Job.
+    """
+    by_job = {job_key(pod): pod for pod in live}
+    for key in sorted(by_job.keys() & jobs.keys()):
+        spans = (each.partition("-") for each in jobs[key].status.failed_indexes.split(",") if each)
+        indexes = (n for first, _, last in spans for n in range(int(first), int(last or first) + 1))
+        for index in itertools.islice(indexes, most):
+            yield by_job[key], f"{jobs[key].metadata.name}:{index}"  # No pod's name has a colon.

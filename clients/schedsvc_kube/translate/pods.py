@@ -4,21 +4,22 @@ import contextlib
 import dataclasses
 import datetime
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from schedsvc.v1.allocation_pb2 import AllocationReport, Assignment
 from schedsvc.v1.task_pb2 import Task, TaskSpec, Terms, Workload
+from schedsvc_kube.dialects.layout import Layout, Locality
+from schedsvc_kube.dialects.reader import Reader
+from schedsvc_kube.dialects.reading import Reading
 from schedsvc_kube.errors import ManifestError
-from schedsvc_kube.objects import Pod, PodGroup, ResourceClaim
+from schedsvc_kube.objects import Pod, ResourceClaim
 from schedsvc_kube.translate import constraints, dra, gangs, gpu_pods
 from schedsvc_kube.translate.amounts import pod_resources
 from schedsvc_kube.translate.storage import mounts
 from schedsvc_kube.translate.storage.catalog import Catalog
 
-GROUP_LABEL = "scheduling.x-k8s.io/pod-group"
-QUEUE_LABEL = "schedsvc.io/queue"
-PREEMPTIBLE_LABEL = "schedsvc.io/preemptible"
 SYSTEM_PRIORITY = 2_000_000_000
 # After its grace period, a kubelet still has to kill a pod, unmount its volumes and say so.
 _CLEAN_UP_SECONDS = 30
@@ -32,13 +33,22 @@ class Surroundings:
     """The objects that pods refer to, by "namespace/name"."""
 
     claims: Mapping[str, ResourceClaim]
-    groups: Mapping[str, PodGroup]
+    reader: Reader
     storage: Catalog
     scheduler_name: str = ""
     """Empty for files, whose pods are all judged as ours."""
 
     def is_ours(self, pod: Pod) -> bool:
         return self.scheduler_name in ("", pod.spec.scheduler_name)
+
+
+class Member(NamedTuple):
+    """A pod as the service takes it, with what it says of its gang."""
+
+    task: Task
+    terms: Terms
+    layout: Layout
+    locality: Locality | None
 
 
 def claim_names(pod: Pod) -> list[str]:
@@ -54,53 +64,59 @@ def claim_keys(pod: Pod) -> list[str]:
     return [f"{pod.metadata.namespace}/{name}" for name in claim_names(pod)]
 
 
-def group_key(pod: Pod) -> str:
-    name = pod.metadata.labels.get(GROUP_LABEL)
-    return f"{pod.metadata.namespace}/{name}" if name else ""
+def workload_name(pod: Pod, around: Surroundings) -> str:
+    return around.reader.read(pod).workload or pod.key
 
 
-def workload_name(pod: Pod) -> str:
-    group = group_key(pod)
-    return f"podgroup/{group}" if group else pod.key
-
-
-def task(pod: Pod, around: Surroundings) -> Task:
+def member(pod: Pod, around: Surroundings) -> Member:
     """The pod as work to be placed."""
+    reading = around.reader.read(pod)
+    if reading.faults:
+        raise ManifestError(reading.faults[0])
     spec = _footprint(pod, around)
     constraints.add_node_constraints(spec, pod)
     spec.node_name = pod.spec.node_name
-    if not (spec.devices or spec.claims or group_key(pod)):
+    if not (spec.devices or spec.claims or reading.workload):
         constraints.add_default_spread(spec, pod)
-    return Task(name=pod.metadata.name, spec=spec, reference=pod.metadata.uid)
+    return Member(_task(reading, spec), terms(pod, around), reading.layout, reading.locality)
 
 
 def terms(pod: Pod, around: Surroundings) -> Terms:
-    group = around.groups.get(group_key(pod))
-    priority, grace = pod.spec.priority or 0, pod.spec.termination_grace_period_seconds
+    reading, grace = around.reader.read(pod), pod.spec.termination_grace_period_seconds
     found = Terms(
-        queue=pod.metadata.labels.get(QUEUE_LABEL, ""),
-        priority=priority,
-        min_tasks=max(group.spec.min_member, 1) if group else 1,
-        non_preemptible=_is_protected(pod),
+        queue=reading.queue,
+        user=reading.user,
+        priority=reading.priority,
+        min_tasks=reading.layout.min_tasks,
+        non_preemptible=not reading.preemptible or _is_protected(pod),
         never_preempts=pod.spec.preemption_policy == "Never",
-        critical=priority >= SYSTEM_PRIORITY,
-        never_reclaimed=not around.is_ours(pod),
+        critical=(pod.spec.priority or 0) >= SYSTEM_PRIORITY,
+        never_reclaimed=not (around.is_ours(pod) and reading.reclaimable),
+        max_runtime_ms=reading.max_runtime_ms,
+        resume_cost_ms=reading.resume_cost_ms,
+        gang_grace_ms=reading.gang_grace_ms,
     )
     if grace is not None:
         found.exit_deadline_ms = (min(max(grace, 0), _MAX_GRACE_SECONDS) + _CLEAN_UP_SECONDS) * 1000
-    if group and gangs.job_key(pod):
+    if reading.workload and gangs.job_key(pod):
         found.gang_grace_ms = _JOB_GANG_GRACE_MS
     return found
 
 
-def workload(name: str, members: Sequence[tuple[Task, Terms]]) -> Workload:
+def workload(name: str, members: Sequence[Member]) -> Workload:
     """A gang has one set of terms: those of its member with the highest priority."""
-    if len(members) == 1:
-        return Workload(name=name, tasks=[members[0][0]], terms=members[0][1])
-    _, best = min(members, key=lambda member: (-member[1].priority, member[0].name))
-    built = Workload(name=name, tasks=[task for task, _ in members], terms=best)
-    if slowest := max(terms.exit_deadline_ms for _, terms in members):
+    ranked = sorted(members, key=lambda each: (-each.terms.priority, each.task.name))
+    near = next((each.locality for each in ranked if each.locality), None)
+    built = without_tasks(name, ranked[0].terms, ranked[0].layout, near)
+    built.tasks.extend(each.task for each in members)
+    if slowest := max(each.terms.exit_deadline_ms for each in members):
         built.terms.exit_deadline_ms = slowest
+    return built
+
+
+def without_tasks(name: str, terms: Terms, layout: Layout, near: Locality | None) -> Workload:
+    built = Workload(name=name, terms=terms, topology=near.message() if near else None)
+    layout.write(built)
     return built
 
 
@@ -131,10 +147,10 @@ def report(pod: Pod, around: Surroundings, allocation_id: str) -> AllocationRepo
         event=running_event(pod),
         healthy=pod.ready,
         assignment=Assignment(
-            task=Task(name=pod.metadata.name, spec=spec, reference=pod.metadata.uid),
+            task=_task(around.reader.read(pod), spec),
             node=pod.spec.node_name,
             devices=grants,
-            workload=workload_name(pod),
+            workload=workload_name(pod, around),
             terms=terms(pod, around),
         ),
         start_time_unix_ms=_start_time(pod),
@@ -152,8 +168,7 @@ def unjudged(pod: Pod, around: Surroundings) -> Iterator[str]:
         if claim := around.claims.get(key):
             yield from (f"claim {key} ({feature})" for feature in dra.unjudged_features(claim))
     yield from constraints.unjudged_tolerations(pod)
-    if pod.spec.scheduling_group or pod.spec.workload_ref:
-        yield "its scheduling group"
+    yield from around.reader.read(pod).unjudged
     if "mig" in pod.metadata.annotations.get("nvidia.com/vgpu-mode", ""):
         yield "annotation nvidia.com/vgpu-mode (MIG)"
 
@@ -176,10 +191,12 @@ def admission_obstacle(pod: Pod, around: Surroundings) -> str:
     if pod.spec.scheduling_gates:
         gates = ", ".join(gate.name for gate in pod.spec.scheduling_gates)
         return f"it waits for its scheduling gates: {gates}"
-    group = group_key(pod)
-    if group and group not in around.groups:
-        return f"its PodGroup {group} was not found"
-    return gpu_pods.count_obstacle(pod)
+    return "; ".join(around.reader.read(pod).obstacles) or gpu_pods.count_obstacle(pod)
+
+
+def _task(reading: Reading, spec: TaskSpec) -> Task:
+    metadata = reading.pod.metadata
+    return Task(name=metadata.name, spec=spec, reference=metadata.uid, subgroup=reading.subgroup)
 
 
 def _footprint(pod: Pod, around: Surroundings) -> TaskSpec:
@@ -199,17 +216,15 @@ def _footprint(pod: Pod, around: Surroundings) -> TaskSpec:
         if claim is None or dra.is_known_to_service(claim):
             spec.claims.append(name)
     mounts.add_volumes(spec, pod, around.storage)
-    gpu_pods.add_gpu_requests(spec, pod)
+    gpu_pods.add_gpu_requests(spec, around.reader.read(pod).with_shares)
     constraints.add_neighbour_constraints(spec, pod)
     return spec
 
 
 def _is_protected(pod: Pod) -> bool:
     """The cluster needs its critical pods, and evicting a node's own pods frees nothing."""
-    return (
-        pod.metadata.labels.get(PREEMPTIBLE_LABEL) == "false"
-        or (pod.spec.priority or 0) >= SYSTEM_PRIORITY
-        or any(owner.kind in ("Node", "DaemonSet") for owner in pod.metadata.owner_references)
+    return (pod.spec.priority or 0) >= SYSTEM_PRIORITY or any(
+        owner.kind in ("Node", "DaemonSet") for owner in pod.metadata.owner_references
     )
 
 

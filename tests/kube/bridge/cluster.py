@@ -26,29 +26,29 @@ _NAMESPACED = _CONTROLLERS | {
     "ResourceClaimTemplate",
     "ServiceAccount",
 }
-POD_GROUP_CRD = {
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "podgroups.scheduling.x-k8s.io"},
-    "spec": {
-        "group": "scheduling.x-k8s.io",
-        "scope": "Namespaced",
-        "names": {"kind": "PodGroup", "plural": "podgroups"},
-        "versions": [
-            {
-                "name": "v1alpha1",
-                "served": True,
-                "storage": True,
-                "schema": {
-                    "openAPIV3Schema": {
-                        "type": "object",
-                        "x-kubernetes-preserve-unknown-fields": True,
-                    }
-                },
-            }
-        ],
-    },
-}
+
+
+def _plural(kind):
+    return re.sub("y$", "ie", re.sub("s$", "se", kind.lower())) + "s"
+
+
+def crd(api_version, kind, namespaced=True, has_status=True):
+    """One that takes any fields."""
+    group, _, version = api_version.partition("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    served = {"name": version, "served": True, "storage": True, "schema": schema}
+    spec = {
+        "group": group,
+        "scope": "Namespaced" if namespaced else "Cluster",
+        "names": {"kind": kind, "plural": _plural(kind)},
+        "versions": [served | {"subresources": {"status": {}} if has_status else {}}],
+    }
+    metadata = {"annotations": {"api-approved.kubernetes.io": "unapproved, for tests"}}
+    name = f"{_plural(kind)}.{group}"
+    return thing("apiextensions.k8s.io/v1", "CustomResourceDefinition", name, metadata, spec=spec)
+
+
+POD_GROUP_CRD = crd("scheduling.x-k8s.io/v1alpha1", "PodGroup")
 
 
 def shipped(name):
@@ -82,8 +82,7 @@ def collection_of(item):
     kind, version = item["kind"], item["apiVersion"]
     namespace = item["metadata"].get("namespace", "default" * (kind in _NAMESPACED))
     scope = f"/namespaces/{namespace}" if namespace else ""
-    plural = re.sub("y$", "ie", re.sub("s$", "se", kind.lower())) + "s"
-    return f"/{'api' if version == 'v1' else 'apis'}/{version}{scope}/{plural}"
+    return f"/{'api' if version == 'v1' else 'apis'}/{version}{scope}/{_plural(kind)}"
 
 
 class Cluster:

@@ -70,13 +70,13 @@ def bridge(cluster, server, kubeconfig):
     from schedsvc_kube.bridge.api import connect
     from schedsvc_kube.bridge.process import Bridge
 
-    async def serve(config):
-        new_client = functools.partial(server.async_client, manager="kubernetes")
+    async def serve(config, service):
+        new_client = functools.partial(service.async_client, manager="kubernetes")
         async with connect(config) as api:
             await Bridge(new_client, "schedsvc").run_sessions(api)
 
-    async def start(config):
-        return asyncio.create_task(serve(config))
+    async def start(config, service):
+        return asyncio.create_task(serve(config, service))
 
     async def stop(task):
         task.cancel()
@@ -84,9 +84,9 @@ def bridge(cluster, server, kubeconfig):
             await task
 
     @contextlib.contextmanager
-    def running(config=kubeconfig):
+    def running(config=kubeconfig, service=server):
         with contextlib.closing(LoopThread()) as loop:
-            task = loop.call(start, config)
+            task = loop.call(start, config, service)
             try:
                 yield
             finally:

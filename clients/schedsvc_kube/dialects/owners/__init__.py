@@ -1,0 +1,1 @@
+"""Operators whose pods are gangs, though nobody has written a PodGroup."""

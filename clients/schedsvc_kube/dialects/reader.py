@@ -1,0 +1,132 @@
+"""Asks all the dialects about a pod."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from schedsvc_kube.dialects import native, values
+from schedsvc_kube.dialects.base import Dialect, QueueSource
+from schedsvc_kube.dialects.known import Known
+from schedsvc_kube.dialects.layout import OTHERS
+from schedsvc_kube.dialects.ownership import owners_of
+from schedsvc_kube.dialects.queues import DeclaredQueues
+from schedsvc_kube.dialects.reading import Reading
+from schedsvc_kube.dialects.registry import DIALECTS, OWNERS, SCHEDULERS, structs_of
+from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.objects import Namespace, Object, Pod
+
+_WITH_GANGS = tuple(dialect for dialect in DIALECTS if dialect.gang_prefix)
+_DOMAINS = tuple(domain for dialect in DIALECTS for domain in dialect.domains)
+_UNDERSTOOD = frozenset[str]().union(*(dialect.understood for dialect in DIALECTS))
+
+
+def gang_of(pod: Pod) -> str:
+    """The gang that the pod itself names, as "PREFIX/NAMESPACE/NAME". Empty if there is none."""
+    for dialect in _WITH_GANGS:
+        if name := dialect.gang_name(pod):
+            return f"{dialect.gang_prefix}/{pod.metadata.namespace}/{name}"
+    return ""
+
+
+def gang_of_workload(workload: str) -> str:
+    """A dialect may split a gang into several workloads."""
+    return "/".join(workload.split("/")[:3])
+
+
+class Reader:
+    """Reads pods against the objects that are known. Whoever changes those calls `changed`."""
+
+    def __init__(self, known: Known) -> None:
+        self.known = known
+        self.queues = DeclaredQueues()
+        self._last: Reading | None = None
+
+    def changed(self, kind: type[Object]) -> None:
+        self.known.changed(kind)
+        self._last = None
+
+    def declared_queues(self) -> DeclaredQueues:
+        """As the objects have them now."""
+        kinds = (self.known.of(kind) for kind in structs_of(QueueSource))
+        sources = (found[key] for found in kinds for key in sorted(found))
+        return DeclaredQueues.of(sources, self.queues)
+
+    def use_queues(self, queues: DeclaredQueues) -> None:
+        self.queues, self._last = queues, None
+
+    def read(self, pod: Pod) -> Reading:
+        """It never raises: a bound pod must be counted, whatever is wrong with it."""
+        if self._last is None or self._last.pod is not pod:
+            self._last = self._read(pod)
+        return self._last
+
+    def _read(self, pod: Pod) -> Reading:
+        reading = Reading(pod, self.known)
+        reading.owners = owners_of(pod, reading.get)
+        _attempt(_read_gang, reading)
+        _settle_subgroup(reading)
+        for dialect in reversed(SCHEDULERS):
+            _attempt(dialect.read, reading)
+        _settle_locality(reading)
+        if pod.spec.node_name:
+            reading.queue = pod.metadata.annotations.get(native.CHARGED_QUEUE, reading.queue)
+        else:
+            reading.warnings += _keys_not_understood(reading)
+        self.queues.assign(reading)
+        return reading
+
+
+def _attempt(read: Callable[[Reading], Any], reading: Reading) -> None:
+    try:
+        read(reading)
+    except ManifestError as error:
+        reading.faults.append(str(error))
+
+
+def _read_gang(reading: Reading) -> None:
+    pod = reading.pod
+    named = [(dialect, name) for dialect in _WITH_GANGS if (name := dialect.gang_name(pod))]
+    if not named:
+        return
+    dialect, name = named[0]
+    if dialect in OWNERS and not values.switch(
+        native.stated(reading, native.GANG) or "1", native.GANG
+    ):
+        return
+    reading.workload = gang_of(pod)
+    reading.warnings += (_second_gang(*each) for each in named[1:] if each[0] not in OWNERS)
+    dialect.read_gang(reading, name)
+
+
+def _second_gang(dialect: Dialect, name: str) -> str:
+    return f"it names two gangs, and {name} ({type(dialect).__name__}) is passed over"
+
+
+def _settle_subgroup(reading: Reading) -> None:
+    """A bound pod keeps the one that it names, for a PodGroup that may be seen only later."""
+    leaves = reading.layout.leaves
+    if reading.subgroup in leaves or (reading.pod.spec.node_name and reading.obstacles):
+        return
+    if OTHERS in leaves or not leaves:
+        reading.subgroup = OTHERS if leaves else ""
+    else:
+        named = f"the subgroup {reading.subgroup}" if reading.subgroup else "no subgroup"
+        reading.obstacles.append(f"it names {named}, and must name a leaf of its PodGroup")
+
+
+def _settle_locality(reading: Reading) -> None:
+    """A controller's pods that are no gang still keep together, if they ask to."""
+    reading.locality = reading.locality or reading.layout.locality
+    owner, namespace = reading.pod.owner, reading.pod.metadata.namespace
+    if reading.locality and not reading.workload and owner:
+        reading.workload = f"together/{namespace}/{owner.kind.lower()}.{owner.name}"
+
+
+def _keys_not_understood(reading: Reading) -> Iterator[str]:
+    namespace = reading.get(Namespace, reading.pod.metadata.namespace)
+    for holder in filter(None, (*reading.holders(), namespace)):
+        where = "" if holder is reading.pod else f" of {holder.title}"
+        metadata = holder.metadata
+        for what, marks in (("label", metadata.labels), ("annotation", metadata.annotations)):
+            for key in marks:
+                if key.partition("/")[0].endswith(_DOMAINS) and key not in _UNDERSTOOD:
+                    yield f"{what} {key}{where} is not honoured"

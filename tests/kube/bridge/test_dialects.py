@@ -1,0 +1,221 @@
+"""Other projects' objects on a real API server. The CRDs are stand-ins, and no operator runs."""
+
+import contextlib
+
+import pytest
+from msgspec import to_builtins
+
+from schedsvc_kube.dialects.registry import KINDS
+from schedsvc_kube.expansion import pods_of
+from schedsvc_tools.control_plane import RequestError
+from schedsvc_tools.local_server import LocalServer
+from tests.kube import dialect_objects as theirs
+from tests.kube.bridge.cluster import PODS, collection_of, crd, eventually, shipped
+from tests.kube.conftest import manifests_of
+from tests.kube.dialect_objects import GPU, VOLCANO, members, queue, rack
+from tests.kube.objects import card, hami_node, node, pod, priority_class, thing
+
+_TEAM = {"schedsvc.io/queue": "team"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def crds(plane, kubeconfig):
+    """Volcano's PodGroup is given no status subresource, as in its older releases."""
+    kinds = [kind for kind in KINDS if not kind.api_version.startswith("scheduling.k8s.io/")]
+    lacking = [kind for kind in kinds if kind.struct.__name__ not in ("PodGroup", "Queue")]
+    wanted = shipped("queue-crd.yaml") + [
+        crd(kind.api_version, kind.name, kind.struct.namespaced, kind.api_version != VOLCANO)
+        for kind in lacking
+    ]
+    for each in wanted:
+        plane.api.call("POST", collection_of(each), each)
+
+    def all_are_served():
+        with contextlib.suppress(RequestError):
+            return all(plane.api.call("GET", kind.path) for kind in kinds)
+
+    eventually(all_are_served)
+
+
+def status(cluster, item):
+    path = f"{collection_of(item)}/{item['metadata']['name']}"
+    return cluster.api.call("GET", path).get("status", {})
+
+
+def in_namespace(item):
+    if item["kind"] not in ("Queue", "Topology"):
+        item["metadata"]["namespace"] = "default"
+    return item
+
+
+def create_with_pods(cluster, owner):
+    """Plays the operator."""
+    made = cluster.api.call("POST", collection_of(in_namespace(owner)), owner)
+    cluster.clears(collection_of(owner))
+    for each in pods_of(manifests_of([owner]), all_replicas=True):
+        marks = each.metadata
+        reference = to_builtins(each.owner) | {"uid": made["metadata"]["uid"]}
+        fields = {"labels": marks.labels, "annotations": marks.annotations}
+        cluster.create(
+            pod(marks.name, {GPU: 1}, metadata={"ownerReferences": [reference]}, **fields)
+        )
+
+
+def assert_the_gang_starts_only_when_a_rack_holds_it(cluster, client, queue_name):
+    names = [each["metadata"]["name"] for each in cluster.pods()]
+    for name in names:
+        cluster.await_reason(name, "rack")
+    cluster.create(*rack("c", 1, 2))
+    assert sorted(map(cluster.await_node, names)) == ["c0", "c1", "c1"]
+    assert [each.terms.queue for each in client.list_allocations()] == [queue_name] * 3
+
+
+@pytest.mark.parametrize(
+    ("make", "waiting", "started"),
+    [
+        (theirs.coscheduling_gang, "Pending", "Scheduling"),
+        (theirs.volcano_gang, "Inqueue", "Running"),
+        (theirs.kai_gang, "Pending", "Running"),
+    ],
+)
+def test_a_podgroup(cluster, client, bridge, make, waiting, started):
+    objects = [*map(in_namespace, make())]
+    group = next(each for each in objects if each["kind"] == "PodGroup")
+    cluster.create(*rack("a", 1, 1), *rack("b", 2))
+    with bridge():
+        cluster.create(*(each for each in objects if each["kind"] != "Pod"))
+        eventually(lambda: status(cluster, group).get("phase") == waiting)
+        cluster.create(*(each for each in objects if each["kind"] == "Pod"))
+        assert_the_gang_starts_only_when_a_rack_holds_it(cluster, client, "team")
+        eventually(lambda: status(cluster, group)["phase"] == started)
+
+
+def test_a_yunikorn_application_whose_pods_come_one_by_one(cluster, client, bridge):
+    team, leader, *workers = theirs.yunikorn_gang()
+    cluster.create(*rack("a", 1, 1), *rack("b", 2), team, leader)
+    with bridge():
+        cluster.await_reason("leader0", "0 of 2 are here in subgroup worker")
+        cluster.create(*workers)
+        assert_the_gang_starts_only_when_a_rack_holds_it(cluster, client, "root.team")
+
+
+@pytest.mark.parametrize(
+    "make", [theirs.jobset, theirs.leader_worker_set, theirs.ray_cluster, theirs.pytorch_job]
+)
+def test_an_owner(cluster, client, bridge, make):
+    cluster.create(*rack("a", 1, 1), *rack("b", 2), queue("team"))
+    create_with_pods(cluster, make())
+    with bridge():
+        assert_the_gang_starts_only_when_a_rack_holds_it(cluster, client, "team")
+
+
+def test_a_rank_is_replaced_beside_a_leader_that_succeeded_while_the_bridge_was_away(
+    cluster, bridge
+):
+    *objects, last = map(in_namespace, theirs.volcano_gang())
+    cluster.create(*rack("a", 1, 2), *objects, last)
+    with bridge():
+        eventually(lambda: len(cluster.bound()) == 3)
+    cluster.end_pod("ps0", "Succeeded")
+    cluster.remove_pod("worker1")
+    cluster.create(*rack("b", 1), last)
+    with bridge():
+        assert cluster.await_node("worker1") in ("a0", "a1")
+        for name in ("worker0", "worker1"):
+            cluster.end_pod(name, "Succeeded")
+        done = {"phase": "Completed", "running": 0, "succeeded": 3}
+        eventually(lambda: status(cluster, objects[1]) == done)
+
+
+def test_the_podgroup_of_another_schedulers_job_is_left_alone(cluster, bridge):
+    groups = {}
+    for scheduler in ("other", "schedsvc"):
+        spec = {"schedulerName": scheduler, "tasks": [{"replicas": 1}]}
+        job = in_namespace(thing("batch.volcano.sh/v1alpha1", "Job", scheduler, spec=spec))
+        owner = {"apiVersion": job["apiVersion"], "kind": "Job", "name": scheduler}
+        metadata = {"ownerReferences": [owner | {"uid": "1", "controller": True}]}
+        groups[scheduler] = thing(VOLCANO, "PodGroup", scheduler, metadata, spec={"minMember": 1})
+        cluster.create(job, groups[scheduler])
+    with bridge():
+        eventually(lambda: status(cluster, groups["schedsvc"]).get("phase") == "Inqueue")
+    assert not status(cluster, groups["other"])
+
+
+def test_wishes_that_are_not_honoured_are_told(cluster, bridge):
+    half = {"gpu-fraction": "0.5"}
+    cluster.create(
+        node("cpu"),
+        hami_node("hami", card("A")),
+        pod("bare", annotations=half),
+        pod("shared", {GPU: 1}, annotations=half | {"volcano.sh/cooldown-time": "1m"}),
+        pod("racked", annotations={"kueue.x-k8s.io/podset-required-topology": "rack"}),
+    )
+    with bridge():
+        cluster.await_reason("bare", "nothing would give it the share")
+        cluster.await_reason("racked", "it needs Kueue")
+        cluster.await_event("shared", "NotHonoured", "volcano.sh/cooldown-time is not honoured")
+        assert cluster.await_node("shared") == "hami"
+    annotations = cluster.pod("shared")["metadata"]["annotations"]
+    assert annotations["hami.io/vgpu-devices-allocated"] == "A,NVIDIA,8192,0:;"
+
+
+def test_a_queue_from_its_creation_to_its_deletion(cluster, client, bridge):
+    team = queue("team", parent="org", limit={GPU: 1}, quota={GPU: "1"}, defaultFor=["default"])
+    path = f"{collection_of(team)}/team"
+    cluster.create(*rack("a", 4), team, queue("closed", namespaces=[]), *members(2))
+    cluster.create(pod("outsider", labels={"schedsvc.io/queue": "closed"}))
+    with bridge():
+        cluster.await_reason("outsider", "queue closed is not open to namespace default")
+        eventually(lambda: status(cluster, team).get("state") == "Invalid")
+        assert status(cluster, team)["message"] == "queue org does not exist"
+        cluster.create(queue("org"))
+        (waiting,) = {"m0", "m1"} - eventually(cluster.bound).keys()
+        cluster.await_reason(waiting, "limit")
+        eventually(lambda: status(cluster, team).get("used", {}).get(GPU) == "1")
+        found = status(cluster, team)
+        assert (found["state"], found["pendingWorkloads"]) == ("Active", 1)
+
+        cluster.api.call("PATCH", path, {"spec": {"limit": {GPU: 2}}})
+        cluster.await_node(waiting)
+        cluster.api.call("DELETE", path)
+        cluster.create(pod("late", labels=_TEAM))
+        cluster.await_reason("late", "its queue team has been deleted")
+    cluster.remove_pod("m0")
+    cluster.remove_pod("m1")
+    cluster.remove_pod("late")
+    with bridge():
+        eventually(lambda: "team" not in [each.queue.name for each in client.list_queues()])
+
+
+def test_a_running_pod_stays_in_its_queue_though_its_label_and_the_store_are_lost(
+    cluster, client, bridge
+):
+    def queue_of_the_pod():
+        return [
+            (each.terms.queue, dict(each.task.spec.labels)) for each in client.list_allocations()
+        ]
+
+    cluster.create(*rack("a", 2), queue("team", limit={GPU: 1}), *members(1, _TEAM))
+    with bridge():
+        cluster.await_node("m0")
+        charged = cluster.pod("m0")["metadata"]["annotations"]
+        cluster.api.call("PATCH", f"{PODS}/m0", {"metadata": {"labels": None, "annotations": None}})
+        eventually(lambda: queue_of_the_pod() == [("team", {})])
+    cluster.api.call("PATCH", f"{PODS}/m0", {"metadata": {"annotations": charged}})
+    cluster.create(*members(1, _TEAM, prefix="n"))
+    with LocalServer() as fresh, bridge(service=fresh):
+        cluster.await_reason("n0", "limit")
+
+
+def test_a_resumable_pod_that_is_evicted_leaves_nothing_waiting_in_its_name(
+    cluster, client, bridge
+):
+    resumable = members(1, annotations={"schedsvc.io/resume-cost": "1m"})
+    cluster.create(*rack("a", 1), priority_class("high", 5), *resumable)
+    with bridge():
+        cluster.await_node("m0")
+        cluster.create(pod("urgent", {GPU: 1}, priorityClassName="high"))
+        eventually(lambda: cluster.terminating() == {"m0"})
+        cluster.remove_pod("m0")
+        cluster.await_node("urgent")
+        assert not client.list_workloads(pending_only=True)

@@ -1,0 +1,365 @@
+"""The words of other schedulers and of operators, in files."""
+
+import pytest
+
+from schedsvc.v1.queue_pb2 import Queue
+from schedsvc_kube.admission import Admission
+from schedsvc_kube.apply import apply
+from schedsvc_kube.candidates import candidate
+from schedsvc_kube.dialects.base import Progress
+from schedsvc_kube.dialects.native import QueueSpec
+from schedsvc_kube.dialects.upstream import UpstreamPodGroup
+from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.expansion import pods_of
+from schedsvc_kube.simulate import simulate
+from schedsvc_kube.staging import stage_dump, stage_live
+from tests.kube import dialect_objects as theirs
+from tests.kube.bridge.cluster import shipped
+from tests.kube.conftest import manifests_of
+from tests.kube.dialect_objects import GPU, KAI, VOLCANO, members, queue, rack
+from tests.kube.objects import GROUP, card, hami_node, node, pod, pod_group, priority_class, thing
+
+GANGS = {
+    "coscheduling": theirs.coscheduling_gang,
+    "upstream": theirs.upstream_gang,
+    "volcano": theirs.volcano_gang,
+    "kai": theirs.kai_gang,
+    "yunikorn": theirs.yunikorn_gang,
+} | {
+    make.__name__: lambda make=make: [queue("team"), make()]
+    for make in (
+        theirs.jobset,
+        theirs.leader_worker_set,
+        theirs.ray_cluster,
+        theirs.pytorch_job,
+        theirs.volcano_job,
+    )
+}
+
+
+@pytest.fixture
+def outcome(client):
+    def simulated(cluster, *objects):
+        stage = stage_dump(client, manifests_of(objects), manifests_of(cluster), all_replicas=True)
+        found = simulate(stage)
+        found.notes.extend(stage.notes)
+        return found
+
+    return simulated
+
+
+def candidates(*objects):
+    manifests = manifests_of(objects)
+    admission, pods = Admission(manifests), list(pods_of(manifests, all_replicas=True))
+    admission.expect(pods)
+    return {each.metadata.name: candidate(each, manifests, admission) for each in pods}
+
+
+def minimums(*objects):
+    """Of each workload."""
+    return {each.workload: each.terms.min_tasks for each in candidates(*objects).values()}
+
+
+@pytest.mark.parametrize("name", GANGS)
+def test_a_gang_is_placed_whole_or_not_at_all_in_its_rack_and_queue(outcome, name):
+    objects = GANGS[name]()
+    small = outcome(rack("a", 1, 1) + rack("b", 2), *objects)
+    assert not small.placements
+    assert ["rack" in why for why in small.unplaced.values()] == [True] * 3
+    large = outcome(rack("c", 1, 2), *objects)
+    assert sorted(large.placements.values()) == ["c0", "c1", "c1"]
+    assert not large.notes
+    assert {each.terms.queue.removeprefix("root.") for each in candidates(*objects).values()} == {
+        "team"
+    }
+
+
+@pytest.mark.parametrize("make", [theirs.volcano_gang, theirs.kai_gang, theirs.yunikorn_gang])
+def test_workers_do_not_make_up_for_a_leader_that_does_not_fit(outcome, make):
+    *objects, leader, first, second = make()
+    leader["spec"]["containers"][0]["resources"]["limits"][GPU] = 9
+    third = second | {"metadata": second["metadata"] | {"name": "third"}}
+    assert not outcome(rack("a", 8), *objects, leader, first, second, third).placements
+
+
+def test_kai_subgroups_each_keep_to_a_rack_and_two_of_three_will_do(outcome):
+    near = {"topology": "fabric", "requiredTopologyLevel": "rack"}
+    parts = [{"name": name, "minMember": 2, "topologyConstraint": near} for name in "xyz"]
+    group = thing(KAI, "PodGroup", "g", spec={"minSubGroup": 2, "subGroups": parts})
+    marks = {"pod-group-name": "g"}
+    pods = [p for n in "xyz" for p in members(2, {"kai.scheduler/subgroup-name": n}, marks, n)]
+    cluster = rack("a", 1, 1, 1) + rack("b", 1, 1, 1)
+    found = outcome(cluster, theirs.kai_topology(), group, *pods, pod("stray", annotations=marks))
+    racks = {(name[-2], on[0]) for name, on in found.placements.items()}
+    assert (len(found.placements), len(racks)) == (4, 2)
+    assert "must name a leaf" in found.unplaced["default/stray"]
+
+
+def test_pods_that_are_made_only_after_others_start_are_not_one_gang_with_those():
+    later = theirs.replicated_job("train", 2, 2, dependsOn=[{"name": "load", "status": "Complete"}])
+    assert minimums(theirs.jobset(theirs.replicated_job("load", 1), later)) == {
+        "jobset/default/g": 1,
+        "jobset/default/g/train": 4,
+    }
+    assert minimums(theirs.leader_worker_set(startupPolicy="LeaderReady")) == {
+        "leaderworkerset/default/g-0": 1,
+        "leaderworkerset/default/g-0/workers": 2,
+    }
+    exclusive = theirs.jobset()
+    exclusive["metadata"]["annotations"]["alpha.jobset.sigs.k8s.io/exclusive-topology"] = "rack"
+    assert set(minimums(exclusive).values()) == {1}
+    spark, groups = {"spark-app-selector": "s"}, theirs.task_groups(driver=1, executor=2)
+    assert minimums(
+        *members(1, spark, theirs.in_task_group("driver") | groups, "d"),
+        *members(2, spark, theirs.in_task_group("executor")),
+    ) == {"yunikorn/default/s/driver": 1, "yunikorn/default/s/executor": 2}
+
+
+@pytest.mark.parametrize(
+    ("owner", "expected"),
+    [
+        (theirs.ray_cluster(enableInTreeAutoscaling=True), [2]),
+        (theirs.pytorch_job(elasticPolicy={"minReplicas": 1}), [2]),
+        (theirs.pytorch_job(runPolicy={"schedulingPolicy": {"minAvailable": 2}}), [2]),
+        (theirs.volcano_job(minAvailable=2), [2]),
+        (theirs.leader_worker_set(replicas=2), [3, 3]),
+    ],
+)
+def test_an_owner_says_how_few_pods_will_do(owner, expected):
+    assert list(minimums(owner).values()) == expected
+
+
+def test_an_owners_pods_may_name_a_podgroup_or_decline_to_be_a_gang():
+    owner = theirs.leader_worker_set()
+    metadata = owner["spec"]["leaderWorkerTemplate"]["workerTemplate"]["metadata"]
+    metadata["annotations"]["schedsvc.io/gang"] = "false"
+    assert set(minimums(owner).values()) == {1}
+    metadata["labels"][GROUP] = "named"
+    assert minimums(owner, pod_group("named", 2)) == {"podgroup/default/named": 2}
+
+
+def test_explain_takes_one_pod_of_each_template(feasible):
+    found = feasible([*rack("a", 1), node("plain")], theirs.jobset(), theirs.pytorch_job())
+    assert found == {name: ["a0"] for name in ("g-leader-0", "g-worker-0", "g-master", "g-worker")}
+
+
+def test_an_owner_with_too_many_pods_is_refused():
+    with pytest.raises(ManifestError, match=r"JobSet default/g: .*0 to 100,000"):
+        candidates(theirs.jobset(theirs.replicated_job("w", 2**31 - 1, 2**31 - 1)))
+
+
+def test_a_plain_job_keeps_to_the_topology_that_it_asks_for(outcome):
+    spec = {"parallelism": 3, "template": theirs.template(annotations=theirs.IN_ONE_RACK)}
+    found = outcome(rack("a", 1, 1) + rack("b", 1), thing("batch/v1", "Job", "j", spec=spec))
+    assert len({on[0] for on in found.placements.values()}) == 1
+
+
+def test_a_kai_fraction_is_placed_only_where_hami_will_give_it(outcome):
+    def half(name, limits):
+        return pod(name, limits, annotations={"gpu-fraction": "0.5"})
+
+    cluster = [node("cpu"), *rack("plain", 8), hami_node("hami", card("A"))]
+    small = pod("small", {GPU: 1}, annotations={"gpu-memory": "4096"})
+    found = outcome(cluster, half("bare", {}), half("a", {GPU: 1}), small, half("z", {GPU: 1}))
+    assert list(found.placements.values()) == ["hami", "hami"]
+    assert "default/small" in found.placements
+    assert (
+        "add `nvidia.com/gpu: 1` to the limits of container main" in found.unplaced["default/bare"]
+    )
+
+
+def test_a_fraction_that_kai_has_bound_is_counted_in_its_reservation_pod(outcome):
+    running = pod("half", annotations={"gpu-fraction": "0.5"}, nodeName="a0")
+    cluster = [*rack("a", 2), running, pod("reservation", {GPU: 1}, nodeName="a0")]
+    assert list(outcome(cluster, *members(2)).placements.values()) == ["a0"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "annotations", "terms"),
+    [
+        ({"kai.scheduler/queue": "a"}, {}, {"queue": "a", "non_preemptible": False}),
+        ({"project": "p"}, {}, {"queue": "p"}),
+        ({"project": "other", "queue": "mail", "priorityClassName": "build"}, {}, {"queue": ""}),
+        (
+            {"kai.scheduler/queue": "a", "priorityClassName": "build"},
+            {},
+            {"priority": 100, "non_preemptible": True},
+        ),
+        ({"kai.scheduler/preemptibility": "non-preemptible"}, {}, {"non_preemptible": True}),
+        ({"kai.scheduler/queue": "a", "priorityClassName": "system"}, {}, {"priority": 0}),
+        ({"kai.scheduler/queue": "a", "schedsvc.io/queue": "b"}, {}, {"queue": "b"}),
+        ({}, {"scheduling.volcano.sh/queue-name": "v"}, {"queue": "v"}),
+        ({}, {"volcano.sh/preemptable": "false"}, {"non_preemptible": True}),
+        ({"yunikorn.apache.org/queue": "Team.A"}, {}, {"queue": "root.team.a"}),
+        ({"queue": "root.default"}, {}, {"queue": ""}),
+        ({}, {"yunikorn.apache.org/user.info": '{"user": "ada"}'}, {"user": "ada"}),
+        ({}, {"yunikorn.apache.org/allow-preemption": "false"}, {"non_preemptible": True}),
+        (
+            {"schedsvc.io/user": "ada"},
+            {"schedsvc.io/max-runtime": "1h30m", "schedsvc.io/resume-cost": "90s"},
+            {"user": "ada", "max_runtime_ms": 5_400_000, "resume_cost_ms": 90_000},
+        ),
+    ],
+)
+def test_terms(labels, annotations, terms):
+    classes = [priority_class("build", 100), priority_class("system", 2_000_000_000)]
+    given = pod("p", labels=labels, annotations=annotations)
+    found = candidates(*classes, thing("scheduling.run.ai/v2", "Queue", "p"), given)["p"].terms
+    assert {name: getattr(found, name) for name in terms} == terms
+
+
+@pytest.mark.parametrize(
+    ("key", "is_held"),
+    [
+        ("nvidia.com/gpumem", False),
+        ("volcano.sh/sla-waiting-time", False),
+        ("kai.scheduler/segment-size", False),
+        ("yunikorn.apache.org/schedulingPolicyParameters", False),
+        ("schedsvc.io/max-runtim", False),
+        ("kueue.x-k8s.io/podset-preferred-topology", False),
+        ("kueue.x-k8s.io/podset-required-topology", True),
+        ("kueue.x-k8s.io/pod-group-name", True),
+        ("kai.scheduler/segment-topology-required-placement", True),
+        ("scheduling.volcano.sh/group-min-member", True),
+    ],
+)
+def test_what_is_not_honoured_is_named(client, key, is_held):
+    applied = apply(client, manifests_of([pod("p", annotations={key: "2"})]), enqueue=True)
+    assert [key in note for note in applied.notes] == [True]
+    assert len(client.list_workloads()) == (not is_held)
+
+
+def test_kueues_topology_is_left_to_kueue_where_it_has_admitted_the_pod():
+    marks = {"kueue.x-k8s.io/podset-required-topology": "rack", "kueue.x-k8s.io/workload": "w"}
+    assert not candidates(pod("p", annotations=marks))["p"].unjudged
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("gpu-fraction", "1.5"),
+        ("gpu-fraction", "half"),
+        ("gpu-memory", "-3"),
+        ("schedsvc.io/max-runtime", "90"),
+        ("volcano.sh/preemptable", "perhaps"),
+        ("yunikorn.apache.org/task-groups", '[{"name": "w"}]'),
+    ],
+)
+def test_a_wrong_value_is_refused_by_name(key, value):
+    with pytest.raises(ManifestError, match=f"Pod default/p: .*{key}"):
+        candidates(pod("p", labels={"applicationId": "a"}, annotations={key: value}))
+
+
+def test_upstreams_condition_tells_of_the_first_placement():
+    group = manifests_of(theirs.upstream_gang()).of(UpstreamPodGroup)["default/g"]
+    group.status = group.wanted_status(Progress(waiting=3, bound=0, running=0, succeeded=0))
+    assert [each["status"] for each in group.status["conditions"]] == ["False"]
+    group.status = group.wanted_status(Progress(waiting=0, bound=3, running=0, succeeded=0))
+    assert [each["status"] for each in group.status["conditions"]] == ["True"]
+    assert not group.wanted_status(Progress(waiting=1, bound=2, running=2, succeeded=0))
+
+
+# Queues.
+
+
+def queues(client):
+    return {each.queue.name: each.queue for each in client.list_queues()}
+
+
+def test_apply_puts_queues_of_every_dialect_in_our_units(client):
+    amounts = {"cpu": "1500m", "memory": "1Gi", f"{GPU}:H100": 2, "gpu.nvidia.com": "0.5", "a/b": 3}
+    resources = {
+        "gpu": {"quota": 0.5, "limit": -1, "overQuotaWeight": 2},
+        "cpu": {"quota": -1, "limit": 2000},
+        "memory": {"quota": 3},
+    }
+    kai = {"parentQueue": "ours", "priority": 110, "resources": resources}
+    volcano = {
+        "deserved": {"cpu": 1},
+        "guarantee": {"resource": {"cpu": 2}},
+        "capability": {GPU: 4},
+    }
+    given = [
+        thing("scheduling.run.ai/v2", "Queue", "kai", spec=kai),
+        thing(VOLCANO, "Queue", "volcano", spec=volcano),
+        thing("scheduling.x-k8s.io/v1alpha1", "ElasticQuota", "e", {"namespace": "ns"}, spec={}),
+        queue("ours", quota=amounts, minRuntime="5m", order="Shortest", suspendAfter="1h"),
+    ]
+    applied = apply(client, manifests_of(given))
+    found = queues(client)
+    assert list(dict(sorted(found["ours"].quota.items())).values()) == [3, 1500, 500, 2**30, 2000]
+    assert (found["ours"].min_runtime_ms, found["ours"].suspend_after_ms) == (300_000, 3_600_000)
+    assert (found["kai"].quota, found["kai"].limit) == ({GPU: 500, "memory": 3e6}, {"cpu": 2000})
+    assert (found["kai"].parent, found["kai"].weight, found["kai"].priority) == ("ours", 2, 10)
+    assert (found["volcano"].quota, found["volcano"].limit) == ({"cpu": 2000}, {GPU: 4000})
+    assert "ns" in found
+    assert any("spec.guarantee is lent out" in note for note in applied.notes)
+
+    apply(client, manifests_of(given[3:]), prune=True)
+    assert queues(client).keys() - {"default"} == {"ours"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "problem"),
+    [
+        ({"quota": {"cpu": "lots"}}, r"spec\.quota\.cpu"),
+        ({"qouta": {}}, "is not a field"),
+        ({"order": "Random"}, r"spec\.order"),
+        ({"parent": "nobody"}, "queue nobody does not exist"),
+    ],
+)
+def test_a_wrong_queue_is_refused_and_nothing_is_applied(client, spec, problem):
+    with pytest.raises(ManifestError, match=f"test: Queue q: .*{problem}"):
+        apply(client, manifests_of([node("a"), queue("q", **spec)]))
+    assert not client.list_nodes()
+
+
+def test_a_queue_is_open_to_its_namespaces_in_later_commands_too(client):
+    selector = {"matchLabels": {"org": "vision"}}
+    cluster = [
+        node("a"),
+        queue("vision", namespaces=["one"], namespaceSelector=selector),
+        queue("team", parent="vision", defaultFor=["one"], limit={"cpu": 1}),
+    ]
+    apply(client, manifests_of(cluster))
+
+    def asking(namespace, cpu, **labels):
+        return pod(f"p{cpu}", {"cpu": cpu}, labels=labels, metadata={"namespace": namespace})
+
+    named = {"schedsvc.io/queue": "team"}
+    given = [
+        thing("v1", "Namespace", "two", {"labels": {"org": "vision"}}),
+        asking("one", 2),
+        asking("two", 1, **named),
+        asking("three", 0, **named),
+        asking("three", 2),
+    ]
+    found = simulate(stage_live(client, manifests_of(given), all_replicas=True))
+    assert list(found.placements) == ["three/p2", "two/p1"]
+    assert "limit" in found.unplaced["one/p2"]
+    assert found.unplaced["three/p0"] == "queue vision is not open to namespace three"
+
+
+def test_a_dumps_quota_reclaims_what_was_borrowed(outcome):
+    borrowers = members(2, {"schedsvc.io/queue": "idle"}, prefix="b", nodeName="a0", priority=9)
+    cluster = [*rack("a", 2), queue("idle"), queue("team", quota={GPU: 1}), *borrowers]
+    lost = pod("lost", labels={"schedsvc.io/queue": "nowhere"})
+    found = outcome(cluster, *members(2, {"schedsvc.io/queue": "team"}), lost)
+    assert (len(found.placements), len(found.evictions)) == (1, 1)
+    assert "queue nowhere does not exist" in found.unplaced["default/lost"]
+
+
+def test_our_queue_has_the_whole_policy_and_its_crd_has_every_field():
+    def plain(names):
+        return {name.removesuffix("_ms").replace("_", "").lower() for name in names}
+
+    (version,) = shipped("queue-crd.yaml")[0]["spec"]["versions"]
+    in_crd = version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]
+    assert in_crd.keys() == set(QueueSpec.__struct_encode_fields__)
+    assert plain(Queue.DESCRIPTOR.fields_by_name) - plain(in_crd) == {"name"}
+
+
+def test_a_closed_volcano_queue_takes_no_pod():
+    closed = thing(VOLCANO, "Queue", "v", status={"state": "Closed"})
+    given = pod("p", annotations={"scheduling.volcano.sh/queue-name": "v"})
+    assert candidates(closed, given)["p"].held_back == "queue v is closed"
