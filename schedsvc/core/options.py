@@ -27,6 +27,7 @@ class EngineOptions:
     max_receipts: int = 100_000
     max_receipt_bytes: int = 64 * 2**20
     max_tombstones: int = 100_000
+    history_days: float = 90
     hold_after_seconds: float = 10
     min_hold_seconds: float = 600
     gang_grace_seconds: float = 60
@@ -39,3 +40,7 @@ class EngineOptions:
     clock: Clock = field(default_factory=Clock)
     on_fault: Callable[[str, Exception], None] = _log_fault
     """Is told of each exception that no caller will see, and what raised it."""
+
+    @property
+    def history_ms(self) -> int:
+        return round(self.history_days * 86_400_000)

@@ -13,18 +13,21 @@ import structlog
 from schedsvc.codec import stored
 from schedsvc.core.options import EngineOptions
 from schedsvc.engine.feed import Feed
+from schedsvc.engine.history import rows_of
 from schedsvc.engine.pacing import drive
 from schedsvc.engine.replay import BareLedger, apply_format_1
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change, Edit, edit_of
 from schedsvc.model.errors import TooLargeError
+from schedsvc.model.history import HistoryEvent
 from schedsvc.state.cluster import Cluster
 from schedsvc.store import Chunk, Item, LogRecord, Position, Store, StoreError, StoreRefusedError
 
 log = structlog.get_logger()
 
 _CHUNK_BYTES = 2**20
+_TRIM_HISTORY_MS = 600_000
 
 
 class Commit(NamedTuple):
@@ -33,9 +36,12 @@ class Commit(NamedTuple):
     cluster: Cluster
     changes: Sequence[Change]
     runs: list[stored.EncodedRun]
+    events: Sequence[HistoryEvent] = ()
 
 
-def encode_commit(cluster: Cluster, changes: Sequence[Change]) -> Steps[Commit]:
+def encode_commit(
+    cluster: Cluster, changes: Sequence[Change], events: Sequence[HistoryEvent] = ()
+) -> Steps[Commit]:
     """Raises if the commit cannot be stored, so that it is refused before it takes effect."""
     runs, size = [], 0
     for run in stored.encode_runs(map(edit_of, changes)):
@@ -44,7 +50,7 @@ def encode_commit(cluster: Cluster, changes: Sequence[Change]) -> Steps[Commit]:
         if size > limits.MAX_COMMIT_BYTES:
             raise TooLargeError("the records that this write changes", limits.MAX_COMMIT_BYTES)
         yield
-    return Commit(cluster, changes, runs)
+    return Commit(cluster, changes, runs, events)
 
 
 @contextmanager
@@ -71,7 +77,7 @@ class Journal:
         self._waiting: list[Commit] = []
         self._callbacks: deque[tuple[int, Callable[[], None]]] = deque()
         self._work = asyncio.Event()
-        self._log_bytes = self._snapshot_bytes = 0
+        self._log_bytes = self._snapshot_bytes = self._newest_event_ms = 0
 
     async def recover(self) -> None:
         """Make memory match the store, reading only what is new if the log reaches back that far.
@@ -162,6 +168,7 @@ class Journal:
     async def run(self) -> None:
         """Commit until the store fails. All that arrives during one commit goes into the next."""
         snapshot: asyncio.Task[None] | None = None
+        trimmed_ms = 0
         # The last leader's final act may have been a snapshot, where a later load will begin.
         self._packer.start_afresh()
         async with asyncio.TaskGroup() as tasks:
@@ -169,6 +176,9 @@ class Journal:
                 if self._is_snapshot_due() and (snapshot is None or snapshot.done()):
                     self._log_bytes, self._packer = 0, stored.Packer()
                     snapshot = tasks.create_task(self._snapshot(self.durable))
+                if self._newest_event_ms > trimmed_ms + _TRIM_HISTORY_MS:
+                    trimmed_ms = self._newest_event_ms
+                    tasks.create_task(self._trim_history(trimmed_ms - self._options.history_ms))
                 await self._work.wait()
                 self._work.clear()
                 if self._waiting:
@@ -182,9 +192,13 @@ class Journal:
     async def _commit(self) -> None:
         commits, self._waiting = self._waiting, []
         data = self._packer.pack((c.cluster.revision, run) for c in commits for run in c.runs)
-        last = commits[-1].cluster
+        last, events = commits[-1].cluster, [event for each in commits for event in each.events]
+        history = await drive(rows_of(events))
         start = time.perf_counter()
-        await self._store.append(LogRecord(commits[0].cluster.revision, last.revision, data))
+        await self._store.append(
+            LogRecord(commits[0].cluster.revision, last.revision, data, history)
+        )
+        self._newest_event_ms = events[-1].time_ms if events else self._newest_event_ms
         for listener in self.on_commit:
             listener(time.perf_counter() - start)
         self.durable = last
@@ -192,6 +206,12 @@ class Journal:
         self.feed.wake()
         while self._callbacks and self._callbacks[0][0] <= last.revision:
             self._callbacks.popleft()[1]()
+
+    async def _trim_history(self, before_ms: int) -> None:
+        try:
+            await self._store.drop_history(before_ms)
+        except StoreError as error:  # Later events bring another try.
+            log.error("old history was not dropped", why=str(error))
 
     async def _snapshot(self, cluster: Cluster) -> None:
         self._snapshot_bytes = 0

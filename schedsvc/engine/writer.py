@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from schedsvc.core.controller import Controller
 from schedsvc.core.core import Core
+from schedsvc.core.history.stories import events_of
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import Ticket
 from schedsvc.core.write import URGENT, Write
@@ -18,6 +19,7 @@ from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.model.errors import OverloadedError, UnavailableError
+from schedsvc.model.history import HistoryEvent
 from schedsvc.state.cluster import Cluster
 
 _WRITES_BETWEEN_WAKES = 16
@@ -119,7 +121,10 @@ class Writer:
                     call.answer.set_exception(UnavailableError(why))
 
     def _record(self, cluster: Cluster, changes: Sequence[Change]) -> Steps[None]:
-        self._journal.append((yield from encode_commit(cluster, changes)))
+        events: Sequence[HistoryEvent] = ()
+        if self._options.history_days:
+            events = yield from events_of(cluster, changes, self.core.now_ms())
+        self._journal.append((yield from encode_commit(cluster, changes, events)))
 
     def _write(self) -> Steps[None]:
         core, queue, count = self.core, self.core.queue, 0

@@ -78,6 +78,9 @@ class Settings(BaseSettings):
     min_hold_seconds: float = _setting(
         600, "Queues", "SECONDS", "The shortest time before a hold is made anew.", ge=0.1, le=86_400
     )
+    history_days: float = _setting(
+        90, "Queues", "DAYS", "How long history and usage are kept. 0 keeps none.", ge=0, le=3650
+    )
     gang_grace_seconds: float = _setting(
         60, "Queues", "SECONDS", "How long a gang may stay under its minimum.", ge=0, le=10**9
     )

@@ -18,7 +18,10 @@ async def back_up(url: str, cell: str, file: Path, *, overwrite: bool = False) -
         _check_destination(file, source.name, overwrite)
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".schedsvc-backup-") as folder:
             draft = Path(folder, "backup.db")
-            async with await SqliteStore.open(draft) as copy, aclosing(source.load()) as items:
+            async with (
+                await SqliteStore.open(draft) as copy,
+                aclosing(source.load(with_history=True)) as items,
+            ):
                 position = await copy.replace(items)
             with sqlite_file.translated_errors(file):
                 sqlite_file.make_standalone(draft)
@@ -39,7 +42,7 @@ async def restore(file: Path, url: str, cell: str, *, overwrite: bool = False) -
                 f"the store {error.store} is damaged ({error.problem}), and is left as it is; "
                 "move it aside, or restore to another place"
             ) from error
-        async with target, aclosing(source.load()) as items:
+        async with target, aclosing(source.load(with_history=True)) as items:
             if target.name == source.name:
                 raise StoreRefusedError(f"{file} is the store itself")
             return await target.replace(items, overwrite=overwrite)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 from schedsvc.store.errors import StoreDamagedError, StoreRefusedError
+from schedsvc.store.history import HistoryRows, HistoryTables
 
 # Covers the tables and what the codec puts in them. Raise it when an older release would misread.
 FORMAT = 2
@@ -48,6 +49,8 @@ class LogRecord:
     first: int
     last: int
     data: bytes
+    history: HistoryRows = field(default=HistoryRows(), compare=False)
+    """What `append` adds to the history tables, in the same transaction. `load` leaves it out."""
 
     def checksum(self) -> int:
         return _checksum(self.first, self.last, self.data)
@@ -59,7 +62,7 @@ class LogRecord:
         return self.data[:size], (self.data[start : start + size] for start in starts)
 
 
-Item = Position | Chunk | LogRecord
+Item = Position | Chunk | LogRecord | HistoryRows
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,7 @@ class StoredRows(Protocol):
     """The unchecked rows of a store at one instant, each with its stored checksum."""
 
     head: Head
+    history: HistoryTables
 
     def chunks(self) -> AsyncGenerator[tuple[Chunk, int]]: ...
 
@@ -145,13 +149,24 @@ class Store(ABC):
         """Releases the lease and everything else."""
 
     @abstractmethod
+    def history(self) -> AbstractAsyncContextManager[tuple[HistoryTables, int]]:
+        """The history at one instant, and the revision that it reaches. No write waits for it."""
+
+    @abstractmethod
+    async def drop_history(self, before_ms: int) -> None:
+        """Forgets what is older. Appends go on meanwhile."""
+
+    @abstractmethod
     def _view(self) -> AbstractAsyncContextManager[StoredRows]: ...
 
-    async def load(self, after: Position | None = None) -> AsyncGenerator[Item]:
+    async def load(
+        self, after: Position | None = None, *, with_history: bool = False
+    ) -> AsyncGenerator[Item]:
         """Streams one consistent state: the snapshot's Position, its Chunks, then the Records.
 
         If the log still reaches back to `after`, only the Records after it come. So a Position
         means "forget what you hold". Needs no lease. Use `contextlib.aclosing` to stop early.
+        For a backup, the history follows the records.
         """
         async with self._view() as view:
             head = view.head
@@ -169,6 +184,9 @@ class Store(ABC):
             async with aclosing(self._checked_records(view, start)) as records:
                 async for record in records:
                     yield record
+            if with_history and head.format > 1:
+                async for rows in view.history.copy():
+                    yield rows
 
     async def _checked_chunks(self, view: StoredRows) -> AsyncGenerator[Chunk]:
         count = 0

@@ -1,6 +1,7 @@
 """The store as one named cell of a PostgreSQL database, which several replicas may share."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, Iterator
+import re
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Iterator
 from contextlib import asynccontextmanager
 from typing import Self
 
@@ -19,6 +20,7 @@ from schedsvc.store.base import (
     occupied,
 )
 from schedsvc.store.errors import StoreDamagedError, StoreError, StoreRefusedError
+from schedsvc.store.history import HistoryRows, HistoryTables
 from schedsvc.store.postgres_lease import Lease
 from schedsvc.store.postgres_rewind import RewindGuard, Sighting
 from schedsvc.store.postgres_session import Database, Row, Session
@@ -31,7 +33,7 @@ class _PostgresView:
         self._session = session
         self._cell = cell
         self._snapshot, checksum, *head = head_row
-        self.head = Head(*head)
+        self.head, self.history = Head(*head), _history_tables(session, cell)
         self.newest = Sighting(self.head.epoch, self.head.revision, checksum)
 
     async def chunks(self) -> AsyncGenerator[tuple[Chunk, int]]:
@@ -115,7 +117,8 @@ class PostgresStore(Store):
 
     async def append(self, record: LogRecord) -> None:
         fence, checksum = self._lease.fence(), record.checksum()
-        for statement, values in _writes_of(record, checksum, FORMAT, sql.ADD_PART, sql.APPEND):
+        add_row = sql.APPEND_WITH_HISTORY if record.history.events else sql.APPEND
+        for statement, values in _writes_of(record, checksum, FORMAT, sql.ADD_PART, add_row):
             if not (rows := await self._appends.run(statement, **fence, **values)):
                 raise await self._why_not(self._appends, "the record does not follow the last one")
         self._guard.saw(Sighting(rows[0][0], record.last, checksum))
@@ -192,8 +195,22 @@ class PostgresStore(Store):
                     ):
                         if not await session.run(statement, cell=cell, **values):
                             raise StoreError(f"revision {item.first} does not follow the last one")
+                case HistoryRows():
+                    await session.run(sql.RESTORE_HISTORY, cell=cell, **item.as_json())
         [(epoch, revision)] = await session.run(sql.RESTORE_END, cell=cell, chunks=count)
         return Position(epoch, revision)
+
+    @asynccontextmanager
+    async def history(self) -> AsyncGenerator[tuple[HistoryTables, int]]:
+        async with self._session() as session:
+            await session.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            view = await self._read_head(session)
+            yield view.history, view.head.revision
+            await session.run("COMMIT")
+
+    async def drop_history(self, before_ms: int) -> None:
+        async with self._session() as session:
+            await _history_tables(session, self._cell).drop_before(before_ms)
 
     @asynccontextmanager
     async def _view(self) -> AsyncGenerator[StoredRows]:
@@ -242,7 +259,15 @@ def _writes_of(
     data, parts = record.split(store_format)
     for number, part in enumerate(parts):
         yield add_part, revisions | {"number": number, "data": part}
-    yield add_row, revisions | {"checksum": checksum, "data": data}
+    history = record.history.as_json() if record.history.events else {}
+    yield add_row, {**revisions, **history, "checksum": checksum, "data": data}
+
+
+def _history_tables(session: Session, cell: str) -> HistoryTables:
+    def fetch(statement: str, **values: object) -> Awaitable[list[Row]]:
+        return session.run(re.sub(r":(\w+)", r"%(\1)s", statement), **values)
+
+    return HistoryTables(fetch, cell)
 
 
 def _chunk_values(snapshot: int, revision: int, number: int, chunk: Chunk) -> dict[str, object]:

@@ -96,7 +96,7 @@ class Session:
     async def _in_turn(
         self, statement: str, values: Mapping[str, object], binary: bool
     ) -> list[Row]:
-        size = sum(len(value) for value in values.values() if isinstance(value, bytes))
+        size = sum(len(value) for value in values.values() if isinstance(value, bytes | str))
         seconds = self._timeout_seconds + size / _SLOWEST_BYTES_PER_SECOND
         async with self._turn:
             try:

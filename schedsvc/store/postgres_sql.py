@@ -1,5 +1,8 @@
 """The tables of a PostgreSQL store, and the statements on them."""
 
+from collections.abc import Iterable
+
+from schedsvc.store import history
 from schedsvc.store.postgres_lease import FENCE
 
 HAS_TABLES = "SELECT to_regclass('schedsvc_cells') IS NOT NULL"
@@ -53,7 +56,7 @@ END IF; END $$
 # so a standby does it while an older leader serves.
 HAS_ADDED_TABLES = """
 SELECT every(to_regclass(name) IS NOT NULL)
-FROM unnest(ARRAY['schedsvc_log_parts', 'schedsvc_origins']) AS name
+FROM unnest(ARRAY['schedsvc_log_parts', 'schedsvc_origins', 'schedsvc_usage']) AS name
 """
 ADD_TABLES = """
 SELECT pg_advisory_xact_lock(hashtext('schedsvc_cells'));
@@ -73,8 +76,8 @@ DO $$ BEGIN IF to_regclass('schedsvc_log_parts') IS NULL THEN
         PRIMARY KEY (cell, last, number)
     );
     ALTER TABLE schedsvc_log_parts ALTER data SET STORAGE EXTERNAL;
-END IF; END $$
-"""
+END IF; END $$;
+""" + history.create_tables("bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY")
 
 CREATE_CELL = """
 WITH created AS (
@@ -134,12 +137,30 @@ _APPEND = """
 WITH advanced AS (
     UPDATE schedsvc_cells SET revision = %(last)s
     WHERE cell = %(cell)s AND revision = %(first)s - 1 AND {guard} RETURNING cell, epoch
-)
+){history}
 INSERT INTO schedsvc_log (cell, last, first, checksum, data)
 SELECT cell, %(last)s, %(first)s, %(checksum)s, %(data)s FROM advanced
 RETURNING (SELECT epoch FROM advanced)
 """
-APPEND = _APPEND.format(guard=FENCE)
+APPEND = _APPEND.format(guard=FENCE, history="")
+
+
+def _cells(types: Iterable[str]) -> str:
+    return ", ".join(f"(item ->> {number})::{kind}" for number, kind in enumerate(types))
+
+
+# It follows a WITH query called "advanced", and adds nothing unless that has a row.
+_ADD_HISTORY = f""", events AS (
+    INSERT INTO schedsvc_events (cell, {history.EVENT_COLUMNS})
+    SELECT cell, {_cells(("bigint", "integer", "bigint", "bigint", "text"))}
+    FROM advanced, jsonb_array_elements(%(events)s::jsonb) WITH ORDINALITY AS items (item, place)
+    ORDER BY place
+), sums AS (
+    INSERT INTO schedsvc_usage (cell, {history.USAGE_COLUMNS})
+    SELECT cell, {_cells(("bigint", "bigint", "text", *["float8"] * len(history.SUMS)))}
+    FROM advanced, jsonb_array_elements(%(usage)s::jsonb) AS item {history.ADD_TO_SUMS}
+)"""
+APPEND_WITH_HISTORY = _APPEND.format(guard=FENCE, history=_ADD_HISTORY)
 
 # Each attempt at a snapshot has a number, and only the newest can complete. So a statement that
 # was delayed on its way cannot publish chunks that a later attempt has cleared away.
@@ -195,6 +216,8 @@ RESTORE_BEGIN = """
 WITH records AS (DELETE FROM schedsvc_log WHERE cell = %(cell)s),
     parts AS (DELETE FROM schedsvc_log_parts WHERE cell = %(cell)s),
     origin AS (DELETE FROM schedsvc_origins WHERE cell = %(cell)s),
+    events AS (DELETE FROM schedsvc_events WHERE cell = %(cell)s),
+    sums AS (DELETE FROM schedsvc_usage WHERE cell = %(cell)s),
     chunks AS (DELETE FROM schedsvc_chunks WHERE cell = %(cell)s)
 UPDATE schedsvc_cells
 SET format = %(format)s, epoch = %(epoch)s, revision = %(revision)s, log_start = %(revision)s,
@@ -203,7 +226,8 @@ WHERE cell = %(cell)s RETURNING snapshot
 """
 RESTORE_CHUNK = _ADD_CHUNK.format(guard="true")
 RESTORE_PART = _ADD_PART.format(guard="true")
-RESTORE_RECORD = _APPEND.format(guard="true")
+RESTORE_RECORD = _APPEND.format(guard="true", history="")
+RESTORE_HISTORY = f"WITH advanced AS (SELECT %(cell)s::text AS cell){_ADD_HISTORY} SELECT 1"
 RESTORE_END = """
 UPDATE schedsvc_cells SET snapshot_chunks = %(chunks)s WHERE cell = %(cell)s
 RETURNING epoch, revision

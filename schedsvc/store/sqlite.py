@@ -24,6 +24,7 @@ from schedsvc.store.base import (
     occupied,
 )
 from schedsvc.store.errors import LeaseLostError, StoreDamagedError, StoreError, StoreRefusedError
+from schedsvc.store.history import HistoryRows, HistoryTables
 
 _T = TypeVar("_T")
 _Row = tuple[Any, ...]
@@ -71,6 +72,10 @@ class _Session:
         connection = self.connection
         return await self.run(lambda: connection.execute(statement, values).fetchall())
 
+    async def fetch_named(self, statement: str, **values: object) -> list[_Row]:
+        connection = self.connection
+        return await self.run(lambda: connection.execute(statement, values).fetchall())
+
     async def stream(self, statement: str, *values: object) -> AsyncGenerator[_Row]:
         """Yields rows of integers that end in a blob."""
         cursor = await self.run(lambda: self.connection.execute(statement, values))
@@ -103,7 +108,7 @@ class _SqliteView:
 
     def __init__(self, session: _Session, head: Head) -> None:
         self._session = session
-        self.head = head
+        self.head, self.history = head, HistoryTables(session.fetch_named)
 
     async def chunks(self) -> AsyncGenerator[tuple[Chunk, int]]:
         async for checksum, data in self._session.stream(
@@ -136,8 +141,9 @@ def _insert_record(connection: sqlite3.Connection, record: LogRecord, store_form
 
 def _append(connection: sqlite3.Connection, record: LogRecord) -> None:
     with connection:
-        if len(record.data) > PART_BYTES:
+        if len(record.data) > PART_BYTES or record.history.events:
             connection.execute("BEGIN IMMEDIATE")
+            sqlite_file.add_history(connection, record.history)
         _insert_record(connection, record, FORMAT)
 
 
@@ -260,7 +266,7 @@ class SqliteStore(Store):
         return Position(epoch, revision)
 
     async def _fill(self, items: AsyncIterable[Item]) -> None:
-        for table in ("log", "log_parts", "chunks"):
+        for table in ("log", "log_parts", "chunks", "schedsvc_events", "schedsvc_usage"):
             await self._writer.execute(f"DELETE FROM {table}")
         revision = count = store_format = 0
         async for item in items:
@@ -276,7 +282,17 @@ class SqliteStore(Store):
                     count += 1
                 case LogRecord():
                     await self._writer.call(_insert_record, item, store_format)
+                case HistoryRows():
+                    await self._writer.call(sqlite_file.add_history, item)
         await self._writer.execute("UPDATE head SET snapshot = 0, snapshot_chunks = ?", count)
+
+    @asynccontextmanager
+    async def history(self) -> AsyncGenerator[tuple[HistoryTables, int]]:
+        async with self._view() as view:
+            yield view.history, view.head.revision
+
+    async def drop_history(self, before_ms: int) -> None:
+        await HistoryTables(self._writer.fetch_named).drop_before(before_ms)
 
     @asynccontextmanager
     async def _view(self) -> AsyncGenerator[StoredRows]:

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from schedsvc.store import history
 from schedsvc.store.base import FORMAT, check_format, new_epoch
 from schedsvc.store.errors import StoreDamagedError, StoreError, StoreRefusedError
+from schedsvc.store.history import HistoryRows
 
 _APPLICATION_ID = int.from_bytes(b"SCHD")
 
@@ -52,7 +54,7 @@ CREATE TABLE IF NOT EXISTS log_parts (
     data BLOB NOT NULL,
     PRIMARY KEY (last, number)
 );
-"""
+""" + history.create_tables("INTEGER PRIMARY KEY")
 
 _WRITER_SETTINGS = """
 PRAGMA synchronous = FULL;
@@ -102,6 +104,22 @@ def connect_writer(path: Path) -> sqlite3.Connection:
 def add_tables(connection: sqlite3.Connection) -> None:
     """Older releases overlook them, so this leaves the format as it is."""
     connection.executescript(_ADDITIONS)
+
+
+def add_history(connection: sqlite3.Connection, rows: HistoryRows) -> None:
+    """One statement for each table, however many rows there are."""
+    values = rows.as_json()
+    for table, columns, ending in (
+        ("events", history.EVENT_COLUMNS, ""),
+        ("usage", history.USAGE_COLUMNS, history.ADD_TO_SUMS),
+    ):
+        if getattr(rows, table):
+            cells = (f"json_extract(value, '$[{n}]')" for n in range(columns.count(",") + 1))
+            connection.execute(
+                f"INSERT INTO schedsvc_{table} (cell, {columns})"
+                f" SELECT '', {', '.join(cells)} FROM json_each(?) WHERE true {ending}",
+                (values[table],),
+            )
 
 
 def mark_format(connection: sqlite3.Connection, number: int) -> None:

@@ -139,6 +139,12 @@ class MemoryStore(Store):
         cell.head, cell.chunks, cell.log = new.head, new.chunks, new.log
         return Position(epoch, cell.head.revision)
 
+    def history(self):
+        raise StoreError("the store memory keeps no history")
+
+    async def drop_history(self, before_ms):
+        self._reach()
+
     async def close(self):
         if not self.down:
             await self.release()

@@ -8,6 +8,7 @@ from schedsvc_client.methods.allocations import AllocationMethods
 from schedsvc_client.methods.claims import ClaimMethods
 from schedsvc_client.methods.cluster import ClusterMethods
 from schedsvc_client.methods.disruption import DisruptionMethods
+from schedsvc_client.methods.history import HistoryMethods
 from schedsvc_client.methods.jobs import JobMethods
 from schedsvc_client.methods.nodes import NodeMethods
 from schedsvc_client.methods.queues import QueueMethods
@@ -21,6 +22,7 @@ class Methods(
     ClaimMethods,
     DisruptionMethods,
     ClusterMethods,
+    HistoryMethods,
     JobMethods,
     NodeMethods,
     QueueMethods,

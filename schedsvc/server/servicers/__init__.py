@@ -10,6 +10,7 @@ from schedsvc.server.servicers.claims import ClaimServicer
 from schedsvc.server.servicers.cluster import ClusterServicer
 from schedsvc.server.servicers.cycles import Cycles
 from schedsvc.server.servicers.disruption import DisruptionServicer
+from schedsvc.server.servicers.history import HistoryServicer
 from schedsvc.server.servicers.jobs import JobServicer
 from schedsvc.server.servicers.nodes import NodeServicer
 from schedsvc.server.servicers.paging import Pager
@@ -38,4 +39,5 @@ def build_servicers(engine: Engine, options: ServicerOptions) -> list[BaseServic
         DisruptionServicer(shared),
         JobServicer(shared),
         ClusterServicer(shared),
+        HistoryServicer(shared),
     ]

@@ -1,0 +1,1 @@
+"""Stories and accounts of work, made from commits."""

@@ -1,0 +1,181 @@
+"""Reads a commit's changes as events in workloads' stories."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from schedsvc.model.allocation import Allocation, EndReason, State
+from schedsvc.model.base import Steps
+from schedsvc.model.change import Change
+from schedsvc.model.history import FinishedAllocation, Happening, HistoryEvent
+from schedsvc.model.workload import PendingTask, Workload
+from schedsvc.placement.lifecycle import NOT_LAUNCHED
+from schedsvc.state.cluster import Cluster
+
+_NODES_NAMED = 8
+_MESSAGE_LENGTH = 500
+_CHANGES_PER_STEP = 200
+
+
+def events_of(
+    cluster: Cluster, changes: Sequence[Change], now_ms: int
+) -> Steps[list[HistoryEvent]]:
+    """`cluster` is the state after the changes."""
+    narrator = _Narrator(cluster, now_ms)
+    for count, (old, new) in enumerate(changes, 1):
+        if type(new) is Allocation:
+            if old is not None or new.workload:  # The commonest change has no story yet.
+                narrator.allocation(old if isinstance(old, Allocation) else None, new)
+        elif isinstance(old, Workload | None) and isinstance(new, Workload | None):
+            narrator.workload(old, new)
+        elif new is None and type(old) is PendingTask:
+            narrator.left_pending[old.workload] += 1
+        if not count % _CHANGES_PER_STEP:
+            yield
+    return narrator.events()
+
+
+def run_of(
+    allocation: Allocation, was_assigned: bool, paid_claims: set[str], enqueue_ms: int | None = None
+) -> FinishedAllocation:
+    """A claim's devices count for one of its users only: `paid_claims` are left out, and gain
+    this one's."""
+    shape, terms = allocation.task.shape, allocation.terms
+    devices: Counter[str] = Counter()
+    seen = set()
+    for grant in allocation.devices:
+        is_paid = grant.claim and f"{shape.namespace}/{grant.claim}" in paid_claims
+        if not is_paid and (not grant.startup_step or grant.keeps_running or grant.key not in seen):
+            devices[grant.model or grant.driver] += grant.quota_milli
+        seen.add(grant.key)
+    paid_claims.update(shape.claim_keys)
+    was_evicted = allocation.evicted and was_assigned
+    return FinishedAllocation(
+        allocation.id,
+        shape.namespace,
+        allocation.task.name,
+        allocation.node,
+        allocation.end_reason or EndReason.EXITED,
+        allocation.start_ms if was_assigned else None,
+        enqueue_ms,
+        terms.max_runtime_ms,
+        dict(shape.resources).get("cpu", 0),
+        tuple(sorted(devices.items())),
+        was_evicted,
+        was_evicted and terms.resume_cost_ms is None,
+    )
+
+
+class _Narrator:
+    """Gathers one commit's events. Tasks of one workload that fare alike make one event."""
+
+    def __init__(self, cluster: Cluster, now_ms: int) -> None:
+        self._cluster, self._now_ms = cluster, now_ms
+        self.left_pending: Counter[str] = Counter()
+        """By workload: tasks that no longer wait, less those that have got an allocation."""
+        self._events: list[HistoryEvent] = []
+        self._groups: dict[tuple[Happening, str, str], list[Allocation]] = {}
+        self._ended: list[tuple[Allocation, bool]] = []
+        self._removed: dict[str, Workload] = {}
+
+    def allocation(self, old: Allocation | None, new: Allocation) -> None:
+        before = old.state if old else None
+        if old is None:
+            self.left_pending[new.workload] -= 1
+        if new.state is State.ENDED:
+            self._ended.append((new, before not in NOT_LAUNCHED))
+        elif new.state is not before and (kind := _happening(before, new)):
+            message = new.message if new.state is State.STOPPING or before is State.STOPPING else ""
+            key = kind, new.workload or new.task.name, message
+            self._groups.setdefault(key, []).append(new)
+
+    def workload(self, old: Workload | None, new: Workload | None) -> None:
+        if new is None:
+            if old:
+                self._removed[old.name] = old
+            return
+        if old is None:
+            count = len(self._cluster.pending_by_workload.get(new.name, ()))
+            self._tell(Happening.ENQUEUED, new, task_count=count)
+        elif old.terms.priority != new.terms.priority:
+            self._tell(Happening.REPRIORITIZED, new, f"to priority {new.terms.priority}")
+        if new.reason and (old is None or _gist(old) != _gist(new)):
+            reasons = (each.message for each in (new.reason, new.preemption) if each)
+            self._tell(Happening.PENDING, new, "; ".join(reasons))
+
+    def events(self) -> list[HistoryEvent]:
+        for (kind, _, message), members in self._groups.items():
+            nodes = tuple(dict.fromkeys(each.node for each in members))[:_NODES_NAMED]
+            wait_ms = self._wait_ms(members) if kind is Happening.PLACED else None
+            self._tell(kind, members[0], message, len(members), nodes, wait_ms)
+        for name, count in self.left_pending.items():
+            if count > 0 and (workload := self._workload(name)):
+                self._tell(Happening.CANCELLED, workload, task_count=count)
+        self._tell_ends()
+        for workload in self._removed.values():
+            self._tell(Happening.ENDED, workload)
+        return self._events
+
+    def _tell_ends(self) -> None:
+        shapes = (each.task.shape for each, _ in self._ended)
+        paid = {k for shape in shapes for k in shape.claim_keys if k in self._cluster.claim_users}
+        for each, was_assigned in self._ended:
+            workload = self._workload(each.workload)
+            run = run_of(each, was_assigned, paid, workload.enqueue_ms if workload else None)
+            self._tell(Happening.ALLOCATION_ENDED, each, each.message, 1, (each.node,), None, run)
+
+    def _workload(self, name: str) -> Workload | None:
+        return self._cluster.workloads.get(name) or self._removed.get(name)
+
+    def _wait_ms(self, placed: Sequence[Allocation]) -> int | None:
+        workload = self._workload(placed[0].workload)
+        if workload is None or workload.restarting:
+            return None
+        is_first = len(self._cluster.members.get(workload.name, ())) <= len(placed)
+        return self._now_ms - workload.enqueue_ms if is_first else None
+
+    def _tell(
+        self,
+        kind: Happening,
+        subject: Workload | Allocation,
+        message: str = "",
+        task_count: int = 0,
+        nodes: tuple[str, ...] = (),
+        wait_ms: int | None = None,
+        run: FinishedAllocation | None = None,
+    ) -> None:
+        name = (
+            subject.name if isinstance(subject, Workload) else subject.workload or subject.task.name
+        )
+        terms, message = subject.terms, message[:_MESSAGE_LENGTH]
+        event = HistoryEvent(
+            kind,
+            self._now_ms,
+            name,
+            terms.queue,
+            terms.user,
+            subject.manager,
+            message,
+            task_count,
+            nodes,
+            wait_ms,
+            run,
+        )
+        self._events.append(event)
+
+
+def _happening(before: State | None, new: Allocation) -> Happening | None:
+    if new.state is State.STOPPING:
+        if new.winding_down:
+            return None
+        return Happening.EVICTED if new.evicted else Happening.TOLD_TO_STOP
+    if new.state is State.WAITING:
+        return Happening.NOMINATED
+    if before is State.STOPPING:
+        return Happening.EVICTION_REFUSED
+    is_new = before is None or before in NOT_LAUNCHED
+    return Happening.PLACED if is_new and new.state not in NOT_LAUNCHED else None
+
+
+def _gist(workload: Workload) -> tuple[str, ...]:
+    """A reason is told again only if it is of another kind, and not for each new count."""
+    return tuple(each.code if each else "" for each in (workload.reason, workload.preemption))
