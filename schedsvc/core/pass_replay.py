@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from schedsvc.core.plan_applier import ProposalApplier
+from schedsvc.core.write import Planner
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Hold
 from schedsvc.placement.rules import Rules
 from schedsvc.planning.backlog.wakeups import Backlog
-from schedsvc.planning.proposal import Decision, Proposal
+from schedsvc.planning.proposal import Decision
 from schedsvc.planning.work import Failure
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -21,10 +22,11 @@ class PassReplay:
     """Its decisions are independent, so it takes several small commits, and exits go between."""
 
     def __init__(
-        self, rules: Rules, backlog: Backlog, proposal: Proposal, base: Cluster, fork: Draft
+        self, rules: Rules, backlog: Backlog, planner: Planner[None], base: Cluster, fork: Draft
     ) -> None:
         self._backlog, self.was_stale = backlog, False
-        self._applier = ProposalApplier(fork, rules, base)
+        self._applier = ProposalApplier(fork, rules, base, planner.insists)
+        proposal = planner.proposal
         changed = (new or old for old, new in fork.changes)
         held = {record.key: None for record in changed if isinstance(record, Hold)}
         holds = [(name, base.holds.get(name), fork.cluster.holds.get(name)) for name in held]
@@ -50,10 +52,14 @@ class PassReplay:
             draft.remove(hold)
         yield
 
-    def _decide(self, decision: Decision, _draft: Draft) -> Steps[None]:
-        if (yield from self._applier.apply(decision)) is None:
+    def _decide(self, decision: Decision, draft: Draft) -> Steps[None]:
+        """Once one is stale, those after it go back too: they could take what it now needs."""
+        if self.was_stale:
+            self._applier.refuse(decision)
             self._backlog.take_back(decision)
-            self.was_stale = True
+        elif (yield from self._applier.apply(decision)) is None:
+            self._backlog.take_back(decision)
+            self.was_stale = decision.workload in draft.cluster.pending_by_workload
         yield
 
     def _put_hold(

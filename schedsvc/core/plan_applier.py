@@ -8,6 +8,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
+from schedsvc.core.freed_room import FreedRoom
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
@@ -65,9 +66,10 @@ def _replaced_node(cluster: Cluster, group: Group, plan: Plan) -> Refusal | None
 class ProposalApplier:
     """Commits one proposal's decisions, in their order, to a draft of a newer state."""
 
-    def __init__(self, draft: Draft, rules: Rules, base: Cluster) -> None:
-        """`base` is the state that the planner forked."""
-        self._draft, self._rules = draft, rules
+    def __init__(self, draft: Draft, rules: Rules, base: Cluster, insists: bool) -> None:
+        """`base` is the state that the planner forked. `insists` is the planner's."""
+        self._draft, self._rules, self._insists = draft, rules, insists
+        self._freed: FreedRoom | None = None
         self._base, self._head = base, draft.cluster.fork()
         self._nominations: dict[str, str] = {}
         """The id that each of the fork's nominations has got. Empty if it need not wait."""
@@ -77,7 +79,7 @@ class ProposalApplier:
 
     def go_on_with(self, draft: Draft) -> None:
         """The next decisions go into another commit, and are judged by its state."""
-        self._draft, self._head = draft, draft.cluster.fork()
+        self._draft, self._head, self._freed = draft, draft.cluster.fork(), None
         self._verdicts = {name: False for name, holds in self._verdicts.items() if not holds}
 
     def apply(self, decision: Decision) -> Steps[Decision | None]:
@@ -90,12 +92,15 @@ class ProposalApplier:
         if self._is_still_wanted(decision) and not (yield from self._evicts_in_vain(decision)):
             placed = yield from self._place(decision)
         if placed is None:
-            if decision.workload:
-                self._verdicts[decision.workload] = False
+            self.refuse(decision)
             return None
         victims = {victim.id for victim in decision.evicted}
         changed = (new for _, new in self._draft.changes[start:] if isinstance(new, Allocation))
         return decision._replace(placed=placed, evicted=[e for e in changed if e.id in victims])
+
+    def refuse(self, decision: Decision) -> None:
+        if decision.workload:
+            self._verdicts[decision.workload] = False
 
     def asks_the_same(self, workload: str) -> bool:
         """Whether the workload is as the planner saw it, and nothing was stale for it so far."""
@@ -119,11 +124,21 @@ class ProposalApplier:
         return self.asks_the_same(name)
 
     def _evicts_in_vain(self, decision: Decision) -> Steps[bool]:
-        """Whether room has come free meanwhile, as far as that shows without a search."""
-        first = decision.rooms[0] if decision.rooms else None
-        if not (first and first.evicted and first.placed[0] is decision.placed[0]):
+        """Whether room has come free meanwhile, so that fewer victims might do."""
+        if not decision.evicted:
             return False
-        attempt = Attempt(self._draft.trial(), self._rules, first.preemption.work, Budget(0))
+        self._freed = freed = self._freed or FreedRoom(self._rules, self._base, self._head)
+        shapes = {each.task.shape for each in decision.placed}
+        fits_elsewhere = freed.could_take_any(self._draft.cluster, shapes)
+        if not self._insists:
+            is_one_for_one = len(decision.evicted) == 1
+            left_its_node = not freed.nodes.isdisjoint(each.node for each in decision.placed)
+            return fits_elsewhere or (left_its_node and not is_one_for_one)
+        # Exits may never stop. Now it must be sure that the minimum needs no victim at all.
+        work = decision.rooms[0].preemption.work
+        if not (fits_elsewhere and work.needed):
+            return False
+        attempt = Attempt(self._draft.trial(), self._rules, work, Budget(0))
         return (yield from attempt.place_minimum(None)) is None
 
     def _place(self, decision: Decision) -> Steps[Sequence[Allocation] | None]:

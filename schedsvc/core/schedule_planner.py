@@ -41,7 +41,7 @@ class SchedulePlanner(Planner[Outcome]):
         )
 
     def replay(self, draft: Draft, base: Cluster) -> Steps[Outcome]:
-        applier, outcome = ProposalApplier(draft, self._rules, base), Outcome()
+        applier, outcome = ProposalApplier(draft, self._rules, base, self.insists), Outcome()
         for spec, planned in zip(self._workloads, self.proposal.decisions, strict=True):
             decision = (yield from applier.apply(planned)) or (
                 yield from self._mend(draft, spec, planned)

@@ -50,6 +50,9 @@ class Workload(Record, frozen=True):
     subgroups: Subgroups | None = None
     restarting: bool = False
     """Members of it have run and left, while others wait."""
+    overdue_rounds: int = 0
+    """How often it has given up on victims that did not exit."""
+    evicts_after_ms: int = 0
 
     @property
     def key(self) -> str:

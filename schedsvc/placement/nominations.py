@@ -26,6 +26,7 @@ from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
 
 _DEADLOCKED = "it waits only for work that waits too"
+_OVERDUE_BACKOFF_MS = (0, 3_600_000, 6 * 3_600_000, 24 * 3_600_000)
 
 
 def settle_nominations(draft: Draft, rules: Rules, changes: Sequence[Change]) -> Steps[None]:
@@ -230,6 +231,7 @@ class _Settlement:
         """Moved tasks keep their new places, or they would be lost: their old ones are given up.
         If nothing else is left of the group, they do so only if it `could_wait`."""
         members, moved = members_of_nomination(self._draft.cluster, nomination), []
+        _back_off_if_overdue(self._draft, members)
         for member in members:
             if member.moved:
                 moved.append(member)
@@ -246,6 +248,18 @@ class _Settlement:
     def _forget(self, nomination: str) -> None:
         if record := self._draft.cluster.nomination_records.get(nomination):
             self._draft.remove(record)
+
+
+def _back_off_if_overdue(draft: Draft, members: Sequence[Allocation]) -> None:
+    """A manager that hangs must not come back to find all its work evicted for one workload."""
+    cluster, own = draft.cluster, next((each for each in members if not each.moved), None)
+    workload = cluster.workloads.get(own.workload) if own else None
+    nodes = filter(None, map(cluster.node_state, {each.node for each in members}))
+    residents = (each for node in nodes for each in node.allocations.values())
+    if own and workload and any(e.overdue and e.nomination == own.nomination for e in residents):
+        rounds = workload.overdue_rounds
+        wait_ms = _OVERDUE_BACKOFF_MS[min(rounds, len(_OVERDUE_BACKOFF_MS) - 1)]
+        draft.put(workload, overdue_rounds=rounds + 1, evicts_after_ms=draft.now_ms + wait_ms)
 
 
 def is_enqueued(cluster: Cluster, members: Iterable[Allocation]) -> bool:

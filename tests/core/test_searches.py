@@ -52,6 +52,8 @@ class PausingWorld(World):
 
     def overtake(self, work):
         """Places work in the writer, while the search has yet to commit."""
+        while not self.core.searches[0].planner.is_searching:
+            self.core.search_next()
         self.core.search_next()
         ticket = Ticket(self.scheduling(work))
         self.core.submit(ticket)
@@ -230,3 +232,25 @@ def test_a_controller_that_keeps_failing_is_tried_less_and_less_often(monkeypatc
     put_job(world, "web", 1000)
     world.advance(7000)
     assert [time_ms - times[0] for time_ms in times] == [0, 1000, 3000, 7000]
+
+
+@pytest.mark.parametrize("minimum", [4, 1])
+def test_fewer_are_evicted_if_some_room_came_free_during_the_search(minimum):
+    world = PausingWorld([node(f"n{index}", cpu=1) for index in range(7)])
+    world.schedule(several("low", 4, cpu=1))
+    leaving = world.schedule(several("high", 3, priority=20, cpu=1)).placed
+    urgent = gang("g", 4, {"cpu": 1}, priority=9, min_tasks=minimum)
+    search = world.start(world.scheduling(urgent, preempt=True))
+    world.report(leaving)
+    world.resume()
+    assert (len(search.result.placed), len(search.result.evicted)) == (4, 1)
+
+
+def test_later_work_of_a_pass_does_not_take_what_a_stale_decision_now_needs():
+    world = PausingWorld([node(name, cpu=1) for name in "abcd"])
+    terms = {"never_preempts": True}
+    world.enqueue([gang(n, 2, {"cpu": 1}, priority=p, **terms) for n, p in [("hi", 9), ("lo", 1)]])
+    world.start_pass()
+    world.write(lambda draft: node_manager.set_flag(draft, ["a"], DEFAULT, cordoned=True))
+    world.settle()
+    assert names(world.allocations()) == ["hi0", "hi1"]

@@ -52,7 +52,7 @@ class PendingQueue(Controller, Planner[None]):
         ).run()
 
     def replay(self, draft: Draft, base: Cluster) -> Steps[None]:
-        self._replay = PassReplay(self._rules, self._backlog, self.proposal, base, self._fork)
+        self._replay = PassReplay(self._rules, self._backlog, self, base, self._fork)
         return self._go_on(draft)
 
     def _go_on(self, draft: Draft) -> Steps[None]:

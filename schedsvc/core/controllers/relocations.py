@@ -102,7 +102,7 @@ class Relocations(Controller, Planner[None]):
             if members != members_of_nomination(base, nomination):
                 continue
             trial = draft.trial()
-            applier = ProposalApplier(trial, self._rules, base)
+            applier = ProposalApplier(trial, self._rules, base, insists=True)
             yield from withdraw(trial, [each for each in members if not each.moved])
             for decision in decisions:
                 if (yield from applier.apply(decision)) is None:

@@ -44,7 +44,7 @@ class ReplacementSearches(Controller, Planner[None]):
         """A `Preemptor` for one job. The asker's alarm for that job rings when it may go on."""
         answer = self._answers.pop(job, None)
         if answer and answer.replacement == replacement:
-            applier = ProposalApplier(draft, self._rules, answer.base)
+            applier = ProposalApplier(draft, self._rules, answer.base, insists=True)
             decision = yield from applier.apply(answer.decision)
             return bool(decision and decision.placed)
         if job not in self._asked:

@@ -136,7 +136,7 @@ def line_key(cluster: Cluster, workload: Workload) -> Hashable:
     name, waiting = workload.name, cluster.pending_by_workload[workload.name]
     if name in cluster.members or name in cluster.holds or workload.finished:
         return name
-    if workload.subgroups or (name, workload.manager) in cluster.cohorts:
+    if workload.subgroups or workload.overdue_rounds or (name, workload.manager) in cluster.cohorts:
         return name
     if len(waiting) - (workload.terms.min_tasks or len(waiting)) > _MAX_EXTRAS_COMPARED:
         return name

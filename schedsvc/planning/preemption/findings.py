@@ -23,6 +23,9 @@ NOT_ENOUGH = _finding("not_enough_victims", "evicting all that may be evicted wo
 TOO_YOUNG = _finding("victims_protected", "the work in its way may not be evicted yet")
 BUDGET_SPENT = _finding("search_budget_spent", "the search for victims ran out of steps")
 DELAYED = _finding("preemption_delayed", "it waits for room before it evicts")
+VICTIMS_OVERDUE = _finding(
+    "victims_overdue", "its last victims have not left, so it evicts no more"
+)
 STALE = _finding("victims_changed", "the victims that were found may no longer be taken")
 OVER_FAIR_SHARE = "over_fair_share"
 

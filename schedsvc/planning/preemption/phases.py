@@ -18,7 +18,13 @@ from schedsvc.planning.preemption import search, shortlist, whole_gang
 from schedsvc.planning.preemption.bounds import Bounds
 from schedsvc.planning.preemption.candidates import Candidates, candidates_for
 from schedsvc.planning.preemption.commit import Preemption, preemption_of, without_victims
-from schedsvc.planning.preemption.findings import DELAYED, NO_VICTIMS, NoRoom, explain
+from schedsvc.planning.preemption.findings import (
+    DELAYED,
+    NO_VICTIMS,
+    VICTIMS_OVERDUE,
+    NoRoom,
+    explain,
+)
 from schedsvc.planning.preemption.harm import Grade, capacity_in
 from schedsvc.planning.preemption.rights import Leeway, rights_of
 from schedsvc.planning.preemption.shortlist import Shortlist
@@ -91,6 +97,8 @@ def _candidates(request: Request, shares: FairShares) -> Steps[Candidates | NoRo
     if work.terms.never_preempts:
         return NoRoom(NO_VICTIMS)
     record = draft.cluster.workloads.get(work.name)
+    if record and record.evicts_after_ms > draft.now_ms:
+        return NoRoom(VICTIMS_OVERDUE, record.evicts_after_ms)
     if record and (until_ms := record.enqueue_ms + work.terms.preemption_delay_ms) > draft.now_ms:
         return NoRoom(DELAYED, until_ms)
     shapes: Counter[Shape] = Counter()
