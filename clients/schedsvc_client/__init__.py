@@ -34,6 +34,7 @@ from schedsvc_client.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from schedsvc_client.mig import mig_cards
 from schedsvc_client.volume_builders import storage_pool, volume
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "group",
     "job",
     "job_group",
+    "mig_cards",
     "node",
     "place",
     "queue",

@@ -61,6 +61,7 @@ def task(
     gpus: Quantity = 0,
     gpu_memory: Quantity | None = None,
     gpu_models: str | Iterable[str] = (),
+    gpu_profiles: str | Iterable[str] = (),
     gpu_driver: str = GPU,
     canary: bool = False,
     reference: str = "",
@@ -71,11 +72,15 @@ def task(
     """A task. `spec` takes the other fields of `TaskSpec`, such as `labels` and `namespace`.
 
     `gpus=2` is two whole devices, and `gpus=0.5` half the compute and memory of one. With
-    `gpu_memory`, the task takes that much memory of each device and shares the rest.
+    `gpu_memory`, the task takes that much memory of each device and shares the rest. With
+    `gpu_profiles`, its devices are partitions of those profiles, and `gpus` defaults to one.
     """
     built = TaskSpec(resources=_resources(cpu, memory, resources), **spec)
     models = list(many(gpu_models))
-    if gpus or gpu_memory is not None or models:
+    if gpu_profiles:
+        built.devices.extend(_gpu_requests(gpus or 1, gpu_memory, models, gpu_driver))
+        built.devices[-1].profiles.extend(many(gpu_profiles))
+    elif gpus or gpu_memory is not None or models:
         built.devices.extend(_gpu_requests(gpus, gpu_memory, models, gpu_driver))
     return Task(
         name=name, spec=built, canary=canary, reference=reference, subgroup=subgroup, rank=rank

@@ -18,9 +18,11 @@ from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Object, Pod
 from schedsvc_kube.translate import budgets, dra, nodes, pods
 from schedsvc_kube.translate.amounts import PODS, whole_amount
+from schedsvc_kube.translate.device_pools import DevicePools
 from schedsvc_kube.translate.storage import pools
 
 M = TypeVar("M", bound=Message)
+R = TypeVar("R")
 T = TypeVar("T", bound=Object)
 
 _KUBELET_MAX_PODS = "110"
@@ -75,9 +77,8 @@ class Inventory:
         self._manifests = manifests
         self._admission = admission
         self.reports = translated(manifests, bound, self._report)
-        self._published = dra.devices_by_node(
-            manifests.of(objects.ResourceSlice).values(), self.notes
-        )
+        self._published = DevicePools(manifests.of(objects.ResourceSlice).values())
+        self.notes += (note for pool in self._published for note in pool.notes)
         self.nodes = translated(manifests, manifests.of(objects.Node).values(), self._node)
         self.classes = translated(
             manifests, manifests.of(objects.DeviceClass).values(), dra.device_class
@@ -106,7 +107,13 @@ class Inventory:
             self.namespaces.append(Sourced(f"Namespace {name}", nodes.namespace(name, {})))
 
     def send(self, client: Client) -> None:
-        send_all(self.classes, client.put_device_classes)
+        try:
+            if self.classes:
+                self._without_refused_classes(
+                    lambda: client.put_device_classes(_messages(self.classes))
+                )
+        except InvalidArgumentError as error:
+            raise blame(error, self.classes) from None
         send_all(self.namespaces, client.put_namespaces)
         send_all(self.budgets, client.put_disruption_budgets)
         send_all(self.nodes, client.register_nodes)
@@ -120,6 +127,9 @@ class Inventory:
 
     def replace_all(self, client: Client) -> int:
         """Sends it as the manager's whole truth, in one commit. Returns how many records went."""
+        return self._without_refused_classes(lambda: self._sync(client))
+
+    def _sync(self, client: Client) -> int:
         reply = client.sync(
             nodes=_messages(self.nodes),
             allocations=[each for each in _messages(self.reports) if each.HasField("assignment")],
@@ -132,8 +142,23 @@ class Inventory:
         )
         return sum(len(difference.removed) for difference in reply.differences)
 
+    def _without_refused_classes(self, send: Callable[[], R]) -> R:
+        """A cluster's class that the service refuses costs only the pods that use it."""
+        while True:
+            try:
+                return send()
+            except InvalidArgumentError as error:
+                index = re.match(r"device_classes\[(\d+)\]", error.field)
+                refused = self.classes[int(index[1])] if index else None
+                classes = self._manifests.of(objects.DeviceClass)
+                if refused is None or not classes[refused.message.name].admitted:
+                    raise
+                self.notes.append(f"{blame(error, self.classes)}, so it is left out")
+                self.classes.remove(refused)
+
     def _node(self, given: objects.Node) -> Node:
-        node = nodes.node(given, self._published.get(given.key, {}), self.notes)
+        published = self._published.lists_on(given.key, given.metadata.labels)
+        node = nodes.node(given, published, self.notes)
         node.volume_limits.update(self._admission.storage.catalog.volume_limits(given.key))
         if PODS not in node.resources:
             # Every real node has a count, so a sketch that leaves it out stands for the usual one.
@@ -154,16 +179,21 @@ class Inventory:
 
     def _reach_other_nodes(self, client: Client) -> None:
         """Slices and pods may name nodes that were registered earlier, or that do not exist."""
+        given = self._manifests.of(objects.Node).keys()
         named = {item.message.assignment.node for item in self.reports} - {""}
-        others = (named | self._published.keys()) - self._manifests.of(objects.Node).keys()
-        if not others:
+        others = (named | self._published.named_nodes) - given
+        is_wide = bool(self._published.near(""))
+        if not (others or is_wide):
             return
-        known = {status.node.name for status in client.list_nodes()}
-        self.notes += (f"node {name} is named but not found" for name in sorted(others - known))
+        known = {status.node.name: status.node.labels for status in client.list_nodes()}
+        self.notes += (
+            f"node {name} is named but not found" for name in sorted(others - known.keys())
+        )
         updates = [
             Sourced(f"the ResourceSlices of {name}", DeviceUpdate(node=name, device_list=devices))
-            for name in sorted(others & known)
-            for devices in nodes.device_lists(self._published.get(name, {}))
+            for name in sorted(known.keys() - given if is_wide else others & known.keys())
+            for devices in self._published.lists_on(name, known[name]).values()
+            if devices.devices
         ]
         send_all(updates, client.update_devices)
 

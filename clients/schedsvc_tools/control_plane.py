@@ -252,6 +252,8 @@ def _api_server(folder: Path, etcd_port: int, api: Endpoint) -> Program:
         "--service-cluster-ip-range=10.0.0.0/24",
         "--delete-collection-workers=8",
         "--runtime-config=resource.k8s.io/v1beta1=true",
+        "--feature-gates=DRAPartitionableDevices=true,DRAConsumableCapacity=true,"
+        "DRADeviceTaints=true",
         # Both wait for controllers that may not be running.
         "--disable-admission-plugins=TaintNodesByCondition,ServiceAccount",
     ]

@@ -1,27 +1,33 @@
 """Devices, requests, grants, classes and claims."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from msgspec.structs import replace
 
 from schedsvc.codec import fields
 from schedsvc.model import limits
+from schedsvc.model.base import Amounts
+from schedsvc.model.cards import parts_of_cards, sharing_counters
 from schedsvc.model.device import (
     WHOLE,
     Attribute,
+    CapacityPolicy,
     Claim,
+    CounterSets,
     Device,
     DeviceClass,
     DeviceGrant,
     DeviceList,
     DeviceRequest,
     MatchConstraint,
+    Reach,
     Share,
 )
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.memo import memo
+from schedsvc.model.taint import Taint, TaintEffect, Toleration
 from schedsvc.placement.devices import selector_problem
 from schedsvc.v1 import device_pb2 as pb
 
@@ -46,9 +52,55 @@ def _read_link(peer: str, score: int) -> tuple[str, int]:
     return peer, fields.number(score, "", 0, fields.INT32_MAX)
 
 
+def _read_effect(number: int) -> TaintEffect:
+    if number not in (pb.DEVICE_TAINT_EFFECT_NO_SCHEDULE, pb.DEVICE_TAINT_EFFECT_NO_EXECUTE):
+        raise InvalidArgumentError("effect", "must be NO_SCHEDULE or NO_EXECUTE")
+    return TaintEffect(number)
+
+
+def _read_taint(message: pb.DeviceTaint) -> Taint:
+    key, value = fields.name(message.key, "key"), fields.text(message.value, "value")
+    return Taint(key, _read_effect(message.effect), value)
+
+
+def _read_counter_sets(sets: Mapping[str, pb.Counters], field: str) -> CounterSets:
+    def read(name: str, counters: pb.Counters) -> tuple[str, Amounts]:
+        return name, fields.amounts(counters.amounts, "amounts")
+
+    return tuple(fields.entries(sets, field, read, limits.MAX_DEVICES))
+
+
+def _read_policy(name: str, message: pb.CapacityPolicy) -> tuple[str, CapacityPolicy]:
+    def amount(value: int, field: str = "", least: int = 0) -> int:
+        return fields.number(value, field, least, limits.MAX_QUANTITY)
+
+    has, least = message.HasField, amount(message.min_amount, "min_amount")
+    if message.valid_amounts and (least or has("max_amount") or message.step):
+        raise InvalidArgumentError("valid_amounts", "cannot be set beside a range")
+    valid = fields.each(message.valid_amounts, "valid_amounts", amount, limits.MAX_RULES)
+    return name, CapacityPolicy(
+        amount(message.default_amount, "default_amount") if has("default_amount") else None,
+        tuple(sorted(valid)),
+        least,
+        amount(message.max_amount, "max_amount", least) if has("max_amount") else None,
+        amount(message.step, "step") or 1,
+    )
+
+
+def _read_policies(message: pb.Device) -> tuple[tuple[str, CapacityPolicy], ...]:
+    field, policies = "capacity_policies", message.capacity_policies
+    if policies and not message.consumable:
+        raise InvalidArgumentError(field, "are only for a consumable device")
+    if unknown := sorted(set(policies) - set(message.capacities)):
+        raise InvalidArgumentError(field, f"the device has no capacity {unknown[0]!r}")
+    return tuple(fields.entries(policies, field, _read_policy, limits.MAX_RESOURCES))
+
+
 def _read_device(message: pb.Device) -> Device:
     has = message.HasField
     compute = fields.or_default(message.compute_milli, WHOLE) if has("compute_milli") else WHOLE
+    if message.profile and message.consumable:
+        raise InvalidArgumentError("consumable", "cannot be set beside profile")
     return Device(
         fields.name(message.id, "id"),
         fields.optional_name(message.model, "model"),
@@ -64,7 +116,30 @@ def _read_device(message: pb.Device) -> Device:
             fields.entries(message.attributes, "attributes", _read_attribute, limits.MAX_ATTRIBUTES)
         ),
         fields.amounts(message.capacities, "capacities"),
+        fields.optional_name(message.profile, "profile"),
+        _read_counter_sets(message.consumed_counters, "consumed_counters"),
+        fields.number(message.card_milli, "card_milli", 1, WHOLE, _MILLI)
+        if has("card_milli")
+        else WHOLE,
+        fields.each(message.taints, "taints", _read_taint, limits.MAX_RULES),
+        message.consumable,
+        _read_policies(message),
+        fields.member(Reach, message.reach, "reach"),
     )
+
+
+def _check_counters(devices: DeviceList) -> None:
+    known = {name: dict(counters) for name, counters in devices.counter_sets}
+    for index, device in enumerate(devices.devices):
+        field = f"devices[{index}].consumed_counters"
+        for name, counters in device.consumed_counters:
+            if name not in known:
+                raise InvalidArgumentError(field, f"the list has no counter set {name!r}")
+            if unknown := [each for each, _ in counters if each not in known[name]]:
+                raise InvalidArgumentError(field, f"set {name!r} has no counter {unknown[0]!r}")
+    if any(len(card) > limits.MAX_PARTITIONS for card in sharing_counters(devices)):
+        problem = f"more than {limits.MAX_PARTITIONS} devices share counters"
+        raise InvalidArgumentError("counter_sets", problem)
 
 
 def read_device_list(message: pb.DeviceList) -> DeviceList:
@@ -78,9 +153,17 @@ def _parse_device_list(data: bytes) -> DeviceList:
     driver = fields.name(message.driver, "driver")
     devices = fields.each(message.devices, "devices", _read_device, limits.MAX_DEVICES)
     fields.unique([device.id for device in devices], "devices", "id")
-    return DeviceList(
-        driver, tuple(sorted(devices, key=lambda device: device.id)), message.anonymous
+    counter_sets = _read_counter_sets(message.counter_sets, "counter_sets")
+    given = DeviceList(driver, devices, message.anonymous, counter_sets)
+    _check_counters(given)
+    parts = parts_of_cards(given)
+    sized = (
+        replace(device, card_milli=parts[device.id])
+        if device.id in parts and not stated.HasField("card_milli")
+        else device
+        for device, stated in zip(devices, message.devices, strict=True)
     )
+    return replace(given, devices=tuple(sorted(sized, key=lambda device: device.id)))
 
 
 def _attribute_message(attribute: Attribute) -> pb.Attribute:
@@ -97,8 +180,9 @@ def _attribute_message(attribute: Attribute) -> pb.Attribute:
 
 def write_device_list(out: pb.DeviceList, devices: DeviceList) -> None:
     out.driver, out.anonymous = devices.driver, devices.anonymous
+    _write_counter_sets(out.counter_sets, devices.counter_sets)
     for device in devices.devices:
-        out.devices.add(
+        written = out.devices.add(
             id=device.id,
             model=device.model,
             memory_bytes=device.memory_bytes,
@@ -109,7 +193,45 @@ def write_device_list(out: pb.DeviceList, devices: DeviceList) -> None:
             link_scores=dict(device.link_scores),
             attributes={each.name: _attribute_message(each) for each in device.attributes},
             capacities=dict(device.capacities),
+            profile=device.profile,
+            consumable=device.consumable,
+            reach=pb.DeviceReach.ValueType(device.reach),
         )
+        if device.card_milli != WHOLE or device.consumed_counters:
+            written.card_milli = device.card_milli
+        _write_counter_sets(written.consumed_counters, device.consumed_counters)
+        for taint in device.taints:
+            written.taints.add(key=taint.key, value=taint.value, effect=taint.effect)
+        for name, policy in device.capacity_policies:
+            written.capacity_policies[name].CopyFrom(_policy_message(policy))
+
+
+def _write_counter_sets(out: Mapping[str, pb.Counters], sets: CounterSets) -> None:
+    for name, counters in sets:
+        out[name].amounts.update(counters)
+
+
+def _policy_message(policy: CapacityPolicy) -> pb.CapacityPolicy:
+    return pb.CapacityPolicy(
+        default_amount=policy.default,
+        valid_amounts=policy.valid,
+        min_amount=policy.least,
+        max_amount=policy.most,
+        step=policy.step if policy.step > 1 else 0,
+    )
+
+
+def _read_toleration(message: pb.DeviceToleration) -> Toleration:
+    if not message.key and not message.any_value:
+        raise InvalidArgumentError("key", "is required unless any_value is set")
+    if message.value and message.any_value:
+        raise InvalidArgumentError("value", "cannot be set beside any_value")
+    return Toleration(
+        fields.optional_name(message.key, "key"),
+        fields.text(message.value, "value"),
+        message.any_value,
+        _read_effect(message.effect) if message.effect else None,
+    )
 
 
 def _read_share(message: pb.DeviceShare) -> Share:
@@ -162,6 +284,11 @@ def _read_request(message: pb.DeviceRequest) -> DeviceRequest:
         first_available=_named(message.first_available, "first_available", _read_alternative),
         startup_step=fields.number(message.startup_step, "startup_step", 0, limits.MAX_RULES),
         keeps_running=message.keeps_running,
+        profiles=fields.names(message.profiles, "profiles"),
+        tolerations=fields.each(
+            message.tolerations, "tolerations", _read_toleration, limits.MAX_RULES
+        ),
+        capacities=fields.amounts(message.capacities, "capacities"),
     )
 
 
@@ -210,7 +337,13 @@ def request_message(request: DeviceRequest) -> pb.DeviceRequest:
         selectors=request.selectors,
         startup_step=request.startup_step,
         keeps_running=request.keeps_running,
+        profiles=request.profiles,
+        capacities=dict(request.capacities),
     )
+    for each in request.tolerations:
+        message.tolerations.add(
+            key=each.key, value=each.value, any_value=each.any_value, effect=each.effect or 0
+        )
     if request.count is None:
         message.all = True
     else:
@@ -235,6 +368,7 @@ def _read_grant(message: pb.DeviceGrant) -> DeviceGrant:
         message.exclusive,
         fields.byte_count(message.memory_bytes, "memory_bytes"),
         fields.number(message.compute_milli, "compute_milli", 0, _MAX_COMPUTE_MILLI, _MILLI),
+        capacities=fields.amounts(message.capacities, "capacities") if message.capacities else (),
     )
 
 
@@ -246,7 +380,7 @@ def write_grants(
     out: "RepeatedCompositeFieldContainer[pb.DeviceGrant]", grants: Sequence[DeviceGrant]
 ) -> None:
     for grant in grants:
-        out.add(
+        written = out.add(
             driver=grant.driver,
             device_id=grant.device_id,
             request=grant.request,
@@ -255,6 +389,8 @@ def write_grants(
             memory_bytes=grant.memory_bytes,
             compute_milli=grant.compute_milli,
         )
+        if grant.capacities:
+            written.capacities.update(grant.capacities)
 
 
 def read_device_class(message: pb.DeviceClass) -> DeviceClass:
@@ -276,7 +412,8 @@ def read_claim(message: pb.Claim) -> Claim:
         bound = fields.names(constraint.requests, "requests")
         if unknown := [each for each in bound if each not in known]:
             raise InvalidArgumentError("requests", f"the claim has no request {unknown[0]!r}")
-        return MatchConstraint(fields.name(constraint.attribute, "attribute"), bound)
+        attribute = fields.name(constraint.attribute, "attribute")
+        return MatchConstraint(attribute, bound, constraint.distinct)
 
     if message.devices and not message.node:
         raise InvalidArgumentError("node", "is required with devices")
@@ -287,14 +424,18 @@ def read_claim(message: pb.Claim) -> Claim:
         fields.each(message.constraints, "constraints", read_constraint, limits.MAX_RULES),
         fields.optional_name(message.node, "node"),
         tuple(replace(grant, claim=name) for grant in read_grants(message.devices)),
+        max_users=fields.number(message.max_users, "max_users", 0, fields.INT32_MAX),
+        max_devices=fields.number(message.max_devices, "max_devices", 0, fields.INT32_MAX),
     )
 
 
 def write_claim(out: pb.Claim, claim: Claim) -> None:
     out.namespace = claim.namespace
     out.name = claim.name
-    out.node = claim.node
+    out.node, out.max_users, out.max_devices = claim.node, claim.max_users, claim.max_devices
     out.requests.extend(map(request_message, claim.requests))
-    for constraint in claim.constraints:
-        out.constraints.add(attribute=constraint.attribute, requests=constraint.requests)
+    for each in claim.constraints:
+        out.constraints.add(
+            attribute=each.attribute, requests=each.requests, distinct=each.distinct
+        )
     write_grants(out.devices, claim.devices)

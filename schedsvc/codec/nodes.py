@@ -5,7 +5,8 @@ from schedsvc.codec.devices import read_device_list, write_device_list
 from schedsvc.model import limits
 from schedsvc.model.device import UNUSED, DeviceList
 from schedsvc.model.node import Namespace, Node, Taint, TaintEffect
-from schedsvc.state.node_state import NodeState
+from schedsvc.placement.devices.claims import misplaced_users
+from schedsvc.state.cluster import Cluster
 from schedsvc.v1 import cluster_service_pb2, node_service_pb2
 from schedsvc.v1 import node_pb2 as pb
 
@@ -70,11 +71,14 @@ def _write_usage(out: pb.Usage, capacity: int, now: int, later: int) -> None:
     out.later = fields.saturated(later)
 
 
-def write_node_state(out: pb.NodeStatus, state: NodeState) -> None:
+def write_node_state(out: pb.NodeStatus, cluster: Cluster, name: str) -> None:
+    state = cluster.nodes[name]
     write_node(out, state.node)
     usage, now, later = out.usage, state.now, state.later
     usage.allocation_count = len(state.allocations)
     usage.overcommitted.extend(state.overcommitted())
+    if cluster.claim_footprints:
+        usage.misplaced_allocation_ids.extend(misplaced_users(cluster, state))
     for name in {*state.capacity, *now.resources, *later.resources}:
         amounts = (each.get(name, 0) for each in (state.capacity, now.resources, later.resources))
         _write_usage(usage.resources[name], *amounts)

@@ -1,17 +1,54 @@
 """Devices, requests for them, and the claims that hold them."""
 
+import enum
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
 from schedsvc.model.base import DEFAULT, Amounts, Record, Value
+from schedsvc.model.taint import Taint, Toleration
 
 WHOLE = 1000
 """One device, in thousandths."""
 
 DeviceKey: TypeAlias = tuple[str, str]
 """A device's driver and id, which name it within a node."""
+
+CounterSets: TypeAlias = tuple[tuple[str, Amounts], ...]
+"""Amounts of counters, by the name of their set."""
+
+ANY_NODE = "*"
+"""The node of a claim that holds only networked devices."""
+
+
+class Reach(enum.IntEnum):
+    """Which nodes can use a device that a node lists."""
+
+    LOCAL = 0
+    NETWORKED = 1
+    ELSEWHERE = 2
+
+
+class CapacityPolicy(Value, frozen=True):
+    """The amounts of one capacity that a grant of a consumable device may have."""
+
+    default: int | None = None
+    valid: tuple[int, ...] = ()
+    """Sorted."""
+    least: int = 0
+    most: int | None = None
+    step: int = 1
+
+    def amount_for(self, asked: int | None, capacity: int) -> int | None:
+        """The request rounded up to a valid amount, if there is one."""
+        if asked is None:
+            return capacity if self.default is None else self.default
+        if self.valid:
+            return next((amount for amount in self.valid if amount >= asked), None)
+        amount = max(asked + (self.least - asked) % self.step, self.least)
+        return amount if self.most is None or amount <= self.most else None
 
 
 class Attribute(Value, frozen=True):
@@ -48,6 +85,18 @@ class Device(Value, frozen=True, cache_hash=True):
     link_scores: Amounts = ()
     attributes: tuple[Attribute, ...] = ()
     capacities: Amounts = ()
+    profile: str = ""
+    consumed_counters: CounterSets = ()
+    card_milli: int = WHOLE
+    """Its part of a card, which is what a queue pays for all of it."""
+    taints: tuple[Taint, ...] = ()
+    consumable: bool = False
+    capacity_policies: tuple[tuple[str, CapacityPolicy], ...] = ()
+    reach: Reach = Reach.LOCAL
+
+    @property
+    def is_partition(self) -> bool:
+        return self.card_milli < WHOLE or bool(self.profile)
 
 
 class DeviceList(Value, frozen=True, cache_hash=True):
@@ -58,6 +107,7 @@ class DeviceList(Value, frozen=True, cache_hash=True):
     """Sorted by id."""
     anonymous: bool = False
     """The ids are made up, so work may be charged to any of the devices."""
+    counter_sets: CounterSets = ()
 
 
 class Share(Value, frozen=True):
@@ -88,6 +138,9 @@ class DeviceRequest(Value, frozen=True, cache_hash=True):
     first_available: tuple["DeviceRequest", ...] = ()
     startup_step: int = 0
     keeps_running: bool = False
+    profiles: tuple[str, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    capacities: Amounts = ()
 
 
 class DeviceGrant(Value, frozen=True):
@@ -106,6 +159,7 @@ class DeviceGrant(Value, frozen=True):
     keeps_running: bool = False
     model: str = ""
     """The device's, for quotas by model."""
+    capacities: Amounts = ()
 
     @property
     def key(self) -> DeviceKey:
@@ -113,9 +167,8 @@ class DeviceGrant(Value, frozen=True):
 
     @property
     def use(self) -> "DeviceUse":
-        return DeviceUse(
-            self.memory_bytes, self.compute_milli, 1, +self.exclusive, self.quota_milli
-        )
+        memory, compute = self.memory_bytes, self.compute_milli
+        return DeviceUse(memory, compute, 1, +self.exclusive, self.quota_milli, self.capacities)
 
     def in_use_during(self, step: int) -> bool:
         """Step 0 is the task proper, which follows every start-up step."""
@@ -131,6 +184,7 @@ class DeviceUse(NamedTuple):
     grants: int = 0
     exclusive_grants: int = 0
     quota_milli: int = 0
+    capacities: Amounts = ()
 
     def plus(self, other: "DeviceUse", sign: int = 1) -> "DeviceUse":
         return DeviceUse(
@@ -139,10 +193,19 @@ class DeviceUse(NamedTuple):
             self[2] + sign * other[2],
             self[3] + sign * other[3],
             self[4] + sign * other[4],
+            _sum(self[5], other[5], sign) if other[5] else self[5],
         )
 
     def peak(self, other: "DeviceUse") -> "DeviceUse":
-        return DeviceUse(*map(max, self, other))
+        most = Counter(dict(self.capacities)) | Counter(dict(other.capacities)) if self[5] else {}
+        capacities = tuple(sorted(most.items())) or other.capacities
+        return DeviceUse._make((*map(max, self[:5], other[:5]), capacities))
+
+
+def _sum(one: Amounts, other: Amounts, sign: int) -> Amounts:
+    total = Counter(dict(one))
+    total.update({name: sign * amount for name, amount in other})
+    return tuple(sorted((+total).items()))
 
 
 UNUSED = DeviceUse()
@@ -181,14 +244,15 @@ class DeviceClass(Record, frozen=True):
 
 
 class MatchConstraint(Value, frozen=True):
-    """The devices of these requests must agree in an attribute."""
+    """The devices of these requests must agree in an attribute, or all differ in it."""
 
     attribute: str
     requests: tuple[str, ...] = ()
+    distinct: bool = False
 
 
 class Claim(Record, frozen=True):
-    """Devices that are allocated once, on one node, and shared by the tasks that name them."""
+    """Devices that are allocated once, and shared by the tasks that name them."""
 
     namespace: str
     name: str
@@ -204,10 +268,15 @@ class Claim(Record, frozen=True):
     removed: bool = False
     """It is kept only for the tasks that still use it."""
     manager: str = DEFAULT
+    max_users: int = 0
+    max_devices: int = 0
 
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    def is_allocated_for(self, node: str) -> bool:
+        return self.node in (node, ANY_NODE)
 
     def unallocated(self) -> "Claim":
         return replace(self, node="", devices=(), reported=False, devices_guessed=False)

@@ -42,6 +42,9 @@ MAX_DEVICE_REQUESTS = 64
 MAX_VOLUMES = 256
 """Of one task."""
 
+MAX_PARTITIONS = 1024
+"""The devices that share counters, directly or through one another."""
+
 MAX_ATTRIBUTES = 128
 MAX_SELECTOR_LENGTH = 10_240
 MAX_QUEUE_DEPTH = 16

@@ -1,25 +1,9 @@
 """Nodes and namespaces."""
 
-import enum
-
-from schedsvc.model.base import DEFAULT, Amounts, Labels, Record, Value
+from schedsvc.model.base import DEFAULT, Amounts, Labels, Record
 from schedsvc.model.device import DeviceList
-
-
-class TaintEffect(enum.IntEnum):
-    """What a taint does to tasks that do not tolerate it."""
-
-    NO_SCHEDULE = 1
-    PREFER_NO_SCHEDULE = 2
-    NO_EXECUTE = 3
-
-
-class Taint(Value, frozen=True):
-    """A mark on a node that keeps tasks away."""
-
-    key: str
-    effect: TaintEffect
-    value: str = ""
+from schedsvc.model.taint import Taint as Taint
+from schedsvc.model.taint import TaintEffect as TaintEffect
 
 
 class Node(Record, frozen=True):

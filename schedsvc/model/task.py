@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from schedsvc.model.base import DEFAULT, Amounts, Labels, Value
 from schedsvc.model.device import DeviceRequest
-from schedsvc.model.node import Taint, TaintEffect
 from schedsvc.model.selector import Selector
+from schedsvc.model.taint import Toleration as Toleration
 
 ANY_ADDRESS = "0.0.0.0"
 HELD_FIELDS = ("resources", "devices", "claims", "volumes", "host_ports")
@@ -32,22 +32,6 @@ class NodeTerm(Value, frozen=True, cache_hash=True):
             and (not self.names or name in self.names)
             and name not in self.excluded_names
             and self.selector.matches(labels)
-        )
-
-
-class Toleration(Value, frozen=True):
-    """The taints that a task puts up with."""
-
-    key: str = ""
-    value: str = ""
-    any_value: bool = False
-    effect: TaintEffect | None = None
-
-    def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.effect in (None, taint.effect)
-            and self.key in ("", taint.key)
-            and (self.any_value or self.value == taint.value)
         )
 
 

@@ -13,19 +13,21 @@ from msgspec.structs import replace
 
 from schedsvc.model.allocation import Presence
 from schedsvc.model.base import Amounts
+from schedsvc.model.cards import DeviceLists
 from schedsvc.model.device import WHOLE, DeviceGrant, DeviceKey, DeviceUse
 from schedsvc.model.memo import memo
 from schedsvc.model.quota_key import device_amounts
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Terms
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask
-from schedsvc.placement.devices.asks import DeviceLists, Offer, inventory, offer_of
+from schedsvc.placement.devices.asks import Offer, offer_of
 from schedsvc.placement.devices.claims import needs_of
 from schedsvc.placement.devices.demand import Demand, Option
 from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.quota import Bound, bounds_of, first_passed, quota_charge
 from schedsvc.placement.traits import ClusterEvent, Traits
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import inventory
 from schedsvc.state.load import Footprint
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Classes, Mask

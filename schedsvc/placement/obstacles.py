@@ -8,15 +8,15 @@ from schedsvc.model.base import Steps
 from schedsvc.model.device import Claim, DeviceGrant
 from schedsvc.model.nomination import ANYTHING, Nomination, Obstacle, scrambled
 from schedsvc.model.rejection import Rejection
-from schedsvc.placement.devices.asks import inventory
 from schedsvc.placement.plugins.topology_spread import SPREAD_EXCEEDED
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NODE_NOT_FOUND, name_taken
 from schedsvc.placement.volumes import broken_binding
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import inventory, is_overdrawn
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
-from schedsvc.state.node_state import NodeState, exceeds
+from schedsvc.state.node_state import NodeState
 
 
 class _FailedMember(NamedTuple):
@@ -61,8 +61,8 @@ def _lacks_amount(node: NodeState, name: str, needed: int) -> bool:
 
 def _lacks_device(node: NodeState, grant: DeviceGrant) -> bool:
     use = node.now.devices.get(grant.key)
-    return use is not None and exceeds(
-        use.plus(grant.use), inventory(node.node.device_lists).get(grant.key)
+    return use is not None and is_overdrawn(
+        inventory(node.node.device_lists).get(grant.key), use.plus(grant.use)
     )
 
 

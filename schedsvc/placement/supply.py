@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from schedsvc.model.base import Amounts
-from schedsvc.model.device import WHOLE, Device
+from schedsvc.model.cards import card_supply, working_supply
+from schedsvc.model.device import DeviceList
 from schedsvc.model.quota_key import device_names, parts_of
 from schedsvc.model.rejection import Unit
 from schedsvc.placement.plugins.availability import closure
@@ -31,7 +32,7 @@ def fleet_total(cluster: Cluster, name: str) -> float:
 
     def total_on(node: NodeState) -> int:
         lists = (each for each in node.node.device_lists if each.driver == name)
-        return node.capacity.get(name, 0) + WHOLE * sum(len(each.devices) for each in lists)
+        return node.capacity.get(name, 0) + sum(card_supply(each).total() for each in lists)
 
     column = cluster.table().column(("fleet total", name), total_on, static=True, node_only=True)
     return float(column.sum(dtype=np.float64))
@@ -46,20 +47,20 @@ def _sum(nodes: Classes[Amounts]) -> Counter[str]:
 
 
 def _usable_devices(node: NodeState) -> Amounts:
-    is_open = closure(node) is None
-    return _devices(node, lambda device: is_open and not device.unhealthy)
+    usable = _devices(node, working_supply)
+    return usable if closure(node) is None else tuple((name, 0) for name, _ in usable)
 
 
 def _everything(node: NodeState) -> Amounts:
-    return (*node.node.resources, *_devices(node, lambda _: True))
+    return (*node.node.resources, *_devices(node, card_supply))
 
 
-def _devices(node: NodeState, counts: Callable[[Device], bool]) -> Amounts:
+def _devices(node: NodeState, supply: Callable[[DeviceList], Counter[str]]) -> Amounts:
     totals: Counter[str] = Counter()
     for each in node.node.device_lists:
-        for device in each.devices:
-            for name in device_names(each.driver, device.model):
-                totals[name] += WHOLE * counts(device)
+        for model, amount in supply(each).items():
+            for name in device_names(each.driver, model):
+                totals[name] += amount
     return tuple(sorted(totals.items()))
 
 

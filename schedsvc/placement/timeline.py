@@ -15,6 +15,7 @@ from immutables import Map
 
 from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.base import Steps
+from schedsvc.model.cards import partitions_of
 from schedsvc.model.device import WHOLE, DeviceKey
 from schedsvc.model.quota_key import amount_of, device_amounts
 from schedsvc.model.runtimes import NEVER_MS
@@ -117,8 +118,9 @@ def staying(node: NodeState) -> Iterator[Allocation]:
 def _releases(names: tuple[str, ...], node: NodeState) -> list[tuple[int, ...]]:
     """What is free now, then what each allocation will free, each after its `end_of`."""
     load = node.later
-    devices = _working_devices(node, names)
-    idle = [driver for driver, _ in devices.difference(load.devices)]
+    card_of = partitions_of(node.node.device_lists).card_key  # Partitions count as shares do.
+    devices = set(map(card_of, _working_devices(node, names)))
+    idle = [driver for driver, _ in devices.difference(map(card_of, load.devices))]
     free = [
         node.capacity.get(n, 0) - load.resources.get(n, 0) + WHOLE * idle.count(n) for n in names
     ]
@@ -127,7 +129,7 @@ def _releases(names: tuple[str, ...], node: NodeState) -> list[tuple[int, ...]]:
     for end, _, allocation in ends:  # The last to leave a shared device frees it.
         freed = dict(allocation.task.shape.resources)
         for grant in allocation.devices:
-            if (key := (grant.driver, grant.device_id)) in devices:
+            if (key := card_of((grant.driver, grant.device_id))) in devices:
                 devices.remove(key)
                 freed[grant.driver] = freed.get(grant.driver, 0) + WHOLE
         if end[0] != NEVER_MS:

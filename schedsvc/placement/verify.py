@@ -13,6 +13,7 @@ from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.task import Shape, Task
 from schedsvc.placement import disruption, gangs, lifecycle
 from schedsvc.placement.affordability import grants_within
+from schedsvc.placement.devices.network import home_of
 from schedsvc.placement.gang_domains import domain_checks
 from schedsvc.placement.quota import bounds_of, first_passed, queue_refusal, quota_charge
 from schedsvc.placement.rules import Rules
@@ -125,7 +126,7 @@ def _allocate_claims(draft: Draft, shape: Shape, node: str, grants: Sequence[Dev
         claim = draft.cluster.claims[key]
         if not claim.node:
             held = tuple(grant for grant in grants if grant.claim == claim.name)
-            draft.put(claim, node=node, devices=held)
+            draft.put(claim, node=home_of(draft.cluster.nodes[node], held), devices=held)
 
 
 def apply_group(

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from schedsvc.model.base import Amounts
+from schedsvc.model.cards import DeviceLists
 from schedsvc.model.device import WHOLE, DeviceRequest, Share
 from schedsvc.model.memo import memo
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import MIB, inventory, share_memory
+from schedsvc.placement.devices.asks import MIB, share_memory
 from schedsvc.placement.devices.columns import DeviceRoom, device_layout, device_room
 from schedsvc.placement.plugins.resources import free_column
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import inventory
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Ints, Mask, NodeTable
@@ -133,9 +135,16 @@ def free(table: NodeTable, name: str, horizon: Horizon) -> Ints:
         return free_column(table, name, horizon)
 
     def idle_devices(node: NodeState) -> int:
-        return len(inventory(node.node.device_lists).keys() - node.loads[horizon].devices.keys())
+        lists = node.node.device_lists
+        return len(inventory(lists).keys() - node.loads[horizon].devices.keys()) + _repeats(lists)
 
     return table.column(("idle devices", horizon), idle_devices, static=horizon is Horizon.EMPTY)
+
+
+@memo()
+def _repeats(lists: DeviceLists) -> int:
+    """A claim's request for a whole device takes only a part of one that is consumable."""
+    return _MAX_SLOTS * any(each.consumable for each in inventory(lists).values())
 
 
 def slots(table: NodeTable, shape: Shape, horizon: Horizon) -> Ints:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 
 from schedsvc.model.base import Amounts, Steps
+from schedsvc.model.cards import card_supply
 from schedsvc.model.device import WHOLE, DeviceKey, peak_use
 from schedsvc.model.quota_key import device_amounts, device_names, model_key
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask
+from schedsvc.placement.devices.network import networked_nodes
 from schedsvc.placement.plugin import Check
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import OF_ROOM, ClusterEvent
@@ -52,7 +54,9 @@ class Price(NamedTuple):
     def least(self, shape: Shape) -> "Price":
         """The part that it pays on any node: no model, and no device but whole ones."""
         whole = dict(capacity_bounds.size_of(shape)).get(WHOLE_DEVICES, 0) * WHOLE
-        devices = [(driver, whole) for driver in self.drivers if whole and len(self.drivers) == 1]
+        drivers = self.drivers if whole and len(self.drivers) == 1 else ()
+        # A device may be a partition, and then the price is that of the smallest.
+        devices = [(driver, min(whole, dict(self.each).get(driver, 0))) for driver in drivers]
         return Price((*shape.resources, *devices))
 
 
@@ -174,6 +178,8 @@ def deficits(cluster: Cluster, compiled: CompiledTask) -> Iterator[tuple[str, Fl
         short = np.zeros(len(table), np.bool_)
         for _, mask in compiled.devices.failures(cluster):
             short |= mask
+        if not compiled.devices.local:
+            short &= ~networked_nodes(table)  # The holders may be on other nodes.
         idle = capacity_bounds.free(table, WHOLE_DEVICES, Horizon.LATER)
         yield WHOLE_DEVICES, np.maximum(size.get(WHOLE_DEVICES, 0) - idle, short * _A_LITTLE)
 
@@ -250,10 +256,14 @@ class Pool:
         nodes = table.classes(("models", self.name), partial(_models, self.name), static=True)
         supply: Counter[str] = Counter()
         for code, count in enumerate(np.bincount(nodes.values[self.rows]).tolist()):
-            for name, devices in nodes.distinct[code] if count else ():
-                supply[name] += WHOLE * devices * count
-        for node, key in self.unusable:
-            supply[device_names(key[0], cluster.nodes[node].devices()[key].model)[-1]] -= WHOLE
+            for name, milli in nodes.distinct[code] if count else ():
+                supply[name] += milli * count
+        barred: dict[str, set[str]] = {}
+        for node, (_, device_id) in self.unusable:
+            barred.setdefault(node, set()).add(device_id)
+        for node, ids in barred.items():
+            supply.subtract(dict(_models(self.name, cluster.nodes[node])))
+            supply.update(dict(_models(self.name, cluster.nodes[node], frozenset(ids))))
         return +supply
 
     def is_all_there_is(self, cluster: Cluster) -> bool:
@@ -264,10 +274,10 @@ class Pool:
         return not (self.unusable or cluster.absent_nodes or (holders & ~self.rows).any())
 
 
-def _models(driver: str, node: NodeState) -> Amounts:
+def _models(driver: str, node: NodeState, without: frozenset[str] | None = None) -> Amounts:
     lists = (each for each in node.node.device_lists if each.driver == driver)
-    names = (device_names(driver, device.model)[-1] for each in lists for device in each.devices)
-    return tuple(sorted(Counter(names).items()))
+    models = (pair for each in lists for pair in card_supply(each, without).items())
+    return tuple(sorted((device_names(driver, model)[-1], milli) for model, milli in models))
 
 
 def _holds(name: str, node: NodeState) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 
 from schedsvc.model import limits
 from schedsvc.model.base import Amounts, Steps
-from schedsvc.model.device import WHOLE
+from schedsvc.model.cards import working_supply
 from schedsvc.model.quota_key import amount_of, driver_of, includes, parts_of
 from schedsvc.model.task import Shape
 from schedsvc.model.workload import PendingTask, Queue, WorkloadSpec
@@ -483,6 +483,6 @@ def _offered(name: str, node: NodeState) -> int:
     present = node.capacity.get(name, 0)
     for each in node.node.device_lists:
         if each.driver == name:
-            present += WHOLE * sum(not device.unhealthy for device in each.devices)
+            present += working_supply(each).total()
             used += sum(use.quota_milli for key, use in load.devices.items() if key[0] == name)
     return min(used if closure(node) else max(present, used), limits.MAX_QUANTITY)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import DEFAULT, Steps
-from schedsvc.model.device import WHOLE
+from schedsvc.model.cards import card_supply
 from schedsvc.placement.quota import shown_use
 from schedsvc.placement.supply import device_supply
 from schedsvc.state.cluster import Cluster
@@ -51,7 +51,7 @@ class ProcessUsage:
         self.nodes["draining"] += node.draining
         self.nodes["unreachable"] += node.unreachable
         self.nodes["overcommitted"] += bool(state.overcommitted())
-        devices = [(each.driver, len(each.devices) * WHOLE) for each in node.device_lists]
+        devices = [(each.driver, card_supply(each).total()) for each in node.device_lists]
         for name, amount in (*node.resources, *devices):
             self.capacity[name] += amount
             self.used[name] += 0

@@ -10,7 +10,7 @@ import msgspec
 
 from schedsvc.model.allocation import Allocation, Presence, State
 from schedsvc.model.base import Steps
-from schedsvc.model.device import DeviceUse
+from schedsvc.model.device import ANY_NODE, DeviceUse
 from schedsvc.model.job import ReplicaName
 from schedsvc.model.node import Node
 from schedsvc.model.nomination import age
@@ -48,7 +48,7 @@ def audit(cluster: Cluster) -> Steps[Findings]:
     recount.add_the_rest()
     for name in {*cluster.node_records, *cluster.nodes, *cluster.absent_nodes, *recount.footprints}:
         drift += _node_drift(cluster, name, recount)
-        flags += _node_flags(cluster, name)
+        flags += _node_flags(cluster, name) if name != ANY_NODE else ()
         yield
     for field, expected in recount.indexes.items():
         index = getattr(cluster, field)
@@ -94,6 +94,7 @@ class _Recount:
             "volume_users pool_draws pools_by_anchor pool_label_keys "
             "names members claim_users nominations reserved stopping queue_use pending_by_workload "
             "pending_shapes held_nodes residents shapes_by_tag repelling_terms replica_names "
+            "device_claims "
             "claim_payers claim_users_now claim_footprints waiting_on obstacles watched_domains"
         )
         self.indexes: dict[str, dict[Any, Any]] = {f: defaultdict(dict) for f in fields.split()}
@@ -162,6 +163,8 @@ class _Recount:
         if claim and claim.node:
             footprint = claim_footprint(claim, now > 0, users[payers[0][1]] if payers else None)
             indexes["claim_footprints"][key] = footprint
+            for grant in claim.devices:
+                indexes["device_claims"][grant.key][key] = None
             self._add_footprint(footprint)
 
     def _add_volume_user(self, key: str, user: Allocation) -> None:
@@ -206,8 +209,14 @@ def _sum(footprints: list[Footprint], when: Presence) -> Load:
             ports.update(footprint.ports)
             for key, use in footprint.devices.items():
                 uses[key].append(use)
-    devices = {key: DeviceUse(*map(sum, zip(*each, strict=True))) for key, each in uses.items()}
+    devices = {key: _total_use(each) for key, each in uses.items()}
     return Load(dict(resources), devices, dict(ports))
+
+
+def _total_use(uses: list[DeviceUse]) -> DeviceUse:
+    *columns, capacities = zip(*uses, strict=True)
+    taken = sum((Counter(dict(each)) for each in capacities), Counter[str]())
+    return DeviceUse._make((*map(sum, columns), tuple(sorted(taken.items()))))
 
 
 def _node_drift(cluster: Cluster, name: str, recount: _Recount) -> Iterator[str]:

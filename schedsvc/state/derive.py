@@ -285,6 +285,11 @@ def _recharge_claim(cluster: Ledger, key: str) -> None:
     if new != old:
         footprints = cluster.claim_footprints
         cluster.claim_footprints = footprints.set(key, new) if new else footprints.delete(key)
+        before, after = (set(each.devices if each else ()) for each in (old, new))
+        for device in before - after:
+            cluster.device_claims = unlink(cluster.device_claims, device, key)
+        for device in after - before:
+            cluster.device_claims = link(cluster.device_claims, device, key, None)
         for footprint, sign in ((old, -1), (new, 1)):
             if footprint:
                 _charge(cluster, footprint, sign, None)

@@ -8,7 +8,7 @@ from immutables import Map
 from schedsvc.model.allocation import Allocation, Presence, State
 from schedsvc.model.base import DEFAULT, Record
 from schedsvc.model.bookkeeping import Manager, Receipt, Tombstone, Watermark
-from schedsvc.model.device import Claim, DeviceClass
+from schedsvc.model.device import Claim, DeviceClass, DeviceKey
 from schedsvc.model.disruption import DisruptionBudget
 from schedsvc.model.forecast import ArrivalCount, Forecast
 from schedsvc.model.gang import ScheduledGang, SucceededTask
@@ -94,6 +94,8 @@ class Ledger(msgspec.Struct, eq=False):
     """How many users of a claim are not WAITING."""
     claim_footprints: "Map[str, Footprint]" = EMPTY
     """What each allocated claim is charged."""
+    device_claims: "Index[DeviceKey, str, None]" = EMPTY
+    """The claims that hold a device of this driver and id, on whatever node."""
     volume_users: "Index[str, str, Allocation]" = EMPTY
     pool_draws: "Index[str, tuple[str, int], int]" = EMPTY
     """By storage pool, then a volume's key and size: the allocations that wait to have it made."""

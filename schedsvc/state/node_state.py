@@ -7,8 +7,9 @@ from immutables import Map
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Presence
-from schedsvc.model.device import Device, DeviceKey, DeviceUse
+from schedsvc.model.device import Device, DeviceKey
 from schedsvc.model.node import Node
+from schedsvc.state.device_room import overdrawn_devices
 from schedsvc.state.load import NO_LOAD, Footprint, Load
 from schedsvc.state.maps import EMPTY
 
@@ -69,18 +70,5 @@ class NodeState(msgspec.Struct, frozen=True, gc=False):
         load = load or self.now
         short = {name for name, used in load.resources.items() if used > self.capacity.get(name, 0)}
         if load.devices:
-            devices = self.devices()
-            short |= {key[0] for key, use in load.devices.items() if exceeds(use, devices.get(key))}
+            short |= {key[0] for key in overdrawn_devices(self.node.device_lists, load.devices)}
         return sorted(short)
-
-
-def exceeds(use: DeviceUse, device: Device | None) -> bool:
-    if device is None:
-        return True
-    if use.exclusive_grants:
-        return use.grants > 1
-    return (
-        use.memory_bytes > device.memory_bytes
-        or use.compute_milli > device.compute_milli
-        or (device.share_slots is not None and use.grants > device.share_slots)
-    )

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,54 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _DeviceReach:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DeviceReachEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DeviceReach.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DEVICE_REACH_UNSPECIFIED: _DeviceReach.ValueType  # 0
+    """Only the node that lists it."""
+    DEVICE_REACH_NETWORKED: _DeviceReach.ValueType  # 1
+    """This node, and the others that list its driver and id in the same way."""
+    DEVICE_REACH_ELSEWHERE: _DeviceReach.ValueType  # 2
+    """Only other nodes. It is listed because it consumes the same counters as a device of this node."""
+
+class DeviceReach(_DeviceReach, metaclass=_DeviceReachEnumTypeWrapper):
+    """Which nodes can use a device."""
+
+DEVICE_REACH_UNSPECIFIED: DeviceReach.ValueType  # 0
+"""Only the node that lists it."""
+DEVICE_REACH_NETWORKED: DeviceReach.ValueType  # 1
+"""This node, and the others that list its driver and id in the same way."""
+DEVICE_REACH_ELSEWHERE: DeviceReach.ValueType  # 2
+"""Only other nodes. It is listed because it consumes the same counters as a device of this node."""
+Global___DeviceReach: _TypeAlias = DeviceReach  # noqa: Y015
+
+class _DeviceTaintEffect:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DeviceTaintEffectEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DeviceTaintEffect.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DEVICE_TAINT_EFFECT_UNSPECIFIED: _DeviceTaintEffect.ValueType  # 0
+    """Not valid in a taint. In a toleration, every effect."""
+    DEVICE_TAINT_EFFECT_NO_SCHEDULE: _DeviceTaintEffect.ValueType  # 1
+    """Work that holds the device may stay."""
+    DEVICE_TAINT_EFFECT_NO_EXECUTE: _DeviceTaintEffect.ValueType  # 3
+    """Stopping the work that holds the device is up to the manager."""
+
+class DeviceTaintEffect(_DeviceTaintEffect, metaclass=_DeviceTaintEffectEnumTypeWrapper):
+    """The kind of a device's taint. Both keep new work off the device."""
+
+DEVICE_TAINT_EFFECT_UNSPECIFIED: DeviceTaintEffect.ValueType  # 0
+"""Not valid in a taint. In a toleration, every effect."""
+DEVICE_TAINT_EFFECT_NO_SCHEDULE: DeviceTaintEffect.ValueType  # 1
+"""Work that holds the device may stay."""
+DEVICE_TAINT_EFFECT_NO_EXECUTE: DeviceTaintEffect.ValueType  # 3
+"""Stopping the work that holds the device is up to the manager."""
+Global___DeviceTaintEffect: _TypeAlias = DeviceTaintEffect  # noqa: Y015
 
 @_typing.final
 class Attribute(_message.Message):
@@ -121,6 +170,48 @@ class Device(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ConsumedCountersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Counters: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Counters | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class CapacityPoliciesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___CapacityPolicy: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___CapacityPolicy | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
@@ -131,6 +222,13 @@ class Device(_message.Message):
     LINK_SCORES_FIELD_NUMBER: _builtins.int
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
     CAPACITIES_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
+    CONSUMED_COUNTERS_FIELD_NUMBER: _builtins.int
+    CARD_MILLI_FIELD_NUMBER: _builtins.int
+    TAINTS_FIELD_NUMBER: _builtins.int
+    CONSUMABLE_FIELD_NUMBER: _builtins.int
+    CAPACITY_POLICIES_FIELD_NUMBER: _builtins.int
+    REACH_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique among the node's devices of this driver."""
     model: _builtins.str
@@ -147,6 +245,19 @@ class Device(_message.Message):
     """An unhealthy device keeps its work and takes no more."""
     numa_node: _builtins.int
     """The NUMA node that it is attached to, if known."""
+    profile: _builtins.str
+    """The size of a partition, such as "1g.10gb". A device with a profile is never shared. Unless it is
+    a whole card, it goes only to requests that name it or its profile, have a class or selectors,
+    or ask for a share that it covers.
+    """
+    card_milli: _builtins.int
+    """Its part of a card, in thousandths, which is what a queue pays for it. Absent means its part of
+    the counter sets that it consumes, or else 1000.
+    """
+    consumable: _builtins.bool
+    """Claims share it, each grant using up some of its `capacities`. Only claims get it."""
+    reach: Global___DeviceReach.ValueType
+    """Whether other nodes list the same device. Only claims get one that is not local."""
     @_builtins.property
     def link_scores(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The quality of the link to other devices of this driver, by their id. Higher is better."""
@@ -157,7 +268,21 @@ class Device(_message.Message):
 
     @_builtins.property
     def capacities(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Quantities for CEL selectors (`device.capacity`), named like attributes. Not consumed."""
+        """Quantities for CEL selectors (`device.capacity`), named like attributes. Grants use them up
+        only if the device is `consumable`.
+        """
+
+    @_builtins.property
+    def consumed_counters(self) -> _containers.MessageMap[_builtins.str, Global___Counters]:
+        """What it takes of its list's counter sets while it is in use, by the set's name."""
+
+    @_builtins.property
+    def taints(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceTaint]:
+        """It goes only to requests that tolerate them all."""
+
+    @_builtins.property
+    def capacity_policies(self) -> _containers.MessageMap[_builtins.str, Global___CapacityPolicy]:
+        """How a consumable device's capacities are given out, by capacity."""
 
     def __init__(
         self,
@@ -172,17 +297,28 @@ class Device(_message.Message):
         link_scores: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         attributes: _abc.Mapping[_builtins.str, Global___Attribute] | None = ...,
         capacities: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        profile: _builtins.str = ...,
+        consumed_counters: _abc.Mapping[_builtins.str, Global___Counters] | None = ...,
+        card_milli: _builtins.int | None = ...,
+        taints: _abc.Iterable[Global___DeviceTaint] | None = ...,
+        consumable: _builtins.bool = ...,
+        capacity_policies: _abc.Mapping[_builtins.str, Global___CapacityPolicy] | None = ...,
+        reach: Global___DeviceReach.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_compute_milli", b"_compute_milli", "_numa_node", b"_numa_node", "_share_slots", b"_share_slots", "compute_milli", b"compute_milli", "numa_node", b"numa_node", "share_slots", b"share_slots"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_card_milli", b"_card_milli", "_compute_milli", b"_compute_milli", "_numa_node", b"_numa_node", "_share_slots", b"_share_slots", "card_milli", b"card_milli", "compute_milli", b"compute_milli", "numa_node", b"numa_node", "share_slots", b"share_slots"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compute_milli", b"_compute_milli", "_numa_node", b"_numa_node", "_share_slots", b"_share_slots", "attributes", b"attributes", "capacities", b"capacities", "compute_milli", b"compute_milli", "id", b"id", "link_scores", b"link_scores", "memory_bytes", b"memory_bytes", "model", b"model", "numa_node", b"numa_node", "share_slots", b"share_slots", "unhealthy", b"unhealthy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_card_milli", b"_card_milli", "_compute_milli", b"_compute_milli", "_numa_node", b"_numa_node", "_share_slots", b"_share_slots", "attributes", b"attributes", "capacities", b"capacities", "capacity_policies", b"capacity_policies", "card_milli", b"card_milli", "compute_milli", b"compute_milli", "consumable", b"consumable", "consumed_counters", b"consumed_counters", "id", b"id", "link_scores", b"link_scores", "memory_bytes", b"memory_bytes", "model", b"model", "numa_node", b"numa_node", "profile", b"profile", "reach", b"reach", "share_slots", b"share_slots", "taints", b"taints", "unhealthy", b"unhealthy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__card_milli: _TypeAlias = _typing.Literal["card_milli"]  # noqa: Y015
+    _WhichOneofArgType__card_milli: _TypeAlias = _typing.Literal["_card_milli", b"_card_milli"]  # noqa: Y015
     _WhichOneofReturnType__compute_milli: _TypeAlias = _typing.Literal["compute_milli"]  # noqa: Y015
     _WhichOneofArgType__compute_milli: _TypeAlias = _typing.Literal["_compute_milli", b"_compute_milli"]  # noqa: Y015
     _WhichOneofReturnType__numa_node: _TypeAlias = _typing.Literal["numa_node"]  # noqa: Y015
     _WhichOneofArgType__numa_node: _TypeAlias = _typing.Literal["_numa_node", b"_numa_node"]  # noqa: Y015
     _WhichOneofReturnType__share_slots: _TypeAlias = _typing.Literal["share_slots"]  # noqa: Y015
     _WhichOneofArgType__share_slots: _TypeAlias = _typing.Literal["_share_slots", b"_share_slots"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__card_milli) -> _WhichOneofReturnType__card_milli | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__compute_milli) -> _WhichOneofReturnType__compute_milli | None: ...
     @_typing.overload
@@ -193,14 +329,191 @@ class Device(_message.Message):
 Global___Device: _TypeAlias = Device  # noqa: Y015
 
 @_typing.final
+class Counters(_message.Message):
+    """Amounts that the partitions of one card compete for, such as memory slices."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AmountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    AMOUNTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def amounts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By the counter's name."""
+
+    def __init__(
+        self,
+        *,
+        amounts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Counters: _TypeAlias = Counters  # noqa: Y015
+
+@_typing.final
+class DeviceTaint(_message.Message):
+    """Keeps requests off a device."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    EFFECT_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The taint's key."""
+    value: _builtins.str
+    """Its value, which may be empty."""
+    effect: Global___DeviceTaintEffect.ValueType
+    """Its kind."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        value: _builtins.str = ...,
+        effect: Global___DeviceTaintEffect.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["effect", b"effect", "key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceTaint: _TypeAlias = DeviceTaint  # noqa: Y015
+
+@_typing.final
+class DeviceToleration(_message.Message):
+    """The device taints that a request puts up with."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    ANY_VALUE_FIELD_NUMBER: _builtins.int
+    EFFECT_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """Empty means every key, and needs `any_value`."""
+    value: _builtins.str
+    """The taint's value."""
+    any_value: _builtins.bool
+    """Whatever the taint's value."""
+    effect: Global___DeviceTaintEffect.ValueType
+    """The taint's kind. Unspecified means both."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        value: _builtins.str = ...,
+        any_value: _builtins.bool = ...,
+        effect: Global___DeviceTaintEffect.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_value", b"any_value", "effect", b"effect", "key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeviceToleration: _TypeAlias = DeviceToleration  # noqa: Y015
+
+@_typing.final
+class CapacityPolicy(_message.Message):
+    """The amounts of one capacity that a grant may have. A request is rounded up to the next of them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEFAULT_AMOUNT_FIELD_NUMBER: _builtins.int
+    VALID_AMOUNTS_FIELD_NUMBER: _builtins.int
+    MIN_AMOUNT_FIELD_NUMBER: _builtins.int
+    MAX_AMOUNT_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    default_amount: _builtins.int
+    """For a request that does not name the capacity. Absent means all of it."""
+    min_amount: _builtins.int
+    """The least."""
+    max_amount: _builtins.int
+    """The most. Absent means the whole capacity."""
+    step: _builtins.int
+    """Amounts are `min_amount` plus a multiple of this. 0 means 1."""
+    @_builtins.property
+    def valid_amounts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The only amounts, if any are given. Not beside the fields below."""
+
+    def __init__(
+        self,
+        *,
+        default_amount: _builtins.int | None = ...,
+        valid_amounts: _abc.Iterable[_builtins.int] | None = ...,
+        min_amount: _builtins.int = ...,
+        max_amount: _builtins.int | None = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_amount", b"_default_amount", "_max_amount", b"_max_amount", "default_amount", b"default_amount", "max_amount", b"max_amount"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_amount", b"_default_amount", "_max_amount", b"_max_amount", "default_amount", b"default_amount", "max_amount", b"max_amount", "min_amount", b"min_amount", "step", b"step", "valid_amounts", b"valid_amounts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__default_amount: _TypeAlias = _typing.Literal["default_amount"]  # noqa: Y015
+    _WhichOneofArgType__default_amount: _TypeAlias = _typing.Literal["_default_amount", b"_default_amount"]  # noqa: Y015
+    _WhichOneofReturnType__max_amount: _TypeAlias = _typing.Literal["max_amount"]  # noqa: Y015
+    _WhichOneofArgType__max_amount: _TypeAlias = _typing.Literal["_max_amount", b"_max_amount"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__default_amount) -> _WhichOneofReturnType__default_amount | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_amount) -> _WhichOneofReturnType__max_amount | None: ...
+
+Global___CapacityPolicy: _TypeAlias = CapacityPolicy  # noqa: Y015
+
+@_typing.final
 class DeviceList(_message.Message):
     """All the devices of one driver on one node."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CounterSetsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Counters: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Counters | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DRIVER_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     ANONYMOUS_FIELD_NUMBER: _builtins.int
+    COUNTER_SETS_FIELD_NUMBER: _builtins.int
     driver: _builtins.str
     """Such as "nvidia.com/gpu". Requests, quotas and reasons name devices by their driver."""
     anonymous: _builtins.bool
@@ -211,16 +524,23 @@ class DeviceList(_message.Message):
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]:
         """Replaces the driver's earlier list. Empty removes the driver from the node."""
 
+    @_builtins.property
+    def counter_sets(self) -> _containers.MessageMap[_builtins.str, Global___Counters]:
+        """By name, usually one for each card that can be partitioned. The devices in use never consume
+        more of a counter than its set has.
+        """
+
     def __init__(
         self,
         *,
         driver: _builtins.str = ...,
         devices: _abc.Iterable[Global___Device] | None = ...,
         anonymous: _builtins.bool = ...,
+        counter_sets: _abc.Mapping[_builtins.str, Global___Counters] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anonymous", b"anonymous", "devices", b"devices", "driver", b"driver"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anonymous", b"anonymous", "counter_sets", b"counter_sets", "devices", b"devices", "driver", b"driver"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -270,6 +590,26 @@ class DeviceRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CapacitiesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
@@ -286,6 +626,9 @@ class DeviceRequest(_message.Message):
     FIRST_AVAILABLE_FIELD_NUMBER: _builtins.int
     STARTUP_STEP_FIELD_NUMBER: _builtins.int
     KEEPS_RUNNING_FIELD_NUMBER: _builtins.int
+    PROFILES_FIELD_NUMBER: _builtins.int
+    TOLERATIONS_FIELD_NUMBER: _builtins.int
+    CAPACITIES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique within the task or claim. Empty means the request's position: "0", "1" and so on."""
     driver: _builtins.str
@@ -320,11 +663,11 @@ class DeviceRequest(_message.Message):
 
     @_builtins.property
     def device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The id must be one of these."""
+        """The id, or the name of a counter set that the device consumes, must be one of these."""
 
     @_builtins.property
     def excluded_device_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The id must be none of these."""
+        """Neither its id nor such a name may be one of these."""
 
     @_builtins.property
     def selectors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -335,6 +678,18 @@ class DeviceRequest(_message.Message):
         """Alternatives, of which the first that can be met is taken. They do not nest, and beside them
         only `name` may be set. Grants name the choice as "request/alternative".
         """
+
+    @_builtins.property
+    def profiles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The device must be a partition of one of these profiles."""
+
+    @_builtins.property
+    def tolerations(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceToleration]:
+        """The device's taints must all be tolerated."""
+
+    @_builtins.property
+    def capacities(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The device must have this much of each capacity. Of a consumable device, it is what is taken."""
 
     def __init__(
         self,
@@ -355,10 +710,13 @@ class DeviceRequest(_message.Message):
         first_available: _abc.Iterable[Global___DeviceRequest] | None = ...,
         startup_step: _builtins.int = ...,
         keeps_running: _builtins.bool = ...,
+        profiles: _abc.Iterable[_builtins.str] | None = ...,
+        tolerations: _abc.Iterable[Global___DeviceToleration] | None = ...,
+        capacities: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "amount", b"amount", "count", b"count", "share", b"share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "amount", b"amount", "count", b"count", "device_class", b"device_class", "device_ids", b"device_ids", "driver", b"driver", "excluded_device_ids", b"excluded_device_ids", "excluded_models", b"excluded_models", "first_available", b"first_available", "keeps_running", b"keeps_running", "match_model_substrings", b"match_model_substrings", "models", b"models", "name", b"name", "same_numa_node", b"same_numa_node", "selectors", b"selectors", "share", b"share", "startup_step", b"startup_step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "amount", b"amount", "capacities", b"capacities", "count", b"count", "device_class", b"device_class", "device_ids", b"device_ids", "driver", b"driver", "excluded_device_ids", b"excluded_device_ids", "excluded_models", b"excluded_models", "first_available", b"first_available", "keeps_running", b"keeps_running", "match_model_substrings", b"match_model_substrings", "models", b"models", "name", b"name", "profiles", b"profiles", "same_numa_node", b"same_numa_node", "selectors", b"selectors", "share", b"share", "startup_step", b"startup_step", "tolerations", b"tolerations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_amount: _TypeAlias = _typing.Literal["count", "all"]  # noqa: Y015
     _WhichOneofArgType_amount: _TypeAlias = _typing.Literal["amount", b"amount"]  # noqa: Y015
@@ -374,6 +732,26 @@ class DeviceGrant(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CapacitiesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DRIVER_FIELD_NUMBER: _builtins.int
     DEVICE_ID_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
@@ -381,6 +759,7 @@ class DeviceGrant(_message.Message):
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     COMPUTE_MILLI_FIELD_NUMBER: _builtins.int
+    CAPACITIES_FIELD_NUMBER: _builtins.int
     driver: _builtins.str
     """The device's driver."""
     device_id: _builtins.str
@@ -395,6 +774,10 @@ class DeviceGrant(_message.Message):
     """The memory granted."""
     compute_milli: _builtins.int
     """The compute granted, in thousandths of a device."""
+    @_builtins.property
+    def capacities(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """What is granted of a consumable device's capacities."""
+
     def __init__(
         self,
         *,
@@ -405,10 +788,11 @@ class DeviceGrant(_message.Message):
         exclusive: _builtins.bool = ...,
         memory_bytes: _builtins.int = ...,
         compute_milli: _builtins.int = ...,
+        capacities: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "compute_milli", b"compute_milli", "device_id", b"device_id", "driver", b"driver", "exclusive", b"exclusive", "memory_bytes", b"memory_bytes", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacities", b"capacities", "claim", b"claim", "compute_milli", b"compute_milli", "device_id", b"device_id", "driver", b"driver", "exclusive", b"exclusive", "memory_bytes", b"memory_bytes", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -444,14 +828,17 @@ Global___DeviceClass: _TypeAlias = DeviceClass  # noqa: Y015
 
 @_typing.final
 class MatchConstraint(_message.Message):
-    """Makes devices agree on an attribute."""
+    """Makes devices agree on an attribute, or differ in it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ATTRIBUTE_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
+    DISTINCT_FIELD_NUMBER: _builtins.int
     attribute: _builtins.str
-    """The attribute, as "domain/name". Every device must have it, with one value."""
+    """The attribute, as "domain/name". Every device must have it."""
+    distinct: _builtins.bool
+    """No two grants may have the same value. Otherwise all must."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The requests that it binds, as "request" or "request/alternative". Empty means all."""
@@ -461,10 +848,11 @@ class MatchConstraint(_message.Message):
         *,
         attribute: _builtins.str = ...,
         requests: _abc.Iterable[_builtins.str] | None = ...,
+        distinct: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attribute", b"attribute", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attribute", b"attribute", "distinct", b"distinct", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -484,12 +872,20 @@ class Claim(_message.Message):
     CONSTRAINTS_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
+    MAX_USERS_FIELD_NUMBER: _builtins.int
+    MAX_DEVICES_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """Empty means "default"."""
     name: _builtins.str
     """Unique within the namespace."""
     node: _builtins.str
-    """The node on which it is allocated, if it is. Set it to report an allocation as a fact."""
+    """The node on which it is allocated, if it is. Set it to report an allocation as a fact. It is
+    "*" if all its devices are networked: its users may then run on any node that reaches them.
+    """
+    max_users: _builtins.int
+    """The most tasks that may use it at once. 0 means no limit."""
+    max_devices: _builtins.int
+    """The most grants that it may hold. 0 means no limit."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceRequest]:
         """What it asks for."""
@@ -511,10 +907,12 @@ class Claim(_message.Message):
         constraints: _abc.Iterable[Global___MatchConstraint] | None = ...,
         node: _builtins.str = ...,
         devices: _abc.Iterable[Global___DeviceGrant] | None = ...,
+        max_users: _builtins.int = ...,
+        max_devices: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["constraints", b"constraints", "devices", b"devices", "name", b"name", "namespace", b"namespace", "node", b"node", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["constraints", b"constraints", "devices", b"devices", "max_devices", b"max_devices", "max_users", b"max_users", "name", b"name", "namespace", b"namespace", "node", b"node", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

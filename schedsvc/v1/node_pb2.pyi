@@ -316,6 +316,7 @@ class NodeUsage(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     ALLOCATION_COUNT_FIELD_NUMBER: _builtins.int
     OVERCOMMITTED_FIELD_NUMBER: _builtins.int
+    MISPLACED_ALLOCATION_IDS_FIELD_NUMBER: _builtins.int
     allocation_count: _builtins.int
     """The allocations on the node, in any state."""
     @_builtins.property
@@ -330,6 +331,10 @@ class NodeUsage(_message.Message):
     def overcommitted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Resources and drivers of which reported work uses more than the node has."""
 
+    @_builtins.property
+    def misplaced_allocation_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The allocations reported here that use a claim which is allocated on another node."""
+
     def __init__(
         self,
         *,
@@ -337,10 +342,11 @@ class NodeUsage(_message.Message):
         devices: _abc.Iterable[Global___DeviceUsage] | None = ...,
         allocation_count: _builtins.int = ...,
         overcommitted: _abc.Iterable[_builtins.str] | None = ...,
+        misplaced_allocation_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_count", b"allocation_count", "devices", b"devices", "overcommitted", b"overcommitted", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_count", b"allocation_count", "devices", b"devices", "misplaced_allocation_ids", b"misplaced_allocation_ids", "overcommitted", b"overcommitted", "resources", b"resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,7 +48,7 @@ def by_verification(client, tasks, nodes):
 
 
 def test_the_corpus_is_whole():
-    assert sum(len(case["expected"]) for case in CASES.values()) == 1350
+    assert sum(len(case["expected"]) for case in CASES.values()) == 1500
 
 
 @pytest.mark.parametrize("name", CASES)

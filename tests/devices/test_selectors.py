@@ -6,19 +6,8 @@ import pytest
 from schedsvc.model.device import Attribute, Device
 from schedsvc.placement.devices import selector_problem
 from schedsvc.placement.devices.selectors import evaluate
+from tests.devices.expressions import DEVICE, FACTS, MEMORY, OF_LIBRARIES
 
-DEVICE = Device(
-    "g0",
-    attributes=(
-        Attribute("driverVersion", "1.10.0-rc.2+build", is_version=True),
-        Attribute("ecc", True),
-        Attribute("index", 3),
-        Attribute("model", "A100-SXM"),
-        Attribute("topo.io/numa", 1),
-    ),
-    capacities=(("memory", 40 * 2**30),),
-)
-FACTS, MEMORY = 'device.attributes["gpu.io"]', 'device.capacity["gpu.io"].memory'
 VERSION = f"{FACTS}.driverVersion"
 DIGITS = list(range(10))
 
@@ -33,6 +22,7 @@ def doubling(seed, times):
 @pytest.mark.parametrize(
     "expression",
     [
+        *OF_LIBRARIES,
         'device.driver == "gpu.io"',
         f'{FACTS}.ecc && {FACTS}.index in [1, 3] && device.attributes["topo.io"].numa == 1',
         f'cel.bind(g, {FACTS}, g.model.lowerAscii().matches("^a100") && g["index"] < 4)',
@@ -65,6 +55,8 @@ def test_a_selector_is_true_and_its_negation_false(expression):
     [
         (f"{FACTS}.missing == 1", "missing"),
         (f"{FACTS}.model", "not bool"),
+        (f'{FACTS}.model.substring(3, 9) == ""', "out of range"),
+        (f'{FACTS}.model.find("(") == ""', "missing )"),
         (f'{MEMORY} == quantity("lots")', "not a quantity"),
         (f'{MEMORY}.isLessThan(semver("1.0.0"))', "quantity is needed"),
         (f"{DIGITS}.all(a, {DIGITS}.all(b, {DIGITS}.all(c, {DIGITS}.all(d, true))))", "budget"),
@@ -83,6 +75,9 @@ def test_a_selector_that_fails_on_a_device_gives_its_error(expression, why):
         ('device.drivr == "x"', "undeclared"),
         ("device.driver", "not bool"),
         (f"{MEMORY} > 5", "overload"),
+        (f'{MEMORY} >= quantity("5Gi")', "overload"),
+        ("lists.range(900000).distinct() == []", "cost limit"),
+        (f"lists.range({FACTS}.index) == []", "cost limit"),
         ("(" * 500 + "true" + ")" * 500, "limit"),
         (doubling('"text"', 12), "cost limit"),
         (doubling("[1]", 12), "cost limit"),

@@ -12,6 +12,7 @@ from tests.kube.objects import (
     node,
     pod,
     resource_slice,
+    selectors,
     thing,
     using,
 )
@@ -154,3 +155,12 @@ def test_admin_access_holds_no_device_and_is_named(judge):
     )
     assert verdicts["user"].feasible == ["a"]
     assert "not judged: claim default/monitor (admin access)" in verdicts["admin"].message
+
+
+def test_a_clusters_class_that_does_not_compile_spoils_only_its_pods(feasible):
+    later = device_class("later", selectors=selectors("device.ofALaterRelease()"))
+    later["metadata"]["uid"] = "from-a-cluster"
+    cluster = [node("n"), resource_slice("n", "x"), later, device_class()]
+    cluster += [claim("good"), claim("bad", class_name="later")]
+    pods = [pod(name, resourceClaims=using(name)) for name in ("good", "bad")]
+    assert feasible(cluster, *pods) == {"good": ["n"], "bad": []}

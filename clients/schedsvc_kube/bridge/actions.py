@@ -79,7 +79,7 @@ class Actions:
         node = self._cluster.nodes.objects.get(name)
         if node is None or not gpu_nodes.has_hami(node):
             return []
-        return [grant for grant in grants if grant.driver == gpu_nodes.GPU and not grant.claim]
+        return list(filter(gpu_pods.is_from_hami, grants))
 
     async def _bind(
         self, pod: Pod, node: str, shares: Sequence[DeviceGrant], queue: str

@@ -2,13 +2,18 @@
 
 import asyncio
 import functools
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import msgspec
 
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc_kube.bridge.api import Api, ApiError, decode, insist
 from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.objects import Pod, ResourceClaim
+from schedsvc_kube.objects.base import NodeSelectorTerm
+from schedsvc_kube.objects.resource import ExactRequest
 from schedsvc_kube.translate import dra
 from schedsvc_kube.translate.pods import claim_keys
 
@@ -24,7 +29,7 @@ class ClaimError(Exception):
 
 
 class Claims:
-    """Never writes a device into one claim while another still holds it."""
+    """Never writes a device into one claim while another still holds it, or an overlapping one."""
 
     def __init__(self, api: Api, cluster: Cluster) -> None:
         self._api, self._cluster = api, cluster
@@ -37,7 +42,7 @@ class Claims:
         for key in claim_keys(pod):
             name = key.partition("/")[2]
             own = [grant for grant in grants if grant.claim in (name, key)]
-            await self._take(key, {(grant.driver, grant.device_id) for grant in own})
+            await self._take(key, {(each.driver, each.device_id) for each in own if each.exclusive})
             await self._update(key, functools.partial(self._reserving, pod, node, own))
 
     async def unreserve(self, pod: Pod) -> None:
@@ -57,8 +62,12 @@ class Claims:
 
     async def _take(self, key: str, devices: set[_Device]) -> None:
         """The service frees devices when their pod exits, and Kubernetes a moment later."""
+        contested = set(devices)
+        for driver, device in devices:
+            if pool := self._cluster.device_pools.pool_of(driver, device):
+                contested.update((driver, rival) for rival in pool.rivals(device))
         for _ in range(DEALLOCATION_SECONDS * 10):
-            other = await self._other_holder(key, devices)
+            other = await self._other_holder(key, contested)
             if other is None:
                 self._last_given |= dict.fromkeys(devices, key)
                 return
@@ -125,32 +134,71 @@ class Claims:
     def _allocation(
         self, claim: ResourceClaim, node: str, grants: Sequence[DeviceGrant]
     ) -> dict[str, Any]:
-        results = []
-        for grant in grants:
-            pool, _, device = grant.device_id.rpartition("/")
-            results.append(
-                {"request": grant.request, "driver": grant.driver, "pool": pool, "device": device}
-            )
+        results = [_result(claim, grant) for grant in grants]
         config = list(self._config(claim, {grant.request for grant in grants}))
         allocation: dict[str, Any] = {"devices": {"results": results, "config": config}}
-        if grants:
-            field = {"key": "metadata.name", "operator": "In", "values": [node]}
-            allocation["nodeSelector"] = {"nodeSelectorTerms": [{"matchFields": [field]}]}
+        if term := self._node_term(node, grants):
+            allocation["nodeSelector"] = {"nodeSelectorTerms": [term]}
         return allocation
+
+    def _node_term(self, node: str, grants: Sequence[DeviceGrant]) -> dict[str, Any]:
+        """For the nodes that reach all of these devices. It is empty if every node does."""
+        terms: list[NodeSelectorTerm] = []
+        for grant in grants:
+            pool = self._cluster.device_pools.pool_of(grant.driver, grant.device_id)
+            found = pool.devices.get(grant.device_id) if pool else None
+            if found is None or found.node or found.device.binds_to_node:
+                return {
+                    "matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]
+                }
+            terms += found.selector.node_selector_terms if found.selector else ()
+        rules = {
+            "matchExpressions": [rule for term in terms for rule in term.match_expressions],
+            "matchFields": [rule for term in terms for rule in term.match_fields],
+        }
+        return {
+            name: msgspec.to_builtins(
+                [rule for at, rule in enumerate(each) if rule not in each[:at]]
+            )
+            for name, each in rules.items()
+            if each
+        }
 
     def _config(self, claim: ResourceClaim, met: set[str]) -> Iterator[dict[str, Any]]:
         """Drivers read their settings from the allocation: the classes' first, then the claim's."""
-        for request in claim.spec.devices.requests:
-            for choice in request.choices:
-                name = request.name if request.exactly else f"{request.name}/{choice.name}"
-                found = self._cluster.classes.objects.get(choice.device_class_name)
-                if found and name in met:
-                    for config in found.spec.config:
-                        yield config | {"source": "FromClass", "requests": [name]}
+        for name, choice in _choices(claim):
+            found = self._cluster.classes.objects.get(choice.device_class_name)
+            if found and name in met:
+                for config in found.spec.config:
+                    yield config | {"source": "FromClass", "requests": [name]}
         met = met | {name.partition("/")[0] for name in met}
         for config in claim.spec.devices.config:
             if not config.get("requests") or met.intersection(config["requests"]):
                 yield config | {"source": "FromClaim"}
+
+
+def _result(claim: ResourceClaim, grant: DeviceGrant) -> dict[str, Any]:
+    pool, _, device = grant.device_id.rpartition("/")
+    result: dict[str, Any] = {
+        "request": grant.request,
+        "driver": grant.driver,
+        "pool": pool,
+        "device": device,
+    }
+    if not grant.exclusive:
+        result["shareID"] = str(uuid.uuid4())
+        result["consumedCapacity"] = {name: str(n) for name, n in grant.capacities.items()}
+    # The controller that evicts pods from tainted devices reads these.
+    if (choice := dict(_choices(claim)).get(grant.request)) and choice.tolerations:
+        result["tolerations"] = msgspec.to_builtins(choice.tolerations)
+    return result
+
+
+def _choices(claim: ResourceClaim) -> Iterator[tuple[str, ExactRequest]]:
+    """Each by the name that a result gives it."""
+    for request in claim.spec.devices.requests:
+        for choice in request.choices:
+            yield request.name if request.exactly else f"{request.name}/{choice.name}", choice
 
 
 def _held(claim: ResourceClaim) -> set[_Device]:

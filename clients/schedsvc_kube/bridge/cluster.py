@@ -12,6 +12,7 @@ from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.reader import Reader
 from schedsvc_kube.dialects.registry import KINDS
 from schedsvc_kube.objects.resource import RESOURCE_VERSIONS
+from schedsvc_kube.translate.device_pools import DevicePools
 from schedsvc_kube.translate.gangs import has_succeeded
 from schedsvc_kube.translate.pods import Surroundings
 
@@ -74,6 +75,8 @@ class Cluster:
             self.claims,
             *self.storage.all,
         )
+        self.device_pools = DevicePools()
+        """The inventory keeps it up to date."""
         reader = Reader(Known(self._objects_of, lambda kind: not self.views[kind].forbidden))
         self.around = Surroundings(
             self.claims.objects, reader, self.storage.catalog, scheduler_name

@@ -18,7 +18,7 @@ from schedsvc_kube.bridge.storage.feeds import StorageFeeds
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Node, Object, ResourceSlice
 from schedsvc_kube.translate import budgets, dra, nodes
-from schedsvc_kube.translate.gpu_nodes import GPU
+from schedsvc_kube.translate.gpu_nodes import GPU, STATIC_MIG
 
 _log = structlog.get_logger()
 
@@ -38,8 +38,6 @@ class Inventory:
         self.claims = Feed(self._claim, client.put_claims, self._remove_claims, _drop_selectors)
         self._storage = StorageFeeds(cluster, client, self.nodes, wake)
         self.budgets = Feed(self._budget, client.put_disruption_budgets, self._remove_budgets)
-        self._slices: dict[tuple[str, str], dict[str, ResourceSlice]] = {}
-        self._node_pools: dict[str, set[tuple[str, str]]] = collections.defaultdict(set)
         self._lately_removed: collections.deque[str] = collections.deque(maxlen=1000)
         cluster.namespaces.listeners.append(self._toucher(self.namespaces))
         cluster.classes.listeners.append(self._toucher(self.classes))
@@ -73,20 +71,8 @@ class Inventory:
         return touch
 
     def _slice_changed(self, old: ResourceSlice | None, new: ResourceSlice | None) -> None:
-        if old:
-            del self._slices[dra.pool_key(old)][old.key]
-        if new:
-            self._slices.setdefault(dra.pool_key(new), {})[new.key] = new
-        for changed in filter(None, (old, new)):
-            pool = dra.pool_key(changed)
-            # A new generation outdates the pool's other slices, on whatever node they are.
-            for member in (changed, *self._slices.get(pool, {}).values()):
-                names = {member.spec.node_name, *(each.node_name for each in member.spec.devices)}
-                for name in names - {""}:
-                    self._node_pools[name].add(pool)
-                    self.nodes.touch([name])
-            if not self._slices.get(pool):
-                self._slices.pop(pool, None)
+        names = self._cluster.device_pools.change(old, new)
+        self.nodes.touch(self._cluster.nodes.objects if "" in names else names)
         self._wake()
 
     def _namespace(self, name: str) -> cluster_service_pb2.Namespace | None:
@@ -112,9 +98,6 @@ class Inventory:
         await self._client.remove_claims(map(namespaced_name, keys))
 
     def _node(self, name: str) -> node_pb2.Node | None:
-        pools = self._node_pools.pop(name, set()) & self._slices.keys()
-        if pools:
-            self._node_pools[name] = pools
         found, before = self._cluster.nodes.objects.get(name), self.nodes.sent.get(name)
         if found is None:
             if before:
@@ -125,16 +108,15 @@ class Inventory:
             raise NodeReplacedError(f"node {name} was replaced")
         notes: list[str] = []
         # A driver's list stays in the service until an empty one replaces it.
-        published: dict[str, list[device_pb2.Device]] = {
-            each.driver: [] for each in (before.device_lists if before else ())
-        }
-        for driver, pool in sorted(pools):
+        drivers = (each.driver for each in (before.device_lists if before else ()))
+        published = {driver: device_pb2.DeviceList(driver=driver) for driver in drivers}
+        for pool in self._cluster.device_pools.near(name):
+            devices = published.setdefault(pool.driver, device_pb2.DeviceList(driver=pool.driver))
             try:
-                devices = dra.pool_devices(self._slices[driver, pool].values(), notes)
+                notes += pool.notes
+                pool.add_to(devices, name, found.metadata.labels)
             except ManifestError as error:
-                notes.append(f"pool {pool} of {driver} is left out: {error}")
-            else:
-                published.setdefault(driver, []).extend(devices.get(name, ()))
+                notes.append(f"{pool.title} is left out: {error}")
         try:
             node = nodes.node(found, published, notes)
         except ManifestError as error:
@@ -161,6 +143,7 @@ def _drop_devices(node: node_pb2.Node, error: SchedsvcError) -> bool:
     metrics.LEFT_OUT.inc()
     if refused.devices:
         del refused.devices[:]
+        refused.counter_sets.clear()
     else:
         del node.device_lists[int(found[1])]
     return True
@@ -176,8 +159,9 @@ def _drop_selectors(claim: device_pb2.Claim, error: SchedsvcError) -> bool:
 
 
 def _without_gpus(node: Node) -> Node:
+    allocatable = {k: n for k, n in node.status.allocatable.items() if not STATIC_MIG.fullmatch(k)}
     return replace(
         node,
         metadata=replace(node.metadata, annotations={}),
-        status=replace(node.status, allocatable=node.status.allocatable | {GPU: "0"}),
+        status=replace(node.status, allocatable=allocatable | {GPU: "0"}),
     )

@@ -1,5 +1,7 @@
 """What all objects share: metadata and selectors."""
 
+import re
+from collections.abc import Mapping
 from typing import Annotated, ClassVar
 
 import msgspec
@@ -7,6 +9,8 @@ from msgspec import field
 
 Int32 = Annotated[int, msgspec.Meta(ge=-(2**31), le=2**31 - 1)]
 Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+_DECIMAL = re.compile(r"[-+]?[0-9]{1,63}")
 
 
 class Part(msgspec.Struct, rename="camel", gc=False):
@@ -82,24 +86,35 @@ class Expression(Part):
     operator: str
     values: tuple[str, ...] = ()
 
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        if self.operator in ("Gt", "Lt"):
+            numbers = (labels.get(self.key, ""), *self.values)
+            if len(numbers) != 2 or not all(map(_DECIMAL.fullmatch, numbers)):
+                return False
+            difference = int(numbers[0]) - int(numbers[1])
+            return difference > 0 if self.operator == "Gt" else difference < 0
+        found = labels.get(self.key) in self.values if self.values else self.key in labels
+        return found is (self.operator in ("In", "Exists"))
+
 
 class LabelSelector(Part):
     match_labels: dict[str, str] = {}
     match_expressions: tuple[Expression, ...] = ()
 
     def matches(self, labels: dict[str, str]) -> bool:
-        def holds(rule: Expression) -> bool:
-            found = labels.get(rule.key) in rule.values if rule.values else rule.key in labels
-            return found is (rule.operator in ("In", "Exists"))
-
         return self.match_labels.items() <= labels.items() and all(
-            map(holds, self.match_expressions)
+            each.holds(labels) for each in self.match_expressions
         )
 
 
 class NodeSelectorTerm(Part):
     match_expressions: tuple[Expression, ...] = ()
     match_fields: tuple[Expression, ...] = ()
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        verdicts = [each.holds(labels) for each in self.match_expressions]
+        verdicts += (each.holds({"metadata.name": name}) for each in self.match_fields)
+        return bool(verdicts) and all(verdicts)
 
 
 class NodeSelector(Part):

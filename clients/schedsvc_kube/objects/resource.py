@@ -44,19 +44,46 @@ class Attribute(Part):
         return bool(self.strings or self.ints or self.bools or self.versions)
 
 
+class ValidRange(Part):
+    least: str = field(default="0", name="min")
+    most: str | None = field(default=None, name="max")
+    step: str = "0"
+
+
+class RequestPolicy(Part):
+    default: str | None = None
+    valid_values: tuple[str, ...] = ()
+    valid_range: ValidRange = field(default_factory=ValidRange)
+
+
 class Capacity(Part):
-    irrelevant = "requestPolicy"
+    """A device's capacity, or a counter."""
+
     value: str
+    request_policy: RequestPolicy | None = None
+
+
+class CounterSet(Part):
+    name: str
+    counters: dict[str, Capacity] = {}
+
+
+class CounterConsumption(Part):
+    counter_set: str
+    counters: dict[str, Capacity] = {}
 
 
 class Device(Part):
-    irrelevant = "nodeSelector allNodes bindsToNode bindingFailureConditions"
+    irrelevant = "bindingFailureConditions"
     name: str
     attributes: dict[str, Attribute] = {}
     capacity: dict[str, Capacity] = {}
     node_name: str = ""
+    node_selector: NodeSelector | None = None
+    all_nodes: bool = False
+    binds_to_node: bool = False
     taints: tuple[Taint, ...] = ()
-    consumes_counters: tuple[dict[str, Any], ...] = ()
+    consumes_counters: tuple[CounterConsumption, ...] = ()
     binding_conditions: tuple[str, ...] = ()
     allow_multiple_allocations: bool = False
     node_allocatable_resources: dict[str, Any] = {}
@@ -69,18 +96,31 @@ class Pool(Part):
 
 
 class SliceSpec(Part):
-    irrelevant = (
-        "nodeSelector allNodes perDeviceNodeSelection sharedCounters partitionTypeAttribute"
-    )
+    irrelevant = "perDeviceNodeSelection partitionTypeAttribute"
     driver: str
     pool: Pool
     node_name: str = ""
+    node_selector: NodeSelector | None = None
+    all_nodes: bool = False
+    shared_counters: tuple[CounterSet, ...] = ()
     devices: tuple[Device, ...] = ()
     skip_node_operations: tuple[str, ...] = ()
 
 
 class ResourceSlice(Object, kw_only=True):
     spec: SliceSpec
+
+
+class DeviceToleration(Part, omit_defaults=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+    toleration_seconds: Int64 | None = None
+
+
+class CapacityRequests(Part):
+    requests: dict[str, str] = {}
 
 
 class ExactRequest(Part):
@@ -92,8 +132,8 @@ class ExactRequest(Part):
     allocation_mode: str = "ExactCount"
     count: Int32 = 0
     admin_access: bool = False
-    tolerations: tuple[dict[str, Any], ...] = ()
-    capacity: dict[str, Any] = {}
+    tolerations: tuple[DeviceToleration, ...] = ()
+    capacity: CapacityRequests = field(default_factory=CapacityRequests)
     derived_attributes: tuple[dict[str, Any], ...] = ()
 
 
@@ -130,6 +170,8 @@ class Result(Part):
     device: str
     request: str = ""
     admin_access: bool = False
+    share_id: str = field(default="", name="shareID")
+    consumed_capacity: dict[str, str] = {}
 
 
 class AllocatedDevices(Part):

@@ -5,7 +5,7 @@ init containers first. HAMi's annotations go by the same positions.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from schedsvc.v1.device_pb2 import DeviceGrant, DeviceRequest, DeviceShare
 from schedsvc.v1.task_pb2 import TaskSpec
@@ -13,8 +13,9 @@ from schedsvc_client.quantity import INT64_MAX
 from schedsvc_kube.errors import ManifestError, shown
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.objects.pod import Container
+from schedsvc_kube.translate import hami_mig
 from schedsvc_kube.translate.amounts import whole_amount
-from schedsvc_kube.translate.gpu_nodes import GPU, MAX_GPUS, MIB, UNSHARED_MODEL
+from schedsvc_kube.translate.gpu_nodes import GPU, MAX_GPUS, MIB, STATIC_MIG, UNSHARED_MODEL
 
 MEMORY = "nvidia.com/gpumem"
 MEMORY_PERCENT = "nvidia.com/gpumem-percentage"
@@ -38,11 +39,28 @@ def add_gpu_requests(spec: TaskSpec, pod: Pod) -> None:
     for position, container in enumerate(_containers(pod)):
         if request := _request(container, pod):
             _limit_choice(request, pod.metadata.annotations)
+            _limit_mode(request, pod.metadata.annotations.get(hami_mig.MODE, ""))
             spec.devices.append(_positioned(request, position, pod))
     if spec.devices:
         annotations = pod.metadata.annotations
         spec.node_policy = _policy(annotations.get("hami.io/node-scheduler-policy", ""))
         spec.device_policy = _policy(annotations.get(_GPU_POLICY, ""))
+    # These stay resources too, so that a queue may bound them by either name.
+    for name, count in sorted(spec.resources.items()):
+        if match := STATIC_MIG.fullmatch(name):
+            profile = match["profile"]
+            spec.devices.add(
+                name=f"mig-{profile}",
+                driver=GPU,
+                count=count,
+                profiles=[profile],
+                models=[UNSHARED_MODEL],
+            )
+
+
+def is_from_hami(grant: DeviceGrant) -> bool:
+    """Of a grant on a node that HAMi has registered."""
+    return grant.driver == GPU and not grant.claim and not grant.request.startswith("mig-")
 
 
 def count_obstacle(pod: Pod) -> str:
@@ -69,10 +87,13 @@ def adopt_recorded_gpus(spec: TaskSpec, pod: Pod) -> list[DeviceGrant]:
         for entry in text.removesuffix(";").split(";")
     ]
     requests = {request.name: request for request in spec.devices}
-    grants = []
-    for position, entry in zip(_positions(entries, spec, pod), filter(None, entries), strict=True):
+    grants, instances = [], hami_mig.reserved_instances(pod.metadata.annotations)
+    listed = (at for at, entry in enumerate(entries) if entry)
+    for position, at in zip(_positions(entries, spec, pod), listed, strict=True):
         name = _request_name(position)
-        held = [_grant(each, name) for each in entry]
+        held = [_grant(each, name) for each in entries[at]]
+        for index, grant in enumerate(held):
+            grant.device_id = instances.get((at, index), grant.device_id)
         if name not in requests:
             spec.devices.append(_positioned(DeviceRequest(driver=GPU), position, pod))
             requests[name] = spec.devices[-1]
@@ -82,14 +103,12 @@ def adopt_recorded_gpus(spec: TaskSpec, pod: Pod) -> list[DeviceGrant]:
 
 
 def placement_annotations(
-    pod: Pod, node: str, grants: Iterable[DeviceGrant], now: int
+    pod: Pod, node: str, grants: Sequence[DeviceGrant], now: int
 ) -> dict[str, str]:
     """What HAMi's device plugin reads from a pod. `now` is in seconds since 1970."""
-    entries = {_request_name(position): "" for position in range(len(_containers(pod)))}
-    for grant in grants:
-        cores = min(grant.compute_milli // 10, 100)
-        entries[grant.request] += f"{grant.device_id},NVIDIA,{grant.memory_bytes // MIB},{cores}:"
-    devices = "".join(f"{entry};" for entry in entries.values())
+    names = map(_request_name, range(len(_containers(pod))))
+    containers = [[grant for grant in grants if grant.request == name] for name in names]
+    devices = "".join(f"{''.join(map(_entry, held))};" for held in containers)
     return {
         ASSIGNED_NODE: node,
         "hami.io/vgpu-time": str(now),
@@ -97,7 +116,13 @@ def placement_annotations(
         ALLOCATED: devices,
         "hami.io/bind-phase": "allocating",
         "hami.io/bind-time": str(now),
+        **hami_mig.annotation(containers),
     }
+
+
+def _entry(grant: DeviceGrant) -> str:
+    cores = min(grant.compute_milli // 10, 100)
+    return f"{hami_mig.card_of(grant.device_id)},NVIDIA,{grant.memory_bytes // MIB},{cores}:"
 
 
 def _containers(pod: Pod) -> tuple[Container, ...]:
@@ -168,6 +193,19 @@ def _limit_choice(request: DeviceRequest, annotations: dict[str, str]) -> None:
         request.excluded_models.append(UNSHARED_MODEL)
 
 
+def _limit_mode(request: DeviceRequest, modes: str) -> None:
+    """The annotation lists the modes that a card may be in."""
+    if not modes or ("mig" in modes and "hami-core" in modes):
+        return
+    if "mig" not in modes:
+        request.selectors.append(f"!({hami_mig.IS_INSTANCE})")
+        request.excluded_models.append(UNSHARED_MODEL)  # The plain plugin's are in no mode.
+        return
+    request.selectors.append(hami_mig.IS_INSTANCE)
+    if not request.HasField("share"):
+        request.share.memory_milli = 1000  # A selector alone would take an instance of any size.
+
+
 def _policy(text: str) -> str:
     return next((name for name in _names(text) if name in _POLICIES), "")
 
@@ -182,7 +220,7 @@ def _positions(entries: list[list[str]], spec: TaskSpec, pod: Pod) -> list[int]:
     Some HAMi releases misplace the empty entries, and older ones leave out the init containers.
     """
     used = [position for position, entry in enumerate(entries) if entry]
-    names = {request.name for request in spec.devices}
+    names = {request.name for request in spec.devices if not request.profiles}
     if len(used) == len(names):
         return [at for at in range(len(_containers(pod))) if _request_name(at) in names]
     skipped = 0 if len(entries) > len(pod.spec.containers) else len(pod.spec.init_containers)

@@ -10,14 +10,11 @@ from schedsvc_kube.translate.constraints import TAINT_EFFECTS, one_of
 
 
 def node(
-    given: Node, published: Mapping[str, list[device_pb2.Device]], notes: list[str]
+    given: Node, published: Mapping[str, device_pb2.DeviceList], notes: list[str]
 ) -> node_pb2.Node:
     """`published` has the devices of the node's ResourceSlices, by driver."""
     resources = node_resources(given)
-    published = {driver: each for driver, each in published.items() if driver != gpu_nodes.GPU}
-    gpus = gpu_nodes.gpus_of(given, resources.get(gpu_nodes.GPU), notes)
-    counted = bool(gpus) and not gpu_nodes.has_hami(given)
-    plugin = device_pb2.DeviceList(driver=gpu_nodes.GPU, devices=gpus, anonymous=counted)
+    lists = {**published, gpu_nodes.GPU: gpu_nodes.gpus_of(given, resources, notes)}
     return node_pb2.Node(
         name=given.key,
         uid=given.metadata.uid,
@@ -27,7 +24,7 @@ def node(
             for name, amount in resources.items()
             if name not in gpu_pods.RESOURCE_NAMES
         },
-        device_lists=sorted([*device_lists(published), plugin], key=lambda each: each.driver),
+        device_lists=[lists[driver] for driver in sorted(lists)],
         taints=[
             node_pb2.Taint(
                 key=taint.key,
@@ -38,12 +35,6 @@ def node(
         ],
         cordoned=given.spec.unschedulable,
     )
-
-
-def device_lists(devices: Mapping[str, list[device_pb2.Device]]) -> list[device_pb2.DeviceList]:
-    return [
-        device_pb2.DeviceList(driver=driver, devices=devices[driver]) for driver in sorted(devices)
-    ]
 
 
 def namespace(name: str, labels: Mapping[str, str]) -> cluster_service_pb2.Namespace:

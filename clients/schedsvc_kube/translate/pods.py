@@ -169,8 +169,6 @@ def unjudged(pod: Pod, around: Surroundings) -> Iterator[str]:
             yield from (f"claim {key} ({feature})" for feature in dra.unjudged_features(claim))
     yield from constraints.unjudged_tolerations(pod)
     yield from around.reader.read(pod).unjudged
-    if "mig" in pod.metadata.annotations.get("nvidia.com/vgpu-mode", ""):
-        yield "annotation nvidia.com/vgpu-mode (MIG)"
 
 
 def claim_obstacle(pod: Pod, around: Surroundings) -> str:

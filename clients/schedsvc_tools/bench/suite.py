@@ -33,6 +33,7 @@ BENCHMARKS = {
     "packing": "packing:packing",
     "mixes": "packing:other_mixes",
     "departures": "packing:departures",
+    "partitions": "partitions:partitions",
     "bridge": "kubernetes:bridge",
 }
 

@@ -1,4 +1,4 @@
-"""Keeps the model in each grant equal to that of its device, so that quotas by model count it.
+"""Keeps the model and the charge in each grant true to its device, so that quotas count it.
 
 A grant lacks its model if the work was reported before its node, or was stored by release 0.1.
 """
@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
-from schedsvc.model.device import Claim
+from schedsvc.model.device import Claim, Device, DeviceGrant
 from schedsvc.model.node import Node
-from schedsvc.placement.devices.asks import inventory
+from schedsvc.placement.devices.asks import quota_milli
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import inventory
 from schedsvc.state.draft import Draft
 
 Holder = TypeVar("Holder", Allocation, Claim)
@@ -27,14 +28,20 @@ def with_models(cluster: Cluster, holder: Holder) -> Holder:
         return holder
     devices = inventory(node.device_lists)
     grants = tuple(
-        replace(grant, model=devices[grant.key].model) if grant.key in devices else grant
+        _following(grant, devices[grant.key]) if grant.key in devices else grant
         for grant in holder.devices
     )
     return holder if grants == holder.devices else replace(holder, devices=grants)
 
 
+def _following(grant: DeviceGrant, device: Device) -> DeviceGrant:
+    if grant.exclusive or grant.capacities or device.profile:
+        grant = replace(grant, quota_milli=quota_milli(grant, device))
+    return replace(grant, model=device.model)
+
+
 def follow_models(draft: Draft, changes: Sequence[Change]) -> Steps[None]:
-    """Corrects the grants on nodes that have reported another model for a device in use."""
+    """Corrects the grants on nodes that have reported another model or size for a device in use."""
     cluster = draft.cluster.fork()
     nodes = {new.name for old, new in changes if type(new) is Node and _renames(cluster, old, new)}
     for name in sorted(nodes):
@@ -54,7 +61,9 @@ def _renames(cluster: Cluster, old: object, new: Node) -> bool:
     before = inventory(old.device_lists) if isinstance(old, Node) else {}
     after = inventory(new.device_lists)
     return any(
-        key not in before or before[key].model != after[key].model
+        key not in before
+        or before[key].model != after[key].model
+        or before[key].card_milli != after[key].card_milli
         for key in state.loads[0].devices
         if key in after
     )

@@ -17,11 +17,11 @@ from schedsvc.model.device import Claim, DeviceGrant, DeviceKey
 from schedsvc.model.node import Node
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices import reported_grants
-from schedsvc.placement.devices.asks import inventory
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import overdrawn_devices
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import EMPTY
-from schedsvc.state.node_state import NodeState, exceeds
+from schedsvc.state.node_state import NodeState
 
 
 class Guesses(Controller):
@@ -48,7 +48,11 @@ def move_claim(draft: Draft, claim: Claim) -> None:
     for _, user in sorted(draft.cluster.claim_users.get(claim.key, EMPTY).items()):
         others = tuple(grant for grant in user.devices if grant.claim != claim.name)
         devices = others + claim.devices
-        if user.node == claim.node and others != user.devices and set(devices) != set(user.devices):
+        if (
+            claim.is_allocated_for(user.node)
+            and others != user.devices
+            and set(devices) != set(user.devices)
+        ):
             draft.put(user, devices=devices)
 
 
@@ -116,5 +120,4 @@ def _are_possible(cluster: Cluster, node: str, grants: Iterable[DeviceGrant]) ->
 
 
 def _is_overdrawn(node: NodeState, keys: Iterable[DeviceKey]) -> bool:
-    devices, uses = inventory(node.node.device_lists), node.now.devices
-    return any(exceeds(uses[key], devices.get(key)) for key in keys if key in uses)
+    return not set(overdrawn_devices(node.node.device_lists, node.now.devices)).isdisjoint(keys)

@@ -205,7 +205,7 @@ def _release_misplaced_claims(draft: Draft, fact: Assignment, known: Allocation)
             continue
         named = _named_for(claim, fact)
         elsewhere = named and named != {each.key for each in claim.devices}
-        if claim.node and (claim.node != fact.node or elsewhere):
+        if claim.node and (elsewhere or not claim.is_allocated_for(fact.node)):
             draft.put(claim.unallocated())
 
 

@@ -6,22 +6,31 @@ from functools import partial
 import numpy as np
 
 from schedsvc.model.allocation import Allocation
-from schedsvc.model.device import DeviceGrant, DeviceKey, DeviceUse
+from schedsvc.model.cards import DeviceLists
+from schedsvc.model.device import ANY_NODE, DeviceGrant, DeviceKey, DeviceUse
 from schedsvc.model.memo import memo
-from schedsvc.model.nomination import Obstacle
+from schedsvc.model.nomination import ANYTHING, Obstacle
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import DeviceLists, inventory, offer_of
+from schedsvc.placement.devices.asks import offer_of
 from schedsvc.placement.devices.choice import device_order
 from schedsvc.placement.devices.claims import (
     Needs,
     allocated_elsewhere,
+    is_within_reach,
     needs_of,
     uses_beside,
     with_claims,
+    without_vacancy,
 )
 from schedsvc.placement.devices.demand import Demand, class_names
 from schedsvc.placement.devices.named import Named
+from schedsvc.placement.devices.network import (
+    networked,
+    networked_nodes,
+    users_elsewhere,
+    with_network,
+)
 from schedsvc.placement.devices.reasons import NAMED_MISMATCH, NAMED_NOT_FOUND
 from schedsvc.placement.devices.shortfalls import DeviceShortfalls
 from schedsvc.placement.devices.verdict import DeviceFit
@@ -29,9 +38,10 @@ from schedsvc.placement.plugin import Check, Failures, Score
 from schedsvc.placement.shortfall import Shortfall
 from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import inventory
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Classes
+from schedsvc.state.table import Classes, Mask, NodeTable
 
 
 class DeviceCheck(Check):
@@ -63,19 +73,24 @@ class DeviceCheck(Check):
         return cluster.table().classes(("unusable", needs.demand, driver), read, static=True)
 
     def obstacle(self, cluster: Cluster, node: NodeState) -> Obstacle:
+        if self._shape.claims and networked(node.node.device_lists):
+            return ANYTHING
         return Obstacle(node=node.name)  # A waiting task's claims are allocated on its node.
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         residents = node.allocations.values()
-        return [each for each in residents if each.devices or each.task.shape.claims]
+        holders = [each for each in residents if each.devices or each.task.shape.claims]
+        return [*holders, *users_elsewhere(cluster, node)] if self._shape.claims else holders
 
     def precheck(self, cluster: Cluster) -> Rejection | None:
         needs = needs_of(cluster, self._shape)
-        return needs if isinstance(needs, Rejection) else None
+        if isinstance(needs, Rejection):
+            return needs
+        return without_vacancy(cluster, needs.held, self._horizon)
 
     def candidates(self, cluster: Cluster) -> frozenset[str] | None:
         claims = map(cluster.claims.get, self._shape.claim_keys)
-        pins = frozenset(claim.node for claim in claims if claim and claim.node)
+        pins = frozenset(claim.node for claim in claims if claim and claim.node) - {ANY_NODE}
         return frozenset() if len(pins) > 1 else pins or None
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
@@ -142,28 +157,46 @@ class DeviceCheck(Check):
         if isinstance(needs, Rejection):
             yield needs, np.ones(len(table), np.bool_)
         elif needs.held:
-            home = table.named([needs.held[0].node])
-            yield allocated_elsewhere(needs.held[0]), ~home
-            if home.any() and (rejection := self.reject(cluster, table.states[home.argmax()])):
-                yield rejection.general(), home
+            homes = [claim.node for claim in needs.held if claim.node != ANY_NODE]
+            rows = table.named(homes[:1]) if homes else networked_nodes(table)
+            pin = next(each for each in needs.held if not homes or each.node == homes[0])
+            yield allocated_elsewhere(pin), ~rows
+            yield from self._failures_one_by_one(cluster, rows)
+        elif self.local or not (rows := networked_nodes(table)).any():
+            yield from self._failures_of_like_nodes(table, needs.demand)
         else:
-            demand, horizon = needs.demand, self._horizon
-            verdicts = table.classes(
-                ("device verdicts", demand, horizon),
-                partial(_general_verdict, demand, horizon),
-                static=horizon is Horizon.EMPTY,
-            )
-            for code, rejection in enumerate(verdicts.distinct):
-                if rejection:
-                    yield rejection, verdicts.values == code
+            for rejection, mask in self._failures_of_like_nodes(table, needs.demand):
+                yield rejection, mask & ~rows
+            yield from self._failures_one_by_one(cluster, rows)
+
+    def _failures_of_like_nodes(self, table: NodeTable, demand: Demand) -> Failures:
+        verdicts = table.classes(
+            ("device verdicts", demand, self._horizon),
+            partial(_general_verdict, demand, self._horizon),
+            static=self._horizon is Horizon.EMPTY,
+        )
+        for code, rejection in enumerate(verdicts.distinct):
+            if rejection:
+                yield rejection, verdicts.values == code
+
+    def _failures_one_by_one(self, cluster: Cluster, rows: Mask) -> Failures:
+        table, refused = cluster.table(), dict[Rejection, list[str]]()
+        for row in np.flatnonzero(rows).tolist():
+            if rejection := self.reject(cluster, table.states[row]):
+                refused.setdefault(rejection.general(), []).append(table.names[row])
+        return [(rejection, table.named(names)) for rejection, names in refused.items()]
 
     def _attempt(self, cluster: Cluster, node: NodeState, needs: Needs) -> DeviceFit | Rejection:
         lists, empty = node.node.device_lists, self._horizon is Horizon.EMPTY
+        if not self.local:
+            node = with_network(cluster, node)
         if not needs.held:
             return DeviceFit(needs.demand, lists, node.loads[self._horizon].devices, {}, empty)
         for claim in needs.held:
-            if claim.node != node.name:
+            if not is_within_reach(claim, node):
                 return allocated_elsewhere(claim)
+        if rejection := without_vacancy(cluster, needs.held, self._horizon):
+            return rejection
         uses = uses_beside(cluster, node, needs.held, self._horizon)
         if isinstance(uses, Rejection):
             return uses

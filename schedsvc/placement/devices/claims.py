@@ -6,16 +6,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Presence
-from schedsvc.model.device import UNUSED, Claim, DeviceGrant, peak_use
+from schedsvc.model.device import ANY_NODE, UNUSED, Claim, DeviceGrant, peak_use
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import Uses, inventory
-from schedsvc.placement.devices.demand import OWN, Demand, demand_of
+from schedsvc.placement.devices.demand import OWN, ClaimRules, Demand, demand_of
+from schedsvc.placement.devices.network import reaches
 from schedsvc.placement.devices.reasons import about_claim, reasons_about
 from schedsvc.placement.devices.search import Pick
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import Uses, inventory, overdrawn_devices
 from schedsvc.state.load import Horizon
-from schedsvc.state.node_state import NodeState, exceeds
+from schedsvc.state.maps import EMPTY
+from schedsvc.state.node_state import NodeState
 
 
 class Needs(NamedTuple):
@@ -61,7 +63,7 @@ def needs_of(cluster: Cluster, shape: Shape) -> Needs | Rejection:
         if not (claim.node or claim.requests):
             return about_claim(key, "claim_without_devices", "asks for no devices")
         (held if claim.node else unallocated).append(claim)
-    rules = tuple((claim.requests, claim.constraints) for claim in unallocated)
+    rules = tuple(map(ClaimRules.of, unallocated))
     demand = demand_of(shape.devices, rules, cluster.device_classes)
     if isinstance(demand, Rejection):
         return demand
@@ -70,6 +72,36 @@ def needs_of(cluster: Cluster, shape: Shape) -> Needs | Rejection:
 
 def allocated_elsewhere(claim: Claim) -> Rejection:
     return about_claim(claim.key, "claim_allocated_elsewhere", "is allocated on another node")
+
+
+def is_within_reach(claim: Claim, node: NodeState) -> bool:
+    """Whether a task on this node can use an allocated claim."""
+    return claim.node == node.name or (claim.node == ANY_NODE and reaches(node, claim.devices))
+
+
+def misplaced_users(cluster: Cluster, node: NodeState) -> list[str]:
+    """The ids of work that is reported on this node, and whose claim is allocated out of reach."""
+    return sorted(
+        allocation.id
+        for allocation in node.allocations.values()
+        if any(
+            claim and claim.node and not is_within_reach(claim, node)
+            for claim in map(cluster.claims.get, allocation.task.shape.claim_keys)
+        )
+    )
+
+
+def without_vacancy(cluster: Cluster, held: Iterable[Claim], horizon: Horizon) -> Rejection | None:
+    """Says so if one of these claims has as many users as it may."""
+    for claim in held if horizon is not Horizon.EMPTY else ():
+        users = cluster.claim_users.get(claim.key, EMPTY)
+        count = len(users)
+        if horizon is Horizon.LATER and 0 < claim.max_users <= count:
+            count = sum(bool(user.presence & Presence.LATER) for user in users.values())
+        if 0 < claim.max_users <= count:
+            problem = f"has the most users that it may have, {claim.max_users}"
+            return about_claim(claim.key, "claim_full", problem)
+    return None
 
 
 def with_claims(uses: Uses, claims: Iterable[Claim]) -> Uses:
@@ -101,9 +133,10 @@ def uses_beside(
             claim for claim in held if not cluster.claim_footprints[claim.key].presence & when
         ]
         uses = with_claims(load.devices, absent)
+        overdrawn = set(overdrawn_devices(node.node.device_lists, uses) if absent else ())
         for claim in absent:
             for key in (grant.key for grant in claim.devices):
-                if exceeds(uses[key], inventory(node.node.device_lists)[key]):
+                if key in overdrawn:
                     detail = f"{key[1]}, of claim {claim.key}, is taken by other work"
                     return reasons_about(key[0]).in_use.because(detail)
                 peak[key] = peak.get(key, UNUSED).peak(uses[key])

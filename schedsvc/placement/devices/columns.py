@@ -4,10 +4,18 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from schedsvc.model.device import UNUSED, WHOLE, Device, DeviceUse, Share
-from schedsvc.placement.devices.asks import MIB, DeviceLists, closed_drivers
+from schedsvc.model.cards import DeviceLists
+from schedsvc.model.device import UNUSED, WHOLE, Device, Share
+from schedsvc.placement.devices.asks import MIB
+from schedsvc.state.device_room import (
+    closed_drivers,
+    free_percent,
+    ruled_out_by_counters,
+    share_room,
+)
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.rows import NEW
@@ -33,12 +41,21 @@ def _in_place(table: NodeTable, rows: Collection[int]) -> Ints:
     return source
 
 
+def _kind_of(device: Device) -> Device:
+    """Of its counters it keeps only that it has some."""
+    counters = (("", ()),) if device.consumed_counters else ()
+    blank: dict[str, Any] = dict.fromkeys(
+        ("link_scores", "attributes", "capacities", "capacity_policies"), ()
+    )
+    return replace(device, id="", numa_node=None, consumed_counters=counters, **blank)
+
+
 class DeviceLayout(View):
     """What the nodes report. `values` holds each device's index into `kinds`."""
 
     static = portable = True
     kinds: list[tuple[str, Device]]
-    """Drivers, and devices with nothing but their model, size and health."""
+    """Drivers, and devices without their ids, places and attributes."""
     counts: Ints
     starts: Ints
     """Where each node's devices begin, and at the end how many there are in all."""
@@ -86,10 +103,12 @@ class DeviceLayout(View):
         codes = []
         for each in lists:
             for d in each.devices:
-                kind = (d.model, d.memory_bytes, d.compute_milli, d.share_slots, d.unhealthy)
-                code = self._codes.setdefault((each.driver, kind), len(self.kinds))
+                size = (d.model, d.memory_bytes, d.compute_milli, d.share_slots, d.unhealthy)
+                traits = (d.profile, d.card_milli, d.taints, d.consumable, d.reach)
+                kind = (each.driver, size, traits, bool(d.consumed_counters))
+                code = self._codes.setdefault(kind, len(self.kinds))
                 if code == len(self.kinds):
-                    self.kinds.append((each.driver, Device("", *kind)))
+                    self.kinds.append((each.driver, _kind_of(d)))
                 codes.append(code)
         return codes
 
@@ -109,19 +128,6 @@ class DeviceLayout(View):
 
 def device_layout(table: NodeTable) -> DeviceLayout:
     return table.view("device layout", DeviceLayout)
-
-
-def free_percent(device: Device, use: DeviceUse) -> int:
-    """The part of a device that new work could get: the smaller of its memory and compute."""
-    if device.unhealthy or use.exclusive_grants:
-        return 0
-    if not use.grants:
-        return 100
-    if device.share_slots is not None and use.grants >= device.share_slots:
-        return 0
-    memory, compute = device.memory_bytes or 1, device.compute_milli or 1
-    taken = max(-(-100 * use.memory_bytes // memory), -(-100 * use.compute_milli // compute), 1)
-    return max(100 - taken, 0)
 
 
 class DeviceRoom(View):
@@ -164,22 +170,23 @@ class DeviceRoom(View):
     def _read(self, node: NodeState) -> Iterator[int]:
         """MEMORY is -1 if a device takes no more shares; COMPUTE is the most that one may have."""
         lists, uses = node.node.device_lists, node.loads[self._horizon].devices
-        closed = closed_drivers(lists, uses)
+        closed, ruled_out = closed_drivers(lists, uses), ruled_out_by_counters(lists, uses)
         for each in lists:
             driver, is_open = each.driver, each.driver not in closed
             for device in each.devices:
                 use = uses.get((driver, device.id), UNUSED)
                 memory, compute = device.memory_bytes, device.compute_milli
                 if use is not UNUSED:
-                    slots, free = device.share_slots, compute - use.compute_milli
-                    full = (slots is not None and use.grants >= slots) or (compute and free <= 0)
-                    memory = -1 if full or use.exclusive_grants else memory - use.memory_bytes
-                    memory, compute = max(memory, -1), max(min(free, compute - 1), 0)
+                    memory, compute = share_room(device, use)
                 yield from (memory, compute, device.memory_bytes, use is UNUSED, is_open)
-                yield free_percent(device, use)
+                yield (
+                    0
+                    if ruled_out and (driver, device.id) in ruled_out
+                    else free_percent(device, use)
+                )
 
     def admitting(self, share: Share | None) -> Mask:
-        """The devices that have room for a share, or are idle. As `Candidate.admits`."""
+        """The devices that have room for a share, or are idle. Counters are not looked at."""
         values = self.values
         if share is None:
             return self._idle()

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from schedsvc.model.device import UNUSED, DeviceGrant
-from schedsvc.model.rejection import Rejection, Unit
+from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import Ask, Candidate, Uses, ask_of, closed_drivers, offer_of
+from schedsvc.placement.devices.asks import Ask, Candidate, ask_of, defeats_counting, offer_of
 from schedsvc.placement.devices.check import DeviceCheck
 from schedsvc.placement.devices.choice import best_linked, device_order
 from schedsvc.placement.devices.columns import device_layout, device_room
 from schedsvc.placement.devices.verdict import never_fits
 from schedsvc.placement.plugin import Failures, Score
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import Uses, closed_drivers, describe_shortage
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Mask, NodeTable, View
@@ -29,6 +30,7 @@ def is_countable(shape: Shape) -> bool:
         request.first_available
         or request.device_class
         or request.selectors
+        or request.capacities
         or request.device_ids
         or request.excluded_device_ids
         or (request.same_numa_node and request.count != 1)
@@ -36,7 +38,7 @@ def is_countable(shape: Shape) -> bool:
 
 
 class CountingCheck(DeviceCheck):
-    """It gives the verdicts that the search would."""
+    """It gives the verdicts that the search would, and leaves partitions and taints to that."""
 
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         super().__init__(shape, horizon)
@@ -49,14 +51,17 @@ class CountingCheck(DeviceCheck):
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         candidates = self._free_seats(node)
+        if candidates is None:
+            return super().reject(cluster, node)
         return candidates if isinstance(candidates, Rejection) else None
 
     def passes(self, cluster: Cluster, node: NodeState) -> bool:
         lists, uses = node.node.device_lists, node.loads[self._horizon].devices
-        if self._any_health or closed_drivers(lists, uses):
+        offer = offer_of(self._ask, lists)
+        if self._any_health or offer.needs_search or closed_drivers(lists, uses):
             return self.reject(cluster, node) is None
         missing, shared = self._count, self._share is not None
-        for key, candidate in offer_of(self._ask, lists).candidates.items():
+        for key, candidate in offer.candidates.items():
             if (
                 key not in uses or (shared and candidate.admits(uses[key]))
             ) and not candidate.device.unhealthy:
@@ -65,9 +70,12 @@ class CountingCheck(DeviceCheck):
                     return True
         return False
 
-    def _free_seats(self, node: NodeState) -> list[Candidate] | Rejection:
+    def _free_seats(self, node: NodeState) -> list[Candidate] | Rejection | None:
+        """None if counting cannot tell."""
         lists, uses = node.node.device_lists, node.loads[self._horizon].devices
         offer, count, reasons = offer_of(self._ask, lists), self._count, self._ask.reasons
+        if offer.needs_search:
+            return None
         if (present := len(offer.candidates)) < count:
             return never_fits(self._ask, offer, count).short(count, present)
         if self._share is None:
@@ -103,6 +111,8 @@ class CountingCheck(DeviceCheck):
         scores: Sequence[Score],
     ) -> tuple[DeviceGrant, ...] | Rejection:
         candidates, count = self._free_seats(node), self._count
+        if candidates is None:
+            return super().choose(cluster, node, named, scores)
         if isinstance(candidates, Rejection):
             return candidates
         if named:
@@ -124,8 +134,17 @@ class CountingCheck(DeviceCheck):
         return tuple([candidate.grant for candidate in candidates])
 
     def failures(self, cluster: Cluster) -> Failures:
-        table, count, reasons = cluster.table(), self._count, self._ask.reasons
-        supply = supply_of(table, self._ask)
+        supply = supply_of(cluster.table(), self._ask)
+        counted = self._counted_failures(cluster.table(), supply)
+        if (searched := supply.needs_search) is None:
+            return counted
+        return [
+            *((rejection, mask & ~searched) for rejection, mask in counted),
+            *((rejection, mask & searched) for rejection, mask in super().failures(cluster)),
+        ]
+
+    def _counted_failures(self, table: NodeTable, supply: "Supply") -> Failures:
+        count, reasons = self._count, self._ask.reasons
         yield from supply.never
         if self._any_health:
             return
@@ -146,25 +165,10 @@ def _nearest_miss(candidates: Sequence[Candidate], uses: Uses) -> str:
     """What the emptiest of the devices that are too full lacks."""
     full = [candidate for candidate in candidates if not candidate.admits(uses.get(candidate.key))]
     candidate = min(full, key=lambda candidate: uses[candidate.key].quota_milli)
-    device, grant, use = candidate.device, candidate.grant, uses[candidate.key]
-    memory, compute = (
-        device.memory_bytes - use.memory_bytes,
-        device.compute_milli - use.compute_milli,
-    )
-    if use.exclusive_grants:
-        return f"{device.id} is taken whole"
-    if candidate.needs_unused:
+    device, use = candidate.device, uses[candidate.key]
+    if candidate.needs_unused and not use.exclusive_grants:
         return f"{device.id} is in use, and an unused device is asked for"
-    if memory < grant.memory_bytes:
-        show = Unit.BYTES.format
-        return (
-            f"{device.id} has {show(max(memory, 0))} of memory free for {show(grant.memory_bytes)}"
-        )
-    if device.share_slots is not None and use.grants >= device.share_slots:
-        return f"{device.id} has no free share slot"
-    if compute >= grant.compute_milli > 0:
-        return f"{device.id} is in use, and all its compute is asked for"
-    return f"{device.id} has {max(compute, 0)}m of compute free for {grant.compute_milli}m"
+    return describe_shortage(device, use, candidate.grant)
 
 
 class Supply(View):
@@ -173,6 +177,8 @@ class Supply(View):
     static = True
     healthy: Mask | None
     """None if all of those are."""
+    needs_search: Mask | None
+    """The nodes on which counting cannot tell. None if there is none."""
 
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
@@ -183,14 +189,18 @@ class Supply(View):
             (
                 ask.accepts_driver(driver),
                 ask.matches(driver, device) is True,
-                ask.candidate(driver, device).fits_alone,
+                ask.tolerates(device) and ask.fitting(driver, device) is not None,
                 not device.unhealthy,
+                defeats_counting(ask, device),
             )
             for driver, device in layout.kinds
         ]
-        columns = np.array(facts, np.bool_).reshape(-1, 4).T
-        of_driver, matching, large, healthy = (column[layout.values] for column in columns)
-        self.values = matching & large
+        columns = np.array(facts, np.bool_).reshape(-1, 5).T
+        of_driver, matching, large, healthy, intricate = (
+            column[layout.values] for column in columns
+        )
+        self.values, intricate = matching & large, matching & intricate
+        self.needs_search = layout.per_node(intricate) > 0 if intricate.any() else None
         mismatch = (layout.per_node(matching) < count) & (layout.per_node(of_driver) >= count)
         too_few = layout.per_node(self.values) < count
         never = ((ask.reasons.mismatch, mismatch), (ask.reasons.too_few, too_few))

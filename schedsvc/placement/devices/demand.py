@@ -3,7 +3,14 @@
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from schedsvc.model.device import Device, DeviceClass, DeviceGrant, DeviceRequest, MatchConstraint
+from schedsvc.model.device import (
+    Claim,
+    Device,
+    DeviceClass,
+    DeviceGrant,
+    DeviceRequest,
+    MatchConstraint,
+)
 from schedsvc.model.memo import memo
 from schedsvc.model.rejection import Rejection
 from schedsvc.placement.devices.asks import Ask, ask_of
@@ -12,9 +19,20 @@ from schedsvc.placement.devices.reasons import class_not_found
 OWN = -1
 """In place of a claim's position: the task's own requests."""
 
-ClaimRules: TypeAlias = tuple[tuple[DeviceRequest, ...], tuple[MatchConstraint, ...]]
 Binding: TypeAlias = tuple[int, int, str]
 """A match constraint: its claim's position, its own, and its attribute."""
+
+
+class ClaimRules(NamedTuple):
+    """What an unallocated claim asks for."""
+
+    requests: tuple[DeviceRequest, ...]
+    constraints: tuple[MatchConstraint, ...] = ()
+    max_devices: int = 0
+
+    @staticmethod
+    def of(claim: Claim) -> "ClaimRules":
+        return ClaimRules(claim.requests, claim.constraints, claim.max_devices)
 
 
 class Option(NamedTuple):
@@ -26,6 +44,10 @@ class Option(NamedTuple):
     bindings: tuple[Binding, ...]
     steps: frozenset[int]
     """The start-up steps during which it is in use. 0 is the task proper."""
+    distinct: tuple[Binding, ...]
+    """The constraints in whose attribute its devices must differ. They agree in `bindings`."""
+    max_devices: int
+    """Of its whole claim. 0 is no limit."""
 
 
 class Demand:
@@ -40,30 +62,32 @@ class Demand:
         self._classes, self.made_from = classes, (own, claims, classes)
         self.steps = sorted({0, *(each.startup_step for each in _alternatives(own))})
         self.requests = [
-            tuple(self._options(request, position, constraints))
-            for position, (requests, constraints) in (*enumerate(claims), (OWN, (own, ())))
-            for request in requests
+            tuple(self._options(request, position, rules))
+            for position, rules in (*enumerate(claims), (OWN, ClaimRules(own)))
+            for request in rules.requests
         ]
         """For each request, its options in order of preference."""
         self.options = [option for options in self.requests for option in options]
-        self.attributes = sorted({each[2] for option in self.options for each in option.bindings})
+        self.attributes = sorted(
+            {each[2] for option in self.options for each in (*option.bindings, *option.distinct)}
+        )
 
-    def _options(
-        self, request: DeviceRequest, claim: int, constraints: tuple[MatchConstraint, ...]
-    ) -> Iterator[Option]:
+    def _options(self, request: DeviceRequest, claim: int, rules: ClaimRules) -> Iterator[Option]:
         for each in request.first_available or (request,):
             label = request.name if each is request else f"{request.name}/{each.name}"
-            bindings = tuple(
-                (claim, position, rule.attribute)
-                for position, rule in enumerate(constraints)
+            bound = {
+                (claim, position, rule.attribute): rule.distinct
+                for position, rule in enumerate(rules.constraints)
                 if not rule.requests or request.name in rule.requests or label in rule.requests
-            )
+            }
+            bindings = tuple(rule for rule in bound if not bound[rule])
+            distinct = tuple(rule for rule in bound if bound[rule])
             timing = DeviceGrant(
                 "", "", startup_step=each.startup_step, keeps_running=each.keeps_running
             )
             steps = frozenset(s for s in self.steps if claim != OWN or timing.in_use_during(s))
-            ask = ask_of(each, label, self._classes.get(each.device_class, ()))
-            yield Option(ask, claim, request.name, bindings, steps)
+            ask = ask_of(each, label, self._classes.get(each.device_class, ()), claim != OWN)
+            yield Option(ask, claim, request.name, bindings, steps, distinct, rules.max_devices)
 
 
 def _alternatives(requests: tuple[DeviceRequest, ...]) -> list[DeviceRequest]:
@@ -85,7 +109,7 @@ def demand_of(
 
 @memo()
 def class_names(own: tuple[DeviceRequest, ...], claims: tuple[ClaimRules, ...]) -> list[str]:
-    requests = own + tuple(request for requests, _ in claims for request in requests)
+    requests = own + tuple(request for claim in claims for request in claim.requests)
     return sorted({each.device_class for each in _alternatives(requests)} - {""})
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from schedsvc.model.cards import DeviceLists
 from schedsvc.model.device import DeviceGrant, DeviceKey
-from schedsvc.placement.devices.asks import DeviceLists, offer_of
+from schedsvc.placement.devices.asks import offer_of
 from schedsvc.placement.devices.demand import OWN, Demand, Option
 
 

@@ -10,6 +10,7 @@ _PLUGIN = "devices"
 BUDGET_SPENT = Rejection(
     _PLUGIN, "search_budget_spent", "the search for devices ran out of steps", remedy=Remedy.TIME
 )
+CLAIM_TOO_LARGE = Rejection(_PLUGIN, "claim_too_large", "a claim would hold too many devices")
 NAMED_NOT_FOUND = Rejection(_PLUGIN, "device_not_found", "no such device")
 NAMED_MISMATCH = Rejection(
     _PLUGIN, "named_devices_mismatch", "the named devices are not what the task asks for"
@@ -26,6 +27,7 @@ class Reasons(NamedTuple):
     closed: Rejection
     idle_unhealthy: Rejection
     in_use: Rejection
+    tainted: Rejection
 
 
 @memo()
@@ -41,6 +43,7 @@ def reasons_about(subject: str) -> Reasons:
         reason("device_missing", "work on a missing {}", Remedy.EVICTION),
         reason("device_unhealthy", "unhealthy {}", Remedy.EVICTION),
         reason("insufficient_devices", "insufficient {}", Remedy.EVICTION),
+        reason("device_tainted", "tainted {}", Remedy.NONE),
     )
 
 

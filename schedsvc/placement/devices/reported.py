@@ -5,22 +5,18 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from schedsvc.model.cards import DeviceLists
 from schedsvc.model.device import UNUSED, WHOLE, Claim, Device, DeviceClass, DeviceGrant
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import (
-    Candidate,
-    DeviceLists,
-    Uses,
-    inventory,
-    offer_of,
-    quota_milli,
-)
+from schedsvc.placement.devices.asks import Candidate, offer_of, quota_milli
 from schedsvc.placement.devices.choice import fullest_first
 from schedsvc.placement.devices.claims import Needs, grants_of
-from schedsvc.placement.devices.demand import Demand, Option, class_names, demand_of
+from schedsvc.placement.devices.demand import ClaimRules, Demand, Option, class_names, demand_of
 from schedsvc.placement.devices.named import Named
+from schedsvc.placement.devices.network import with_network
 from schedsvc.placement.devices.search import BudgetSpentError, DeviceSearch, Pick, Shortfall
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import Uses, inventory, ruled_out_by_counters
 from schedsvc.state.load import Horizon
 
 _UNKNOWN = "unknown"
@@ -37,7 +33,7 @@ def reported_grants(
     if not (named or shape.devices or shape.claims):
         return ()
     claims = [claim for key in shape.claim_keys if (claim := cluster.claims.get(key))]
-    held = [claim for claim in claims if claim.node == node]
+    held = [claim for claim in claims if claim.is_allocated_for(node)]
     return _grants(cluster, node, shape, [each for each in claims if not each.node], held, named)
 
 
@@ -60,8 +56,8 @@ def _grants(
 ) -> tuple[DeviceGrant, ...]:
     state = cluster.node_state(node)
     lists = state.node.device_lists if state else ()
-    uses = state.loads[Horizon.NOW].devices if state else {}
-    rules = tuple((claim.requests, claim.constraints) for claim in unallocated)
+    uses = with_network(cluster, state).loads[Horizon.NOW].devices if state else {}
+    rules = tuple(ClaimRules(claim.requests, claim.constraints) for claim in unallocated)
     classes = {
         name: cluster.device_classes.get(name) or DeviceClass(name)
         for name in class_names(shape.devices, rules)
@@ -104,10 +100,11 @@ def _make_do(
     for option, *_ in requests:
         request, offer = option.ask.request, offer_of(option.ask, lists)
         needed = request.count or max(offer.matching, 1)
+        ruled_out = ruled_out_by_counters(lists, uses)
         candidates = [
             candidate
             for key, candidate in offer.candidates.items()
-            if candidate.admits(uses.get(key))
+            if candidate.admits(uses.get(key)) and key not in ruled_out
         ][:needed]
         if 0 in option.steps:
             uses |= {
@@ -192,7 +189,8 @@ def _whole(grant: DeviceGrant, device: Device | None) -> DeviceGrant:
         exclusive=True,
         memory_bytes=memory,
         compute_milli=compute,
-        quota_milli=WHOLE,
+        quota_milli=device.card_milli if device else WHOLE,
+        capacities=(),
         model=device.model if device else grant.model,
     )
 
@@ -204,7 +202,7 @@ def _with_given_amounts(
         (
             each
             for each in named
-            if (each.exclusive or each.memory_bytes or each.compute_milli)
+            if (each.exclusive or each.memory_bytes or each.compute_milli or each.capacities)
             and each.key == grant.key
             and each.request in ("", grant.request, grant.request.partition("/")[0])
             and (each.claim in ("", grant.claim) or not grant.claim)
@@ -214,13 +212,14 @@ def _with_given_amounts(
     if given is None:
         return grant
     device = inventory(lists).get(grant.key)
-    if given.exclusive:
+    if given.exclusive or (device and device.profile):
         return _whole(grant, device)
     memory = given.memory_bytes or (0 if grant.exclusive else grant.memory_bytes)
     compute = given.compute_milli or (0 if grant.exclusive else grant.compute_milli)
-    if (memory, compute, False) == (grant.memory_bytes, grant.compute_milli, grant.exclusive):
-        return grant
-    quota = quota_milli(memory, compute, device.memory_bytes if device else 0)
-    return replace(
-        grant, exclusive=False, memory_bytes=memory, compute_milli=compute, quota_milli=quota
+    capacities = tuple(each for each in given.capacities or grant.capacities if each[1])
+    share = replace(
+        grant, exclusive=False, memory_bytes=memory, compute_milli=compute, capacities=capacities
     )
+    if share == grant:
+        return grant
+    return replace(share, quota_milli=quota_milli(share, device or Device(grant.device_id)))

@@ -2,21 +2,28 @@
 
 Requests are met in order. Devices that no request can tell apart form a kind, and only how many
 are taken of each kind is varied, so eight equal GPUs make one choice and not 8!. A state that has
-failed once is not entered again.
+failed once is not entered again. Partitions are taken one at a time, since each rules out others,
+and there it is whole cards that are interchangeable.
 """
 
+import operator
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
 
+from schedsvc.model.cards import DeviceLists, partitions_of
 from schedsvc.model.device import UNUSED, DeviceKey, DeviceUse
-from schedsvc.placement.devices.asks import Candidate, DeviceLists, Uses, inventory, offer_of
+from schedsvc.placement.devices.asks import Candidate, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder, best_linked
 from schedsvc.placement.devices.demand import Binding, Demand, Option, attribute_value
 from schedsvc.placement.devices.named import Named
+from schedsvc.state.device_room import Uses, inventory
 
 STEP_BUDGET = 30_000
 """Looks at a device that a search may spend on backtracking."""
+
+_LOOKS_PER_STEP = 8
+"""Trying one more partition copies the devices' states, which is far cheaper than testing them."""
 
 Pick: TypeAlias = tuple[Option, Sequence[Candidate]]
 
@@ -46,21 +53,37 @@ class _Device(NamedTuple):
 class _State(NamedTuple):
     devices: dict[DeviceKey, _Device]
     bound: Mapping[Binding, Hashable]
+    """The value that each constraint has settled on, or the set of those that it has used up."""
     picks: tuple[Pick, ...]
+    partitions: tuple[int, ...]
+    """Those in use, for each card."""
+
+
+_Progress: TypeAlias = tuple[_State, tuple[Candidate, ...]]
+"""Part-way through one request: the state, and the devices that it has so far."""
+
+
+def needed_for(option: Option, lists: DeviceLists) -> int:
+    if count := option.ask.request.count:
+        return count
+    offer = offer_of(option.ask, lists)
+    # A device on which a selector fails may be one of "all".
+    return max(offer.matching + bool(offer.error), 1)
 
 
 def device_kinds(demand: Demand, lists: DeviceLists) -> dict[DeviceKey, Hashable]:
     """For each device that some option could take, all that the options can see of it."""
-    takers: dict[DeviceKey, list[int]] = {}
+    takers: dict[DeviceKey, list[Hashable]] = {}
     for position, option in enumerate(demand.options):
         for candidate in offer_of(option.ask, lists).candidates.values():
-            takers.setdefault(candidate.key, []).append(position)
+            takers.setdefault(candidate.key, []).append((position, candidate.grant.capacities))
     numa = any(option.ask.request.same_numa_node for option in demand.options)
     return {
         key: (
             tuple(takers[key]),
             (device.memory_bytes, device.compute_milli, device.share_slots, device.unhealthy),
-            (key[0], device.numa_node if numa else None),
+            (key[0], device.numa_node if numa else None, device.card_milli),
+            device.consumable and device.capacities,
             tuple(attribute_value(key[0], device, name) for name in demand.attributes),
         )
         for key, device in inventory(lists).items()
@@ -69,6 +92,8 @@ def device_kinds(demand: Demand, lists: DeviceLists) -> dict[DeviceKey, Hashable
 
 
 class DeviceSearch:
+    """One search for one demand on one node."""
+
     def __init__(
         self,
         demand: Demand,
@@ -83,13 +108,17 @@ class DeviceSearch:
         """Without an `order`, only whether the demand fits is of interest."""
         self._demand, self._lists, self._uses = demand, lists, uses
         self._closed, self._any_health, self._named, self._order = closed, any_health, named, order
-        self._steps_left = STEP_BUDGET
+        self._steps_left, self._partitions = STEP_BUDGET, partitions_of(lists)
+        self._card_kinds: list[Hashable] = []
 
     def run(self) -> tuple[Pick, ...] | Shortfall:
-        requests, start = self._demand.requests, self._start()
+        requests, start = self._requests(), self._start()
         if shortfall := self._plain_shortfall(start):
             return shortfall
         self._steps_left += 3 * len(self._demand.options) * len(start.devices)
+        if self._partitions:
+            picks = sum(max(map(self._needed, options)) for options in requests)
+            self._steps_left += 3 * min(picks, len(start.devices)) * len(start.devices)
         stack, deepest = [iter([start])], 0
         seen: set[Hashable] = set()
         while stack:
@@ -103,10 +132,11 @@ class DeviceSearch:
                 if not any(device.owed for device in state.devices.values()):
                     return state.picks
                 continue
-            if (mark := _mark(state)) not in seen:
+            if (mark := self._mark(state)) not in seen:
                 seen.add(mark)
                 deepest = max(deepest, depth)
-                stack.append(self._successors(state, requests[depth]))
+                if not (self._partitions and self._lacks_room(state, requests[depth:])):
+                    stack.append(self._successors(state, requests[depth]))
         return self._shortfall(start, requests[deepest][0])
 
     def every_way(self, told_apart: Mapping[DeviceKey, Hashable]) -> Iterator[tuple[Pick, ...]]:
@@ -114,7 +144,7 @@ class DeviceSearch:
 
         Devices are interchangeable only if they also have equal values in `told_apart`.
         """
-        requests = self._demand.requests
+        requests = self._requests()
         stack, seen = [iter([self._start(told_apart)])], set[Hashable]()
         while stack:
             state = next(stack[-1], None)
@@ -122,12 +152,39 @@ class DeviceSearch:
                 stack.pop()
                 continue
             self._spend(len(state.devices))
-            if (mark := _mark(state)) not in seen:
+            if (mark := self._mark(state)) not in seen:
                 seen.add(mark)
                 if len(state.picks) == len(requests):
                     yield state.picks
                 else:
                     stack.append(self._successors(state, requests[len(state.picks)]))
+
+    def _requests(self) -> Sequence[Sequence[Option]]:
+        """Large partitions have the fewest places, so they go first, unless order is preference."""
+        requests = self._demand.requests
+        if not self._partitions or len(requests) < len(self._demand.options):
+            return requests
+
+        def smallest(options: Sequence[Option]) -> int:
+            candidates = offer_of(options[0].ask, self._lists).candidates.values()
+            return min((each.device.card_milli for each in candidates), default=0)
+
+        return sorted(requests, key=smallest, reverse=True)
+
+    def _mark(self, state: _State) -> Hashable:
+        """Equal for states from which the same can follow."""
+        parts: Iterable[Hashable] = state.devices.values()
+        if self._partitions:
+            places = self._partitions.places
+            cards = (self._card_mark(state, card) for card in range(len(state.partitions)))
+            parts = (*cards, *(each for key, each in state.devices.items() if key not in places))
+        in_claim = _granted(state, state.picks[-1][0].claim) if state.picks else 0
+        bound = frozenset(state.bound.items())
+        return len(state.picks), in_claim, frozenset(Counter(parts).items()), bound
+
+    def _card_mark(self, state: _State, card: int) -> Hashable:
+        devices = tuple(map(state.devices.get, self._partitions.cards[card].keys))
+        return self._card_kinds[card], state.partitions[card], devices
 
     def _spend(self, steps: int) -> None:
         self._steps_left -= steps + 1
@@ -142,14 +199,14 @@ class DeviceSearch:
             code = codes.setdefault((kind, *marks), len(codes))
             owed = named.owed.get(key, frozenset()) if named else frozenset()
             devices[key] = _Device(code, (self._uses.get(key, UNUSED),) * steps, owed)
-        return _State(devices, {}, ())
+        self._card_kinds = [
+            codes.setdefault((card.geometry, *map((told_apart or {}).get, card.keys)), len(codes))
+            for card in self._partitions.cards
+        ]
+        return _State(devices, {}, (), self._partitions.used(self._uses))
 
     def _needed(self, option: Option) -> int:
-        if count := option.ask.request.count:
-            return count
-        offer = offer_of(option.ask, self._lists)
-        # A device on which a selector fails may be one of "all".
-        return max(offer.matching + bool(offer.error), 1)
+        return needed_for(option, self._lists)
 
     def _free_seats(self, state: _State, option: Option) -> list[Candidate]:
         wants_idle = option.ask.request.count is None
@@ -162,10 +219,13 @@ class DeviceSearch:
                 continue
             if self._named and not self._named.allows(option, candidate.key):
                 continue
-            uses = state.devices[candidate.key].uses
-            if all(
-                candidate.admits(uses[at]) and not (wants_idle and uses[at].grants) for at in during
-            ):
+            if state.partitions and not self._partitions.allows(state.partitions, candidate.key):
+                continue
+            uses, alone = (
+                state.devices[candidate.key].uses,
+                wants_idle and not candidate.device.consumable,
+            )
+            if all(candidate.admits(uses[at]) and not (alone and uses[at].grants) for at in during):
                 free.append(candidate)
         return free
 
@@ -180,18 +240,43 @@ class DeviceSearch:
             possible = [pair for pair in free if len(pair[1]) >= self._needed(pair[0])]
             if not possible:
                 return self._shortfall(start, options[0])
-            if all(each.ask.request.share is None and 0 in each.steps for each, _ in possible):
+            if all(0 in each.steps and _are_whole(seats) for each, seats in possible):
                 whole += min(self._needed(option) for option, _ in possible)
                 pool.update(candidate.key for _, candidates in possible for candidate in candidates)
                 if whole > len(pool):
                     return Shortfall(options[0], whole, len(pool))
         return None
 
+    def _lacks_room(self, state: _State, requests: Sequence[Sequence[Option]]) -> bool:
+        """Whether the partitions that are still to be found add up to more than the cards have."""
+        size, wanted = 0, set[DeviceKey]()
+        for option, *alternatives in requests:
+            offer = offer_of(option.ask, self._lists).candidates
+            are_partitions = offer and offer.keys() <= self._partitions.places.keys()
+            if (
+                are_partitions
+                and 0 in option.steps
+                and _are_whole(offer.values())
+                and not alternatives
+            ):
+                size += self._needed(option) * min(e.device.card_milli for e in offer.values())
+                wanted.update(offer)
+        cards = zip(
+            self._partitions.cards, state.partitions, self._partitions.used(wanted), strict=True
+        )
+        return size > 0.5 + sum(card.geometry.room(used, bits) for card, used, bits in cards)
+
     def _successors(self, state: _State, options: Sequence[Option]) -> Iterator[_State]:
         for option in options:
             self._spend(len(state.devices))
             needed = self._needed(option)
+            if option.max_devices and _granted(state, option.claim) + needed > option.max_devices:
+                continue
             pools = self._pools(state, option, needed)
+            if option.distinct or self._has_partitions(pools):
+                for pool in pools:
+                    yield from self._one_by_one(state, option, pool, needed)
+                continue
             if self._order:
                 linked = [best_linked(pool, needed) for pool in pools]
                 for _, candidates in sorted(linked, key=lambda pair: -pair[0]):
@@ -202,6 +287,53 @@ class DeviceSearch:
                     kinds.setdefault(state.devices[candidate.key], []).append(candidate)
                 for candidates in _selections(list(kinds.values()), needed):
                     yield self._after(state, option, candidates)
+
+    def _has_partitions(self, pools: Sequence[Sequence[Candidate]]) -> bool:
+        places = self._partitions.places
+        return bool(places) and any(each.key in places for pool in pools for each in pool)
+
+    def _one_by_one(
+        self, start: _State, option: Option, pool: Sequence[Candidate], needed: int
+    ) -> Iterator[_State]:
+        """The ways to meet an option where taking one device can rule out another."""
+
+        def steps(state: _State, chosen: tuple[Candidate, ...]) -> Iterator[_Progress]:
+            taken = {each.key for each in chosen}
+            rest = [e for e in pool if e.key not in taken and self._may_add(state, option, e)]
+            rest.sort(key=lambda each: self._preference(state, option, each))
+            tried: set[Hashable] = set()
+            for candidate in rest if len(chosen) + len(rest) >= needed else ():
+                place = self._partitions.places.get(candidate.key)
+                like = (
+                    (self._card_mark(state, place[0]), place[1])
+                    if place
+                    else state.devices[candidate.key]
+                )
+                if like not in tried:
+                    tried.add(like)
+                    yield self._taking(state, option, [candidate]), (*chosen, candidate)
+
+        stack, seen = [steps(start, ())], set[Hashable]()
+        while stack:
+            progress = next(stack[-1], None)
+            if progress is None:
+                stack.pop()
+                continue
+            state, chosen = progress
+            self._spend(len(state.devices) // _LOOKS_PER_STEP)
+            if (mark := self._mark(state)) not in seen:
+                seen.add(mark)
+                if len(chosen) == needed:
+                    yield state._replace(picks=(*state.picks, (option, chosen)))
+                else:
+                    stack.append(steps(state, chosen))
+
+    def _may_add(self, state: _State, option: Option, candidate: Candidate) -> bool:
+        for rule in option.distinct:
+            value = attribute_value(candidate.key[0], candidate.device, rule[2])
+            if value is None or value in _used_up(state.bound, rule):
+                return False
+        return self._partitions.allows(state.partitions, candidate.key)
 
     def _pools(self, state: _State, option: Option, needed: int) -> list[list[Candidate]]:
         """The free seats, best first, in groups that agree on all that they must."""
@@ -219,17 +351,27 @@ class DeviceSearch:
                 pools.setdefault((numa_node, *values.values()), []).append(candidate)
         return [pool for pool in pools.values() if len(pool) >= needed]
 
-    def _preference(
-        self, state: _State, option: Option, candidate: Candidate
-    ) -> tuple[bool, bool, float]:
-        """A device that the task holds during other steps costs nothing more, so it comes first."""
+    def _preference(self, state: _State, option: Option, candidate: Candidate) -> tuple[float, ...]:
+        """A device that the task holds during other steps costs nothing more, so it comes first.
+
+        Of partitions, the smallest is best, and then the one that rules out the least.
+        """
         device = state.devices[candidate.key]
         use = device.uses[self._demand.steps.index(min(option.steps))]
         held_anyway = any(other.grants > use.grants for other in device.uses)
-        return not device.owed, not held_anyway, self._order(candidate, use) if self._order else 0.0
+        size, loss = (
+            candidate.device.card_milli,
+            self._partitions.loss(state.partitions, candidate.key),
+        )
+        cost = self._order(candidate, use) if self._order else 0.0
+        return not device.owed, not held_anyway, size, loss, cost
 
     def _after(self, state: _State, option: Option, candidates: Sequence[Candidate]) -> _State:
-        devices = dict(state.devices)
+        picks = (*state.picks, (option, candidates))
+        return self._taking(state, option, candidates)._replace(picks=picks)
+
+    def _taking(self, state: _State, option: Option, candidates: Sequence[Candidate]) -> _State:
+        devices, partitions = dict(state.devices), state.partitions
         for candidate in candidates:
             kind, uses, owed = devices[candidate.key]
             uses = tuple(
@@ -240,12 +382,25 @@ class DeviceSearch:
                 owed = frozenset(each for each in owed if not self._named.answers(option, each))
             devices[candidate.key] = _Device(kind, uses, owed)
         bound = {**state.bound, **_values(option, candidates[0])}
-        return _State(devices, bound, (*state.picks, (option, candidates)))
+        for rule in option.distinct:
+            values = {attribute_value(each.key[0], each.device, rule[2]) for each in candidates}
+            bound[rule] = _used_up(bound, rule) | values
+        if partitions:
+            added = self._partitions.used([each.key for each in candidates])
+            partitions = tuple(map(operator.or_, partitions, added))
+        return _State(devices, bound, state.picks, partitions)
 
 
-def _mark(state: _State) -> Hashable:
-    devices = frozenset(Counter(state.devices.values()).items())
-    return len(state.picks), devices, frozenset(state.bound.items())
+def _used_up(bound: Mapping[Binding, Hashable], rule: Binding) -> frozenset[Hashable]:
+    return cast(frozenset[Hashable], bound.get(rule, frozenset()))
+
+
+def _granted(state: _State, claim: int) -> int:
+    return sum(len(candidates) for option, candidates in state.picks if option.claim == claim)
+
+
+def _are_whole(candidates: Iterable[Candidate]) -> bool:
+    return all(each.grant.exclusive for each in candidates)
 
 
 def _values(option: Option, candidate: Candidate) -> dict[Binding, Hashable | None]:

@@ -15,14 +15,22 @@ def selector_problem(expression: str) -> str | None:
 
 def evaluate(expression: str, driver: str, device: Device) -> bool | str:
     """Whether a device passes a selector, or the text of its error."""
-    return _evaluate(expression, driver, device.attributes, device.capacities)
+    return _evaluate(expression, driver, device.attributes, device.capacities, device.consumable)
 
 
 @memo(16)
 def _evaluate(
-    expression: str, driver: str, attributes: tuple[Attribute, ...], capacities: Amounts
+    expression: str,
+    driver: str,
+    attributes: tuple[Attribute, ...],
+    capacities: Amounts,
+    consumable: bool,
 ) -> bool | str:
     from schedsvc.placement.devices.cel.runtime import compile_selector
 
     program = compile_selector(expression)
-    return program if isinstance(program, str) else program.run(driver, attributes, capacities)
+    return (
+        program
+        if isinstance(program, str)
+        else program.run(driver, attributes, capacities, consumable)
+    )

@@ -1,22 +1,23 @@
 """What must leave a node's devices before they could meet a demand."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
+from schedsvc.model.cards import partitions_of, positions
 from schedsvc.model.device import DeviceKey, DeviceUse, peak_use
 from schedsvc.placement.devices.asks import Candidate, offer_of
 from schedsvc.placement.devices.demand import Demand
 from schedsvc.placement.shortfall import Deficit, Shortfall
+from schedsvc.state.device_room import share_excess
 from schedsvc.state.node_state import NodeState
-
-_MEMORY, _COMPUTE, _GRANTS, _EXCLUSIVE = range(4)  # Positions in a DeviceUse.
 
 
 class DeviceShortfalls:
     """Of one node, once its stopping work has left."""
 
     def __init__(self, node: NodeState) -> None:
-        self._node = node
+        self._node, self._partitions = node, partitions_of(node.node.device_lists)
 
     def of(self, demand: Demand, count: int) -> Iterator[Shortfall]:
         """For so many tasks. Shares count for one only, and alternatives not at all."""
@@ -28,9 +29,11 @@ class DeviceShortfalls:
                 continue
             candidates = offer_of(option.ask, self._node.node.device_lists).candidates.values()
             options = {
-                each.key: self._deficits(each) for each in candidates if not each.device.unhealthy
+                each.key: [*self._on_device(each), *self._on_counters(each.key)]
+                for each in candidates
+                if not each.device.unhealthy
             }
-            is_whole = request.share is None and 0 in option.steps
+            is_whole = 0 in option.steps and all(each.grant.exclusive for each in candidates)
             yield Shortfall(list(options.values()), request.count * (count if is_whole else 1))
             if is_whole:
                 whole |= options
@@ -47,26 +50,37 @@ class DeviceShortfalls:
                 holders.setdefault(device, {})[key] = use
         return holders
 
-    def _deficits(self, candidate: Candidate) -> list[Deficit]:
+    def _on_device(self, candidate: Candidate) -> Iterator[Deficit]:
         use = self._node.later.devices.get(candidate.key)
         if use is None or candidate.admits(use):
-            return []
+            return
         holders = self._holders.get(candidate.key, {}).items()
-        return [
-            Deficit(amount, {key: held[part] for key, held in holders})
-            for part, amount in _excess(candidate, use).items()
-            if amount > 0
-        ]
+        excess = share_excess(candidate.device, use, candidate.grant)
+        *amounts, capacities = DeviceUse(grants=use.grants) if candidate.needs_unused else excess
+        for part, amount in enumerate(amounts):
+            if amount > 0:
+                yield Deficit(amount, {key: held[:-1][part] for key, held in holders})
+        for name, amount in capacities:
+            yield Deficit(
+                amount, {key: dict(held.capacities).get(name, 0) for key, held in holders}
+            )
 
+    @cached_property
+    def _partitions_in_use(self) -> tuple[int, ...]:
+        return self._partitions.used(self._node.later.devices)
 
-def _excess(candidate: Candidate, use: DeviceUse) -> dict[int, int]:
-    device, grant = candidate.device, candidate.grant
-    if candidate.needs_unused or 0 < device.compute_milli <= grant.compute_milli:
-        return {_GRANTS: use.grants}
-    return {
-        _EXCLUSIVE: use.exclusive_grants,
-        _MEMORY: use.memory_bytes + grant.memory_bytes - device.memory_bytes,
-        _COMPUTE: device.compute_milli
-        and use.compute_milli + (grant.compute_milli or 1) - device.compute_milli,
-        _GRANTS: 0 if device.share_slots is None else use.grants + 1 - device.share_slots,
-    }
+    def _on_counters(self, key: DeviceKey) -> Iterator[Deficit]:
+        """Each holder of a partition is credited with all that the partition consumes."""
+        if key not in self._partitions.places:
+            return
+        card, position = self._partitions.places[key]
+        geometry, members = self._partitions.cards[card]
+        others = self._partitions_in_use[card] & ~(1 << position)
+        left = geometry.left(others)
+        for counter, amount in geometry.draws[position]:
+            if amount > left[counter]:
+                gives: Counter[str] = Counter()
+                for other in positions(others):
+                    if freed := dict(geometry.draws[other]).get(counter):
+                        gives.update(dict.fromkeys(self._holders.get(members[other], ()), freed))
+                yield Deficit(amount - left[counter], gives)

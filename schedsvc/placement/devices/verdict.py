@@ -1,29 +1,26 @@
 """Whether a demand fits a node and, if not, which obstacle to name."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 
+from schedsvc.model.cards import DeviceLists, partitions_of
+from schedsvc.model.device import DeviceKey
 from schedsvc.model.rejection import Rejection
-from schedsvc.placement.devices.asks import (
-    Ask,
-    DeviceLists,
-    Offer,
-    Uses,
-    closed_drivers,
-    inventory,
-    offer_of,
-)
+from schedsvc.placement.devices.asks import Ask, Offer, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder
 from schedsvc.placement.devices.demand import Demand
 from schedsvc.placement.devices.named import Named
-from schedsvc.placement.devices.reasons import BUDGET_SPENT, NAMED_MISMATCH
+from schedsvc.placement.devices.reasons import BUDGET_SPENT, CLAIM_TOO_LARGE, NAMED_MISMATCH
 from schedsvc.placement.devices.search import (
     BudgetSpentError,
     DeviceSearch,
     Pick,
     Shortfall,
     device_kinds,
+    needed_for,
 )
+from schedsvc.state.device_room import Uses, closed_drivers, inventory
 
 _MAX_REMEMBERED = 4096
 _verdicts: dict[Hashable, Rejection | None] = {}
@@ -43,11 +40,12 @@ class DeviceFit:
         """Nodes that differ only in their devices' ids are searched once."""
         demand, lists = self._demand, self._lists
         offers = [offer_of(option.ask, lists) for option in demand.options]
-        devices = device_kinds(demand, lists).items()
+        kinds = device_kinds(demand, lists)
         key = (
             (demand, self._closed, self._any_health),
-            tuple((offer.of_driver, offer.matching, offer.error) for offer in offers),
-            tuple((kind, self._uses.get(key), self._fixed.get(key)) for key, kind in devices),
+            tuple((each.of_driver, each.matching, each.error, each.tainted) for each in offers),
+            self._cards(kinds),
+            tuple((kind, self._uses.get(key), self._fixed.get(key)) for key, kind in kinds.items()),
         )
         if key not in _verdicts:
             if len(_verdicts) >= _MAX_REMEMBERED:
@@ -55,6 +53,14 @@ class DeviceFit:
             result = self._solve(None, None)
             _verdicts[key] = result if isinstance(result, Rejection) else None
         return _verdicts[key]
+
+    def _cards(self, keys: Iterable[DeviceKey]) -> Hashable:
+        """How the cards are cut, and where on them these devices are."""
+        if not (partitions := partitions_of(self._lists)):
+            return None
+        geometries = tuple(card.geometry for card in partitions.cards)
+        used = partitions.used(self._uses), partitions.used(self._fixed)
+        return geometries, used, tuple(map(partitions.places.get, keys))
 
     def picks(self, named: Named | None, order: DeviceOrder) -> tuple[Pick, ...] | Rejection:
         if named:
@@ -80,6 +86,8 @@ class DeviceFit:
     def _solve(
         self, named: Named | None, order: DeviceOrder | None
     ) -> tuple[Pick, ...] | Rejection:
+        if rejection := self._too_large():
+            return rejection
         search = partial(DeviceSearch, self._demand, self._lists, named=named)
         try:
             result = search(
@@ -88,6 +96,15 @@ class DeviceFit:
         except BudgetSpentError:
             return BUDGET_SPENT
         return self._explain(result, named) if isinstance(result, Shortfall) else result
+
+    def _too_large(self) -> Rejection | None:
+        totals: Counter[int] = Counter()
+        for options in self._demand.requests:
+            if most := options[0].max_devices:
+                totals[options[0].claim] += min(needed_for(each, self._lists) for each in options)
+                if (total := totals[options[0].claim]) > most:
+                    return CLAIM_TOO_LARGE.because(f"{total}, and the limit is {most}")
+        return None
 
     def _explain(self, found: Shortfall, named: Named | None) -> Rejection:
         """Takes away one obstacle at a time, to see which of them matter."""
@@ -105,7 +122,9 @@ class DeviceFit:
         if never := shortfall(self._fixed, any_health=True):
             ask = never.option.ask
             reason = never_fits(ask, offer_of(ask, self._lists), never.needed)
-            constrained = never.option.bindings or ask.request.same_numa_node
+            constrained = (
+                never.option.bindings or never.option.distinct or ask.request.same_numa_node
+            )
             if constrained and never.available >= never.needed:
                 reason = ask.reasons.mismatch
             return _with_amounts(NAMED_MISMATCH if named else reason, never)
@@ -124,6 +143,8 @@ def never_fits(ask: Ask, offer: Offer, needed: int) -> Rejection:
     """Why an ask is not met even with every device idle and healthy."""
     if offer.error:
         return ask.reasons.selector_failed.because(offer.error)
+    if len(offer.candidates) < needed <= len(offer.candidates) + offer.tainted:
+        return ask.reasons.tainted
     if offer.matching < needed <= offer.of_driver:
         return ask.reasons.mismatch
     return ask.reasons.too_few

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from schedsvc.model.allocation import Assignment, State
 from schedsvc.model.base import Amounts
+from schedsvc.model.cards import partitions_of
 from schedsvc.model.device import WHOLE
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
@@ -189,10 +190,13 @@ class HoldCheck(Check):
         grants = self._compiled.fit(cluster, node) if self._compiled.devices else ()
         if not grants or isinstance(grants, Rejection):
             return taken
-        devices = {grant.key for grant in grants}
-        for other in staying(node) if not devices.isdisjoint(node.later.devices) else ():
+        card_of = partitions_of(node.node.device_lists).card_key
+        devices = {card_of(grant.key) for grant in grants}
+        for other in (
+            staying(node) if not devices.isdisjoint(map(card_of, node.later.devices)) else ()
+        ):
             if expected_end_ms(other, self._now_ms) > time_ms:
-                devices.difference_update(grant.key for grant in other.devices)
+                devices.difference_update(card_of(grant.key) for grant in other.devices)
         for driver, _ in devices:
             taken[driver] = taken.get(driver, 0) + WHOLE
         return taken

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from schedsvc.model.cards import card_supply
 from schedsvc.model.device import WHOLE
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices.choice import (
@@ -57,6 +58,7 @@ class _Fullness(DeviceScore):
             (each.count or 1)
             * (max(each.share.compute_milli, each.share.memory_milli) if each.share else WHOLE)
             for each in first
+            if not each.profiles
         )
 
     def inputs(self, cluster: Cluster) -> object:
@@ -95,7 +97,7 @@ class _Fullness(DeviceScore):
 
 
 def _device_milli(node: NodeState) -> int:
-    return WHOLE * sum(len(each.devices) for each in node.node.device_lists) or 1
+    return sum(card_supply(each).total() for each in node.node.device_lists) or 1
 
 
 def _free_device_milli(node: NodeState, horizon: Horizon) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Amounts, Steps
+from schedsvc.model.cards import partitions_of
 from schedsvc.model.device import WHOLE, DeviceGrant, peak_use
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.runtimes import NEVER_MS
@@ -26,6 +27,7 @@ from schedsvc.planning.likeness import likeness, traits_of
 from schedsvc.planning.placer import Barred, Placer
 from schedsvc.planning.preemption.way import without
 from schedsvc.planning.work import Work
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 from schedsvc.state.table import Ints, Mask
@@ -236,7 +238,7 @@ class EarliestRoom:
     ) -> Berth | None:
         """Keeps what a trial placement took, from when the timeline has that free."""
         cluster, now_ms = self._draft.cluster, self._draft.now_ms
-        kept = _amounts_by_node(placed, self._names)
+        kept = _amounts_by_node(self._draft.cluster, placed, self._names)
         needs, rows = (
             np.zeros((len(timeline.rows), len(self._names)), np.int64),
             cluster.table().rows,
@@ -253,13 +255,16 @@ class EarliestRoom:
         return Berth(max(times), {n: None if n in whole else kept[n] for n in kept}, charge)
 
 
-def _amounts_by_node(placed: Sequence[Allocation], names: Sequence[str]) -> dict[str, Amounts]:
+def _amounts_by_node(
+    cluster: Cluster, placed: Sequence[Allocation], names: Sequence[str]
+) -> dict[str, Amounts]:
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     grants: defaultdict[str, list[DeviceGrant]] = defaultdict(list)
     for each in placed:
         totals[each.node].update(dict(each.task.shape.resources))
         grants[each.node] += each.devices
     for node, held in grants.items():
-        for driver, _ in {grant.key for grant in held}:
+        card_of = partitions_of(cluster.nodes[node].node.device_lists).card_key
+        for driver, _ in {card_of(grant.key) for grant in held}:
             totals[node][driver] += WHOLE
     return {node: tuple((name, total[name]) for name in names) for node, total in totals.items()}

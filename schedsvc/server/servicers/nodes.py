@@ -100,7 +100,7 @@ class NodeServicer(BaseServicer):
         if name not in cluster.nodes:
             raise NotFoundError(f"node {name} is not registered")
         reply = stamped(pb.GetNodeResponse, cluster)
-        write_node_state(reply.node, cluster.nodes[name])
+        write_node_state(reply.node, cluster, name)
         return reply
 
     async def list_nodes(self, request: pb.ListNodesRequest) -> pb.ListNodesResponse:
@@ -115,6 +115,6 @@ class NodeServicer(BaseServicer):
         )
         reply = stamped(pb.ListNodesResponse, page.cluster)
         reply.next_page_token = await page.fill(
-            reply.nodes, lambda out, name: write_node_state(out, page.cluster.nodes[name])
+            reply.nodes, lambda out, name: write_node_state(out, page.cluster, name)
         )
         return reply

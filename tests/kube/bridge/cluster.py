@@ -213,7 +213,7 @@ class Cluster:
                     left[share.split(",")[0]] -= int(share.split(",")[2])
         assert min(left.values(), default=0) >= 0, left
         held = [
-            (result["pool"], result["device"])
+            (result["pool"], result["device"], result.get("shareID"))
             for claim in self.api.call("GET", CLAIMS)["items"]
             if "allocation" in claim["status"]
             for result in claim["status"]["allocation"]["devices"].get("results", [])

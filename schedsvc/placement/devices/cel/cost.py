@@ -34,7 +34,11 @@ _CHOICES = {
     "optional.of",
     "optional.ofNonZeroValue",
 }
-_SEARCHES = {"matches", "contains", "indexOf", "lastIndexOf"}
+_SEARCHES = {"matches", "contains", "indexOF", "lastIndexOF"}
+_SET_TESTS = {"sets.contains", "sets.equivalent", "sets.intersects"}
+_REARRANGEMENTS = {"slice", "sort", "@sortByAssociatedKeys", "distinct", "reverse"}
+_PICKS = {"first", "last", "min", "max"}
+_SECOND_VARIABLE = 8
 _SCALARS = {"_&&_", "_||_", "!_", "_==_", "_!=_", "_<_", "_<=_", "_>_", "_>=_", "@in", "size"}
 
 
@@ -77,7 +81,8 @@ class Estimator:
         """`device_size` bounds a device's texts, and the number of its attributes."""
         facts = (device_size,) * 3
         maps = itertools.product(("device", "lookup"), ("attributes", "capacity"))
-        scope = {"device.driver": facts[:1]} | {".".join(name): facts for name in maps}
+        scope: dict[str, Size] = {".".join(name): facts for name in maps}
+        scope |= {"device.driver": facts[:1], "entire": (4, *facts)}
         return _estimate(self._root, scope)[1]
 
 
@@ -101,9 +106,20 @@ def _estimate(expression: bytes, scope: Mapping[str, Size]) -> tuple[Size, int]:
         return _element(sizes[0]), cost
     if kind != _CALL:
         return (max(len(sizes), 1), *_widest(*sizes)), cost
+    if fields[2][0] == b"lists.range":
+        length = _integer(operands[-1])
+        return (length, 1), cost + length
     size, work = _estimate_call(fields[2][0].decode(), sizes)
     # Beyond the limit only the verdict matters, and the numbers stay small.
     return tuple(min(level, MAX_COST + 1) for level in size), cost + work
+
+
+def _integer(expression: bytes) -> int:
+    """A literal's value. Anything else could be of any size."""
+    literal = _fields(expression).get(_CONSTANT)
+    if not literal:
+        return MAX_COST + 1
+    return max(sum((byte & 0x7F) << 7 * at for at, byte in enumerate(literal[0][1:])), 1)
 
 
 def _estimate_call(function: str, sizes: list[Size]) -> tuple[Size, int]:
@@ -118,6 +134,8 @@ def _estimate_call(function: str, sizes: list[Size]) -> tuple[Size, int]:
         return (1,), min(totals)
     if function in _SEARCHES:
         return (1,), math.prod(totals[:2])
+    if estimate := _estimate_collection_call(function, sizes, totals):
+        return estimate
     if function == "_+_":
         size = (sizes[0][0] + sizes[1][0], *_widest(sizes[0][1:], sizes[1][1:]))
         return size, math.prod(size)
@@ -133,6 +151,27 @@ def _estimate_call(function: str, sizes: list[Size]) -> tuple[Size, int]:
     return (length,), length
 
 
+def _estimate_collection_call(
+    function: str, sizes: list[Size], totals: list[int]
+) -> tuple[Size, int] | None:
+    if function in _SET_TESTS:
+        return (1,), 2 * sizes[-2][0] * totals[-1]
+    if function in _PICKS:
+        return _element(sizes[0]), totals[0]
+    if function in _REARRANGEMENTS:
+        return sizes[0], totals[0] * (sizes[0][0] if function == "distinct" else 16)
+    if function == "flatten":
+        return (totals[0], *(max(sizes[0][at:]) for at in range(1, len(sizes[0])))), totals[0]
+    if function == "find":
+        return sizes[0], totals[0] * totals[1]
+    if function in ("findAll", "getQuery", "validate"):
+        return (totals[0] + 1, totals[0] + 64, 1), totals[0] * sum(totals)
+    if function == "cel.@mapInsert":
+        entry = _widest(*(sizes[1:] if len(sizes) > 2 else [_element(sizes[1])]))
+        return (1 if len(sizes) > 2 else sizes[1][0], *entry), USUAL_SIZE * sum(totals)
+    return None
+
+
 def _estimate_loop(fields: _Fields, scope: Mapping[str, Size]) -> tuple[Size, int]:
     """A macro such as `all` or `map`. `cel.bind` is a loop over nothing."""
     variable, items, accumulator, start, _, step, result = (fields[n][0] for n in range(1, 8))
@@ -140,9 +179,10 @@ def _estimate_loop(fields: _Fields, scope: Mapping[str, Size]) -> tuple[Size, in
     size, start_cost = _estimate(start, scope)
     if variable != b"#unused":
         inner = {**scope, variable.decode(): _element(over), accumulator.decode(): size}
+        inner |= {name.decode(): _element(over) for name in fields[_SECOND_VARIABLE]}
         size, step_cost = _estimate(step, inner)
         cost += over[0] * (step_cost + _OPERATION)
         if len(size) > 1:
-            size = (over[0], *size[1:])
+            size = (over[0] * max(size[0] - 1, 1), *size[1:])
     size, result_cost = _estimate(result, {**scope, accumulator.decode(): size})
     return size, cost + start_cost + result_cost

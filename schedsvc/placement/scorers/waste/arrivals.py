@@ -63,7 +63,8 @@ def note_arrivals(draft: Draft, shapes: Iterable[Shape]) -> None:
     for shape, count in Counter(asking).items():
         main = main_request(shape)
         assert main is not None
-        if named := _need_of(shape, fleet.stock_of(table, main[0].driver).kinds):
+        kinds = fleet.stock_of(table, main[0].driver).kinds
+        if not main[0].profiles and (named := _need_of(shape, kinds)):
             needs[named] += count
     for (name, need), count in needs.items():
         known = draft.cluster.arrivals.get(name)
@@ -82,7 +83,7 @@ def _need_of(shape: Shape, kinds: tuple[tuple[str, Device], ...]) -> tuple[str, 
     usable = [
         device
         for driver, device in kinds
-        if ask.accepts_model(device.model) and ask.candidate(driver, device).fits_alone
+        if ask.accepts_model(device.model) and ask.fitting(driver, device)
     ]
     if not usable:
         return None

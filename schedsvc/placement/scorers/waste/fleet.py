@@ -1,4 +1,6 @@
-"""One driver's devices, as the policy sees them. The driver "" stands for all."""
+"""One driver's devices, as the policy sees them: without partitions.
+
+The driver "" stands for all."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -27,8 +29,7 @@ def percent_of(share: Share | None, device: Device) -> int:
 def devices_of(node: NodeState, driver: str) -> Iterator[tuple[str, Device]]:
     for each in node.node.device_lists:
         if driver in ("", each.driver):
-            for device in each.devices:
-                yield each.driver, device
+            yield from ((each.driver, device) for device in each.devices if not device.is_partition)
 
 
 def model_of(driver: str, node: NodeState) -> str | None:
@@ -50,7 +51,7 @@ class Stock(View):
 
     def build(self, table: NodeTable) -> None:
         layout = device_layout(table)
-        ours = [self._driver in ("", driver) for driver, _ in layout.kinds]
+        ours = [self._driver in ("", driver) and not d.is_partition for driver, d in layout.kinds]
         self.values = np.array(ours, np.bool_)[layout.values]
         counts = Counter(dict(enumerate(np.bincount(layout.values[self.values]).tolist())))
         present = sorted(+counts, key=lambda code: (-counts[code], repr(layout.kinds[code])))

@@ -12,22 +12,24 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from schedsvc.model.device import Device, DeviceKey, DeviceRequest, DeviceUse
+from schedsvc.model.device import UNUSED, Device, DeviceKey, DeviceRequest, DeviceUse
 from schedsvc.model.forecast import PAIRED_RESOURCES, Outlook
 from schedsvc.model.memo import memo
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import Candidate, ask_of, inventory, offer_of
+from schedsvc.placement.devices.asks import Candidate, ask_of, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder, DeviceScore, fullest_first
-from schedsvc.placement.devices.columns import device_layout, device_room, free_percent
+from schedsvc.placement.devices.columns import device_layout, device_room
 from schedsvc.placement.devices.counting import supply_of
 from schedsvc.placement.plugin import Score
 from schedsvc.placement.plugins.resources import free_column
 from schedsvc.placement.scorers.fullness import binpack
+from schedsvc.placement.scorers.partitions import LeastLoss
 from schedsvc.placement.scorers.waste import fleet
 from schedsvc.placement.scorers.waste.arrivals import main_request
 from schedsvc.placement.scorers.waste.formula import IDLE_SEAT, Formula, Number, formula_of
 from schedsvc.placement.scorers.waste.tables import FINE
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.device_room import free_percent, inventory, ruled_out_by_counters
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Ints, Mask, NodeTable
@@ -41,8 +43,11 @@ _NOTHING = (0,) * len(PAIRED_RESOURCES)
 
 def expected_waste(shape: Shape, horizon: Horizon) -> Score:
     """Until devices have been asked for, and for tasks that get them by claims, it is binpack."""
-    if shape.devices:
-        return _DeviceTask(shape, horizon)
+    if main := main_request(shape):
+        request = main[0]
+        return (
+            LeastLoss(shape, horizon, request) if request.profiles else _DeviceTask(shape, horizon)
+        )
     return binpack(shape, horizon) if shape.claims else _PlainTask(shape, horizon)
 
 
@@ -66,13 +71,15 @@ def _standing(formula: Formula, driver: str, horizon: Horizon, node: NodeState) 
     if last and last[0] is node and last[1] == question:
         return last[2]
     uses, usable, sorts = node.loads[horizon].devices, 0, {}
+    ruled_out = ruled_out_by_counters(node.node.device_lists, uses)
     for key, device in inventory(node.node.device_lists).items():
         if driver in ("", key[0]) and not device.unhealthy:
             use = uses.get(key)
-            percent = free_percent(device, use) if use else 100
+            percent = 0 if key in ruled_out else free_percent(device, use or UNUSED)
             usable += formula.usable[percent]
             size = (device.memory_bytes, device.compute_milli, device.share_slots)
-            sorts[key[0], device.model, size, use] = (key, use, percent)
+            traits = (device.profile, device.taints, device.consumable, device.reach)
+            sorts[key[0], device.model, size, traits, use, percent] = (key, use, percent)
     free = fleet.free_amounts(node, horizon)
     standing = _Standing(usable, free, formula.stranded(usable, free, _NOTHING), [*sorts.values()])
     _last_standing = (node, question, standing)
@@ -275,7 +282,9 @@ class _DeviceTask(_Task):
 
 def _plain_form(request: DeviceRequest) -> DeviceRequest:
     """The request without the tests that the device columns cannot answer."""
-    return replace(request, count=1, device_ids=(), excluded_device_ids=(), selectors=())
+    return replace(
+        request, count=1, device_ids=(), excluded_device_ids=(), selectors=(), capacities=()
+    )
 
 
 @memo()
