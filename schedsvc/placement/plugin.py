@@ -15,7 +15,7 @@ from schedsvc.model.allocation import Allocation
 from schedsvc.model.nomination import ANYTHING, Obstacle, scrambled
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
-from schedsvc.placement.shortfall import Shortfall
+from schedsvc.placement.shortfall import Lack
 from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -91,7 +91,7 @@ class Check(ABC):
         """Upper bounds, by row, on how many tasks with one `anonymized` shape a node could take."""
         return ()
 
-    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Lack]:
         """What must leave before the node could pass for so many tasks. It only saves trials."""
         return ()
 

@@ -1,6 +1,6 @@
 """What a node lacks for a task, in amounts, so that a search for victims need not try every set.
 
-Every shortfall is necessary, and a victim is credited with the most that it could give. So a set
+Every lack is necessary, and a victim is credited with the most that it could give. So a set
 of victims that fails the arithmetic fails for certain; one that passes must still be tried.
 """
 
@@ -18,18 +18,18 @@ class Deficit(NamedTuple):
     """By allocation id: how much of it that allocation's eviction would free."""
 
 
-class Shortfall(NamedTuple):
+class Lack(NamedTuple):
     """So many of the options, such as devices, must be had. Each takes all of its deficits."""
 
     options: Sequence[Sequence[Deficit]]
     wanted: int = 1
 
     @staticmethod
-    def of(amount: int, gives: Mapping[str, int]) -> "Shortfall":
-        return Shortfall([[Deficit(amount, gives)]])
+    def of(amount: int, gives: Mapping[str, int]) -> "Lack":
+        return Lack([[Deficit(amount, gives)]])
 
     @staticmethod
-    def of_all(holders: Iterable[Allocation]) -> "Shortfall":
+    def of_all(holders: Iterable[Allocation]) -> "Lack":
         """Every one of these must go."""
         gives = dict.fromkeys((each.id for each in holders), 1)
-        return Shortfall.of(len(gives), gives)
+        return Lack.of(len(gives), gives)

@@ -60,7 +60,7 @@ class Price(NamedTuple):
         return Price((*shape.resources, *devices))
 
 
-class Offer(NamedTuple):
+class Reach(NamedTuple):
     """What the fleet would be to tasks of one shape if it were empty."""
 
     rows: Mask
@@ -120,19 +120,19 @@ def least_charge_on(
     return total_of([(price if is_exact else price.least(shape), count)])
 
 
-def _offer(cluster: Cluster, rules: Rules, shape: Shape, rows: Mask) -> Offer:
+def _reach(cluster: Cluster, rules: Rules, shape: Shape, rows: Mask) -> Reach:
     if not rows.any():
-        return Offer(rows, 0, Price())
+        return Reach(rows, 0, Price())
     first = cluster.table().states[int(rows.argmax())]
-    return Offer(rows, _bits(rows), price_on(cluster, rules, shape, first))
+    return Reach(rows, _bits(rows), price_on(cluster, rules, shape, first))
 
 
 def _bits(rows: Mask) -> int:
     return int.from_bytes(np.packbits(rows).tobytes(), "little")
 
 
-class _OfferView(View):
-    """A shape's offer, as far as the checks go that read nothing but what nodes report."""
+class _ReachView(View):
+    """A shape's reach, as far as the checks go that read nothing but what nodes report."""
 
     static = True
 
@@ -153,18 +153,18 @@ class _OfferView(View):
             )
             (lasting if is_lasting else self.changing).append(check)
         self.values = could_pass(cluster, lasting)
-        self.offer = (
-            None if self.changing else _offer(cluster, self._rules, self._shape, self.values)
+        self.reach = (
+            None if self.changing else _reach(cluster, self._rules, self._shape, self.values)
         )
 
     def content(self) -> list[Any]:
-        return [self.values.tolist(), self.offer and self.offer.price]
+        return [self.values.tolist(), self.reach and self.reach.price]
 
 
-def offer_for(cluster: Cluster, rules: Rules, shape: Shape) -> Offer:
-    view = cluster.table().view(("offer", rules, shape), partial(_OfferView, rules, shape))
+def reach_of(cluster: Cluster, rules: Rules, shape: Shape) -> Reach:
+    view = cluster.table().view(("reach", rules, shape), partial(_ReachView, rules, shape))
     rows = view.values
-    return view.offer or _offer(cluster, rules, shape, rows & could_pass(cluster, view.changing))
+    return view.reach or _reach(cluster, rules, shape, rows & could_pass(cluster, view.changing))
 
 
 def deficits(cluster: Cluster, compiled: CompiledTask) -> Iterator[tuple[str, Floats]]:
@@ -209,22 +209,22 @@ def lacking_names(cluster: Cluster, rules: Rules, shapes: Shapes) -> Steps[set[s
     """
     everywhere, somewhere, used = set[str](), set[str](), set[str]()
     for shape, count in shapes:
-        offer, size = offer_for(cluster, rules, shape), dict(capacity_bounds.size_of(shape))
-        used |= (priced := offer.price.names())
+        reach, size = reach_of(cluster, rules, shape), dict(capacity_bounds.size_of(shape))
+        used |= (priced := reach.price.names())
         for name, deficit in deficits(cluster, rules.compiled(shape, Horizon.LATER)):
-            names = priced & (offer.price.drivers if name == WHOLE_DEVICES else {name})
-            ample = offer.rows & (deficit == 0)
+            names = priced & (reach.price.drivers if name == WHOLE_DEVICES else {name})
+            ample = reach.rows & (deficit == 0)
             free = capacity_bounds.free(cluster.table(), name, Horizon.LATER)[ample]
             if not len(free) or (name in size and sum((free // size[name]).tolist()) < count):
                 everywhere |= names
-            if (ample != offer.rows).any():
+            if (ample != reach.rows).any():
                 somewhere |= names
         yield
     return everywhere or somewhere or used
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
+class ContestedPool:
     """One resource or driver, among the nodes and devices that some work can use."""
 
     name: str
@@ -289,27 +289,29 @@ def _holds(name: str, node: NodeState) -> bool:
     )
 
 
-def pool_of(cluster: Cluster, rules: Rules, shapes: Iterable[Shape], name: str) -> Steps[Pool]:
+def pool_of(
+    cluster: Cluster, rules: Rules, shapes: Iterable[Shape], name: str
+) -> Steps[ContestedPool]:
     """For the shapes that use this resource or driver."""
     rows, unusable = np.zeros(len(cluster.nodes), np.bool_), dict[int, frozenset[DeviceKey]]()
     is_devices, in_whole_devices = False, True
     for shape in shapes:
-        offer = offer_for(cluster, rules, shape)
-        if name not in offer.price.names():
+        reach = reach_of(cluster, rules, shape)
+        if name not in reach.price.names():
             continue
-        if name in offer.price.drivers:
+        if name in reach.price.drivers:
             is_devices = True
-            in_whole_devices &= not total_of([(offer.price, 1)])[name] % WHOLE
-            barred = _unusable(cluster, rules, shape, name, offer.rows)
-            for row in np.flatnonzero(offer.rows & rows).tolist() if barred or unusable else ():
+            in_whole_devices &= not total_of([(reach.price, 1)])[name] % WHOLE
+            barred = _unusable(cluster, rules, shape, name, reach.rows)
+            for row in np.flatnonzero(reach.rows & rows).tolist() if barred or unusable else ():
                 barred[row] = barred.get(row, frozenset()) & unusable.get(row, frozenset())
             unusable |= barred
-        rows |= offer.rows
+        rows |= reach.rows
         yield
     names = cluster.table().names
     devices = frozenset((names[row], key) for row, keys in unusable.items() for key in keys)
     step = WHOLE if is_devices and in_whole_devices else 1
-    return Pool(name, _bits(rows), rows, cluster.table().rows, devices, is_devices, step)
+    return ContestedPool(name, _bits(rows), rows, cluster.table().rows, devices, is_devices, step)
 
 
 def _unusable(
@@ -322,13 +324,15 @@ def _unusable(
     return {row: nodes.distinct[nodes.values[row]] for row in mixed}
 
 
-def can_use(cluster: Cluster, rules: Rules, shape: Shape, offer: Offer, pool: Pool) -> bool:
+def can_use(
+    cluster: Cluster, rules: Rules, shape: Shape, reach: Reach, pool: ContestedPool
+) -> bool:
     """Whether tasks of a shape could take any of a pool."""
-    if not offer.bits & pool.bits:
+    if not reach.bits & pool.bits:
         return False
-    if not (pool.unusable and pool.name in offer.price.drivers):
+    if not (pool.unusable and pool.name in reach.price.drivers):
         return True
-    shared, states = offer.rows & pool.rows, cluster.table().states
+    shared, states = reach.rows & pool.rows, cluster.table().states
     barred = _unusable(cluster, rules, shape, pool.name, shared)
     return any(
         key[0] == pool.name

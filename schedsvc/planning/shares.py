@@ -25,7 +25,7 @@ from schedsvc.placement.plugins.availability import closure
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.supply import device_supply
 from schedsvc.planning import demand
-from schedsvc.planning.demand import Offer, Pool, Shapes
+from schedsvc.planning.demand import ContestedPool, Reach, Shapes
 from schedsvc.planning.past_use import lowered, past_amount
 from schedsvc.planning.residents import Resident, resident_of, residents_of
 from schedsvc.state.cluster import Cluster
@@ -153,7 +153,7 @@ class QueueTree:
 class Division:
     """One resource or driver, divided among the accounts that use or want it."""
 
-    def __init__(self, tree: QueueTree, name: str, pool: Pool | None = None) -> None:
+    def __init__(self, tree: QueueTree, name: str, pool: ContestedPool | None = None) -> None:
         """Without a pool it is of the whole fleet."""
         self.name, self.pool, self._tree = name, pool, tree
         self.demand: Counter[str] = Counter()
@@ -352,10 +352,10 @@ class FairShares:
         self.rules, self.asked = rules, asked
         self._tree: QueueTree | None = None
         self._lasting: dict[Hashable, Any] = {}
-        self._offers: dict[Shape, Offer] = {}
-        self._pools: dict[Hashable, Pool] = {}
+        self._reaches: dict[Shape, Reach] = {}
+        self._pools: dict[Hashable, ContestedPool] = {}
         self._on_all: dict[frozenset[Shape], Contest] = {}
-        self._divisions: dict[Pool, Division] = {}
+        self._divisions: dict[ContestedPool, Division] = {}
         self._state: object = None
         self._findings: dict[Hashable, Any] = {}
 
@@ -408,7 +408,7 @@ class FairShares:
     def contest_on_all(self, cluster: Cluster, shapes: frozenset[Shape]) -> Steps[Contest]:
         """On all that such tasks use and that is scarce, or else on all that they use."""
         if shapes not in self._on_all:
-            prices = (demand.offer_for(cluster, self.rules, shape).price for shape in shapes)
+            prices = (demand.reach_of(cluster, self.rules, shape).price for shape in shapes)
             names = {name for price in prices for name in price.names()}
             [every] = yield from self.contest(cluster, [(shape, 1) for shape in shapes], names)
             self._on_all[shapes] = Contest([each for each in every if each.is_scarce] or every)
@@ -429,7 +429,7 @@ class FairShares:
             yield from division.work_out(cluster, parts, {q: n[name] for q, n in waiting.items()})
         return divisions
 
-    def _waiting_in(self, cluster: Cluster, pool: Pool) -> Steps[Counter[str]]:
+    def _waiting_in(self, cluster: Cluster, pool: ContestedPool) -> Steps[Counter[str]]:
         """By queue. Victims on their way out still count: they will most likely be back."""
         waiting = yield from self._waiting(cluster, pool)
         amounts = Counter({queue: each[pool.name] for queue, each in waiting.items()})
@@ -444,7 +444,9 @@ class FairShares:
             yield
         return amounts
 
-    def _waiting(self, cluster: Cluster, pool: Pool | None) -> Steps[dict[str, Counter[str]]]:
+    def _waiting(
+        self, cluster: Cluster, pool: ContestedPool | None
+    ) -> Steps[dict[str, Counter[str]]]:
         """By queue: what its waiting tasks would be charged, of those that can use the pool."""
         asked: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
         for spec in self.asked:
@@ -460,11 +462,11 @@ class FairShares:
                 *cluster.pending_shapes.get(queue, {}).items(),
                 *asked[queue].items(),
             ):
-                if (offer := self._offers.get(shape)) is None or shape.claims:
-                    offer = self._offers[shape] = demand.offer_for(cluster, self.rules, shape)
+                if (reach := self._reaches.get(shape)) is None or shape.claims:
+                    reach = self._reaches[shape] = demand.reach_of(cluster, self.rules, shape)
                     yield
-                if pool is None or demand.can_use(cluster, self.rules, shape, offer, pool):
-                    prices.append((offer.price, count))
+                if pool is None or demand.can_use(cluster, self.rules, shape, reach, pool):
+                    prices.append((reach.price, count))
             if prices:
                 totals[queue] = demand.total_of(prices)
                 yield

@@ -17,7 +17,7 @@ from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.runtimes import served_ms
 from schedsvc.planning import capacity_bounds
-from schedsvc.planning.demand import offer_for
+from schedsvc.planning.demand import reach_of
 from schedsvc.planning.residents import residents_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -145,7 +145,7 @@ class _Count:
 
     def __init__(self, cluster: Cluster, rules: Rules, shapes: Iterable[Shape]) -> None:
         shapes = list(shapes)
-        self._suitable = np.logical_or.reduce([offer_for(cluster, rules, e).rows for e in shapes])
+        self._suitable = np.logical_or.reduce([reach_of(cluster, rules, e).rows for e in shapes])
         self._size, table = capacity_bounds.smallest(shapes), cluster.table()
         self._rows = table.rows
         self._free = [capacity_bounds.free(table, n, Horizon.LATER).tolist() for n, _ in self._size]

@@ -26,7 +26,7 @@ from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import ClusterEvent
 from schedsvc.planning.attempt import Attempt
-from schedsvc.planning.demand import offer_for, total_of
+from schedsvc.planning.demand import reach_of, total_of
 from schedsvc.planning.likeness import traits_of
 from schedsvc.planning.preemption.harm import harm_of
 from schedsvc.planning.preemption.phases import PreemptionOptions
@@ -239,7 +239,7 @@ def _entitled_first(
     borrowing: set[str] = set()
     for spec in ordered:
         queue, shapes = spec.terms.queue, Counter(task.shape for task in spec.tasks)
-        asked[queue] += total_of((offer_for(cluster, rules, s).price, n) for s, n in shapes.items())
+        asked[queue] += total_of((reach_of(cluster, rules, s).price, n) for s, n in shapes.items())
         guarantees = (guarantee_of(cluster, side, ROOT) for side in cluster.lineage(queue))
         if not (spec.terms.critical or any(each.entitles(asked[queue]) for each in guarantees)):
             borrowing.add(queue)

@@ -35,7 +35,7 @@ from schedsvc.placement.devices.reasons import NAMED_MISMATCH, NAMED_NOT_FOUND
 from schedsvc.placement.devices.shortfalls import DeviceShortfalls
 from schedsvc.placement.devices.verdict import DeviceFit
 from schedsvc.placement.plugin import Check, Failures, Score
-from schedsvc.placement.shortfall import Shortfall
+from schedsvc.placement.shortfall import Lack
 from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.device_room import inventory
@@ -59,7 +59,7 @@ class DeviceCheck(Check):
             return OF_NODE_FACTS
         return OF_ROOM._replace(reads_other_nodes=not self.local)
 
-    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Lack]:
         needs = needs_of(cluster, self._shape)
         if isinstance(needs, Rejection):
             return ()

@@ -8,7 +8,7 @@ from schedsvc.model.cards import partitions_of, positions
 from schedsvc.model.device import DeviceKey, DeviceUse, peak_use
 from schedsvc.placement.devices.asks import Candidate, offer_of
 from schedsvc.placement.devices.demand import Demand
-from schedsvc.placement.shortfall import Deficit, Shortfall
+from schedsvc.placement.shortfall import Deficit, Lack
 from schedsvc.state.device_room import share_excess
 from schedsvc.state.node_state import NodeState
 
@@ -19,7 +19,7 @@ class DeviceShortfalls:
     def __init__(self, node: NodeState) -> None:
         self._node, self._partitions = node, partitions_of(node.node.device_lists)
 
-    def of(self, demand: Demand, count: int) -> Iterator[Shortfall]:
+    def of(self, demand: Demand, count: int) -> Iterator[Lack]:
         """For so many tasks. Shares count for one only, and alternatives not at all."""
         whole: dict[DeviceKey, list[Deficit]] = {}
         wholes = []
@@ -34,12 +34,12 @@ class DeviceShortfalls:
                 if not each.device.unhealthy
             }
             is_whole = 0 in option.steps and all(each.grant.exclusive for each in candidates)
-            yield Shortfall(list(options.values()), request.count * (count if is_whole else 1))
+            yield Lack(list(options.values()), request.count * (count if is_whole else 1))
             if is_whole:
                 whole |= options
                 wholes.append(request.count * count)
         if len(wholes) > 1:
-            yield Shortfall(list(whole.values()), sum(wholes))
+            yield Lack(list(whole.values()), sum(wholes))
 
     @cached_property
     def _holders(self) -> Mapping[DeviceKey, Mapping[str, DeviceUse]]:

@@ -7,7 +7,7 @@ from schedsvc.model.nomination import Obstacle
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import HostPort, Shape
 from schedsvc.placement.plugin import Check, Failures, RoomCheck, one_of
-from schedsvc.placement.shortfall import Shortfall
+from schedsvc.placement.shortfall import Lack
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
@@ -42,9 +42,9 @@ class _HostPorts(RoomCheck):
         )
         yield IN_USE, nodes.where(lambda taken: any(map(self._is_wanted, taken)))
 
-    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Lack]:
         holders = (e for e in self.in_the_way(cluster, node) if e.presence & Presence.LATER)
-        yield Shortfall.of_all(holders)
+        yield Lack.of_all(holders)
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         residents = node.allocations.values()

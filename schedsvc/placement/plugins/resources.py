@@ -7,7 +7,7 @@ from schedsvc.model.memo import memo
 from schedsvc.model.rejection import Rejection, Remedy, Unit
 from schedsvc.model.task import Shape
 from schedsvc.placement.plugin import Check, Failures, RoomCheck
-from schedsvc.placement.shortfall import Shortfall
+from schedsvc.placement.shortfall import Lack
 from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -76,7 +76,7 @@ class _Resources(RoomCheck):
     def planning_traits(self, cluster: Cluster) -> Traits:
         return OF_NODE_FACTS if self._horizon is Horizon.EMPTY else OF_ROOM
 
-    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Lack]:
         used = node.loads[self._horizon].resources
         for name, needed in self._amounts:
             if (lacking := needed * count + used.get(name, 0) - node.capacity.get(name, 0)) > 0:
@@ -84,7 +84,7 @@ class _Resources(RoomCheck):
                 gives = {
                     key: n for key, e in holders for k, n in e.task.shape.resources if k == name
                 }
-                yield Shortfall.of(lacking, gives)
+                yield Lack.of(lacking, gives)
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         short = {

@@ -15,7 +15,7 @@ from schedsvc.model.nomination import ANYTHING, Obstacle
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import AffinityTerm, Shape
 from schedsvc.placement.plugin import Check, Failures, one_of
-from schedsvc.placement.shortfall import Shortfall
+from schedsvc.placement.shortfall import Lack
 from schedsvc.placement.topology_counts import (
     CountKey,
     Matching,
@@ -175,9 +175,9 @@ class _AntiAffinity(Check):
         terms = self._shape.anti_affinity
         return [term.topology_key for term in terms if term_matches(cluster, term, self._shape)]
 
-    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Lack]:
         if foes := list(self.in_the_way(cluster, node)):
-            yield Shortfall.of_all(foes)
+            yield Lack.of_all(foes)
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         return [each for _, key in self.count_keys(cluster) for each in key.near(cluster, node)]

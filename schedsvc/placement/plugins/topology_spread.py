@@ -10,7 +10,7 @@ from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.plugins.node_affinity import selected_nodes
 from schedsvc.placement.plugins.taints import blocked_nodes
 from schedsvc.placement.plugins.task_affinity import STAYING
-from schedsvc.placement.shortfall import Shortfall
+from schedsvc.placement.shortfall import Lack
 from schedsvc.placement.topology_counts import CountedNodes, CountKey, Matching, TopologyCounts
 from schedsvc.placement.traits import OF_NODE_FACTS, Traits
 from schedsvc.state.cluster import Cluster
@@ -117,12 +117,12 @@ class _Spread(Check):
     def labels_read(self, cluster: Cluster) -> Iterable[str]:
         return [key for spread in self._counted for key in spread.label_keys]
 
-    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Shortfall]:
+    def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Lack]:
         for spread in self._counted:
             counts = spread.count_key.of(cluster.table())
             excess = counts.near(cluster.table().rows[node.name]) - spread.ceiling(counts)
             if excess > 0:
-                yield Shortfall.of(excess, {e.id: 1 for e in spread.count_key.near(cluster, node)})
+                yield Lack.of(excess, {e.id: 1 for e in spread.count_key.near(cluster, node)})
 
     def in_the_way(self, cluster: Cluster, node: NodeState) -> Iterable[Allocation]:
         return [each for spread in self._counted for each in spread.count_key.near(cluster, node)]

@@ -13,7 +13,7 @@ from schedsvc.model.task import Shape
 from schedsvc.model.workload import Queue
 from schedsvc.placement.supply import fleet_total
 from schedsvc.planning.backlog.equivalence import Rank
-from schedsvc.planning.demand import offer_for, total_of
+from schedsvc.planning.demand import reach_of, total_of
 from schedsvc.planning.past_use import past_by_user
 from schedsvc.planning.shares import FairShares
 from schedsvc.state.cluster import Cluster
@@ -88,6 +88,6 @@ class Precedence:
         minimum = cluster.workloads[name].terms.min_tasks or len(pending)
         count = 1 if name in cluster.members else min(minimum, len(pending))
         rules = self._shares.rules
-        total = total_of((offer_for(cluster, rules, each).price, n) for each, n in shapes.items())
+        total = total_of((reach_of(cluster, rules, each).price, n) for each, n in shapes.items())
         charge = +Counter({key: amount * count // len(pending) for key, amount in total.items()})
         return frozenset(shapes), charge

@@ -12,7 +12,7 @@ from schedsvc.placement.plugins.holds import has_quota
 from schedsvc.placement.quota import bounds_of, effective_priority
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import Traits
-from schedsvc.planning.demand import offer_for
+from schedsvc.planning.demand import reach_of
 from schedsvc.state.cluster import Cluster
 
 _MAX_NODES = 256
@@ -36,7 +36,7 @@ def scope_of(
     lineage = filter(None, map(cluster.queues.get, cluster.lineage(terms.queue)))
     if has_quota(cluster, terms.queue) or any(queue.movable for queue in lineage):
         return None
-    rows = np.logical_or.reduce([offer_for(cluster, rules, e).rows for e in shapes]).nonzero()[0]
+    rows = np.logical_or.reduce([reach_of(cluster, rules, e).rows for e in shapes]).nonzero()[0]
     if not 0 < len(rows) <= _MAX_NODES:
         return None
     states, priority = cluster.table().states, effective_priority(cluster, terms)

@@ -22,7 +22,7 @@ from schedsvc.placement.quota import BoundKind, bounds_of, quota_charge
 from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import BoundTimeline, Openings, Timeline, slots_in, staying
 from schedsvc.planning import capacity_bounds, gangs, topology
-from schedsvc.planning.demand import offer_for
+from schedsvc.planning.demand import reach_of
 from schedsvc.planning.likeness import likeness, traits_of
 from schedsvc.planning.placer import Barred, Placer
 from schedsvc.planning.preemption.way import without
@@ -106,7 +106,7 @@ class EarliestRoom:
 
     def _ask(self, shape: Shape, count: int) -> _Ask | None:
         cluster, compiled = self._draft.cluster, self._placer.rules.compiled(shape, Horizon.EMPTY)
-        suitable = offer_for(cluster, self._placer.rules, shape).rows.copy()
+        suitable = reach_of(cluster, self._placer.rules, shape).rows.copy()
         if not suitable.any():
             return None
         grants = compiled.fit(cluster, cluster.table().states[suitable.argmax()])

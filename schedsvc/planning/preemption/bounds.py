@@ -12,7 +12,7 @@ from schedsvc.model.task import Shape
 from schedsvc.placement.quota import Bound
 from schedsvc.planning import capacity_bounds, demand
 from schedsvc.planning.preemption.candidates import Candidates
-from schedsvc.planning.preemption.harm import CAPACITY_NAMES, Grade, Part, packed
+from schedsvc.planning.preemption.harm import CAPACITY_NAMES, Grade, HarmPart, packed
 from schedsvc.planning.preemption.rights import Leeway
 from schedsvc.planning.preemption.victims import VictimSet
 from schedsvc.planning.residents import Resident
@@ -74,15 +74,17 @@ class Bounds:
     @cached_property
     def _harm(self) -> Floats:
         """By part and candidate: what `harm_of` gives, or less."""
-        columns, harm = self._columns, np.zeros((len(Part), len(self._index)))
+        columns, harm = self._columns, np.zeros((len(HarmPart), len(self._index)))
         for part, name in enumerate(CAPACITY_NAMES):
             harm[part] = self._amounts(name)
-        size = np.maximum(np.where(harm[Part.DEVICES], harm[Part.DEVICES], harm[Part.CPU]), 1)
-        harm[Part.GRADES] = Grade(columns.standing, columns.seniority).rank * size  # type: ignore[arg-type]
+        size = np.maximum(
+            np.where(harm[HarmPart.DEVICES], harm[HarmPart.DEVICES], harm[HarmPart.CPU]), 1
+        )
+        harm[HarmPart.GRADES] = Grade(columns.standing, columns.seniority).rank * size  # type: ignore[arg-type]
         started_ms = self._residents.start_ms[self._index]
-        harm[Part.WORK_LOST] = np.maximum(self._candidates.rights.now_ms - started_ms, 0) * size
-        harm[Part.TASKS] = 1
-        harm[Part.LOW_RANKS] = self._residents.lowness[self._index]
+        harm[HarmPart.WORK_LOST] = np.maximum(self._candidates.rights.now_ms - started_ms, 0) * size
+        harm[HarmPart.TASKS] = 1
+        harm[HarmPart.LOW_RANKS] = self._residents.lowness[self._index]
         return harm
 
     @cached_property
@@ -116,12 +118,15 @@ class Bounds:
         most = self.most(shape, rows)
         usable = most > 0 if reaches_far else (most > 0) & (self._by_row(None) > 0)
         single = np.full(len(most), True) if one_by_one else most <= 1
-        least = np.zeros((len(Part), len(most)))
+        least = np.zeros((len(HarmPart), len(most)))
         for name, deficit in list(demand.deficits(self._cluster, compiled)):
             if (short := usable & (deficit > 0)).any():
                 usable &= ~short | (self._by_row(self._amounts(name)) > 0)
                 self._raise(least, self._amounts(name), deficit, short, single)
-        if len(self._index) and (unexplained := usable & single & (least[Part.TASKS] == 0)).any():
+        if (
+            len(self._index)
+            and (unexplained := usable & single & (least[HarmPart.TASKS] == 0)).any()
+        ):
             least[:, unexplained] = self._harm_with_gangs.min(axis=1, keepdims=True)
         chosen = np.flatnonzero(usable)
         least = np.where(

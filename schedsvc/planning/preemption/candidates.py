@@ -8,6 +8,7 @@ import numpy as np
 
 from schedsvc.model.base import Steps
 from schedsvc.model.device import WHOLE
+from schedsvc.placement.quota import bounds_of
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
 from schedsvc.planning.gangs import Kind
@@ -223,7 +224,11 @@ class Candidates:
         )
         if (protected := kept & (until_ms > rights.now_ms)).any():
             self.notes.protected(int(until_ms[protected].min()))
-        chosen = np.flatnonzero(kept & ~protected)
+        kept &= ~protected
+        if self.credit_standing and self._needs_credit_on_its_node():
+            rows, on_credit = residents.rows[index], standing > self.credit_standing
+            kept &= ~on_credit | is_movable | np.isin(rows, rows[kept & ~on_credit])
+        chosen = np.flatnonzero(kept)
         self.columns = Columns(
             index[chosen],
             np.where(evictable, standing, _NO_GRADE)[chosen],
@@ -232,6 +237,11 @@ class Candidates:
             in_gang[chosen],
             (gangs * (in_gang & ~is_elastic))[chosen],
         )
+
+    def _needs_credit_on_its_node(self) -> bool:
+        """One task needs the room of no victim elsewhere, unless a limit binds it."""
+        work = self.rights.work
+        return work.needed == 1 and not bounds_of(self.rights.cluster, work.terms)
 
     def _elastic(self, gangs: Ints, in_gang: Mask) -> Steps[Mask]:
         """Whose gang has extras."""

@@ -15,7 +15,7 @@ from schedsvc.planning.placer import Placer
 from schedsvc.planning.preemption.findings import STALE, TOO_YOUNG, NoRoom
 from schedsvc.planning.preemption.rights import Ground, Leeway, Rights, rights_of
 from schedsvc.planning.preemption.stability import could_be_undone
-from schedsvc.planning.preemption.victims import NOBODY, Usage, Victim, VictimSet
+from schedsvc.planning.preemption.victims import NOBODY, Holding, Victim, VictimSet
 from schedsvc.planning.preemption.way import Way
 from schedsvc.planning.residents import resident_of
 from schedsvc.planning.shares import FairShares
@@ -110,7 +110,7 @@ def commit_preemption(
     if taken.tolls or taken.credits:
         moved = {e.task.key for e in taken.allocations() if e.id in preemption.moved}
         members = [each for each in placed if each.task.key not in moved]
-        usage = rights.usage(trial.cluster, members, Usage())
+        usage = rights.usage(trial.cluster, members, Holding())
         if not rights.allows(taken, usage, preemption.leeway) or (
             yield from could_be_undone(rights, trial, taken, members, usage)
         ):

@@ -15,7 +15,7 @@ _BITS = 160
 """More than any part can reach: an amount, times a runtime, times a number of tasks."""
 
 
-class Part(enum.IntEnum):
+class HarmPart(enum.IntEnum):
     """The parts of harm, the weightiest first."""
 
     DEVICES = 0
@@ -31,12 +31,12 @@ class Part(enum.IntEnum):
 
     @property
     def unit(self) -> int:
-        return 1 << _BITS * (len(Part) - 1 - self)
+        return 1 << _BITS * (len(HarmPart) - 1 - self)
 
 
 CAPACITY_NAMES = (ALL_DEVICES, "cpu", "memory")
-UNBOUNDED = 1 << _BITS * len(Part)
-_MEMORY_UNIT = Part.MEMORY.unit
+UNBOUNDED = 1 << _BITS * len(HarmPart)
+_MEMORY_UNIT = HarmPart.MEMORY.unit
 
 
 class Grade(NamedTuple):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
+from schedsvc.placement.minimum import Standing
 from schedsvc.planning.preemption.findings import Notes
 from schedsvc.planning.preemption.rights import Ground, Rights, Stance, is_movable, token_charge
 from schedsvc.planning.residents import Residents
@@ -39,9 +40,10 @@ def rank_queues(rights: Rights, residents: Residents, notes: Notes) -> Steps[Ran
     own, present = rights.work.terms.queue, residents.tiers_by_queue
     if rights.work.terms.critical:
         return Ranking(_in_order(rights, set(present)))
+    elastic = tiers_with_extras(rights.cluster, residents, rights.shares, own)
     grounds = ((rights.ground(residents.tiers[code]), code) for code in present.get(own, ()))
     has_own = bool(rights.work.suspendable) or any(
-        g and (g is not Ground.EXTRA or code in residents.gang_tiers) for g, code in grounds
+        g and (g is not Ground.EXTRA or code in elastic) for g, code in grounds
     )
     borrowers = borrowers_in(rights.cluster, residents, rights.shares)
     lenders, on_credit, is_helped = yield from _lenders(rights, borrowers, has_own, notes)
@@ -111,6 +113,24 @@ def _could_lend(rights: Rights, side: str, stance: Stance) -> bool:
     if stance is Stance.BORROWER:
         return max(rights.share_excess(side).values(), default=0) > 0
     return stance is Stance.ENTITLED
+
+
+def tiers_with_extras(
+    cluster: Cluster, residents: Residents, shares: FairShares, queue: str
+) -> set[int]:
+    """The codes of those of a queue's tiers in which some gang could lose a member."""
+
+    def find() -> set[int]:
+        found = set()
+        for code in residents.gang_tiers.intersection(residents.tiers_by_queue.get(queue, ())):
+            members = residents.gang_codes[(residents.tier_codes == code) & residents.in_gang]
+            if any(
+                Standing(cluster, *residents.gangs[each]).spare for each in set(members.tolist())
+            ):
+                found.add(code)
+        return found
+
+    return shares.once(cluster, ("tiers with extras", queue), find)
 
 
 def movable_queues(cluster: Cluster, residents: Residents, shares: FairShares) -> set[str]:

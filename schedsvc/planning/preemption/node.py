@@ -13,12 +13,12 @@ from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.placement.quota import Bound, bounds_of
-from schedsvc.placement.shortfall import Deficit, Shortfall
+from schedsvc.placement.shortfall import Deficit, Lack
 from schedsvc.planning import demand
 from schedsvc.planning.preemption.harm import UNBOUNDED
 from schedsvc.planning.preemption.stability import is_stable
 from schedsvc.planning.preemption.victims import Victim, VictimSet
-from schedsvc.planning.preemption.way import Scope, Way, allocations_of, completed, without
+from schedsvc.planning.preemption.way import SearchContext, Way, allocations_of, completed, without
 from schedsvc.planning.residents import Resident, resident_of
 from schedsvc.state.draft import Draft
 
@@ -47,7 +47,7 @@ class _Gap(NamedTuple):
 
 
 class _Need(NamedTuple):
-    """A shortfall, in gaps."""
+    """A lack, in gaps."""
 
     options: list[list[_Gap]]
     wanted: int
@@ -86,15 +86,17 @@ class _Misfit(NamedTuple):
 class NodeSearch:
     """The next step of a way: room for these members, which are alike, on this node."""
 
-    def __init__(self, scope: Scope, way: Way, node: str, members: Sequence[Assignment]) -> None:
-        self._scope, self._way, self._node, self._members = scope, way, node, members
+    def __init__(
+        self, context: SearchContext, way: Way, node: str, members: Sequence[Assignment]
+    ) -> None:
+        self._scope, self._way, self._node, self._members = context, way, node, members
         self._victims: list[Victim] = []
         self._numbers: dict[str, list[int]] = {}
         """By allocation id: the victims that it is a member of."""
         cluster = way.trial.cluster
         self._row = cluster.table().rows[node]
-        self._here = {e.allocation.id: e for e in scope.candidates.residents.on_row[self._row]}
-        checks, state = scope.placer.compiled(members[0]).checks, cluster.nodes[node]
+        self._here = {e.allocation.id: e for e in context.candidates.residents.on_row[self._row]}
+        checks, state = context.placer.compiled(members[0]).checks, cluster.nodes[node]
         lacking = [each for c in checks for each in c.shortfalls(cluster, state, len(members))]
         self._needs = [self._need(each, moves_help=True) for each in lacking]
         self._needs += (self._need(each, moves_help=False) for each in self._over_limits())
@@ -102,13 +104,13 @@ class NodeSearch:
     def best(self, limit: int, has_answer: bool, is_last: bool) -> Steps[Way | None]:
         """The way that adds the least harm, if that is under the limit. `is_last` says that it
         places all the members that are left."""
-        scope, before, best = self._scope, self._way.taken.harm, None
+        context, before, best = self._scope, self._way.taken.harm, None
         units, stack = 1 + len(self._victims) // _VICTIMS_PER_UNIT, [_Choice(self._way.taken)]
-        allowed = max(scope.placer.budget.left // _SHARE_OF_BUDGET, _LEAST_UNITS)
-        stop_at = scope.placer.budget.spent + allowed
-        while stack and scope.spend(units, has_answer or best is not None):
-            if scope.placer.budget.spent > stop_at:
-                scope.candidates.notes.was_cut_short = True
+        allowed = max(context.placer.budget.left // _SHARE_OF_BUDGET, _LEAST_UNITS)
+        stop_at = context.placer.budget.spent + allowed
+        while stack and context.spend(units, has_answer or best is not None):
+            if context.placer.budget.spent > stop_at:
+                context.candidates.notes.was_cut_short = True
                 break
             choice = stack.pop()
             outlook = self._assess(choice)
@@ -118,38 +120,38 @@ class NodeSearch:
             if outlook.floor:
                 stack += self._branches(choice, outlook)
                 continue
-            scope.spend(len(choice.taken.by_id) - len(self._way.taken.by_id), has_answer)
+            context.spend(len(choice.taken.by_id) - len(self._way.taken.by_id), has_answer)
             result = yield from self._try(choice.taken)
             if isinstance(result, _Misfit):
                 stack += yield from self._past_the_obstacle(choice, result)
             elif result is None:
                 stack += self._with_one_move_less(choice)
-            elif not is_last or (yield from is_stable(scope, result)):
+            elif not is_last or (yield from is_stable(context, result)):
                 best, limit = result, result.taken.harm - before
         return best
 
     # What the node lacks.
 
-    def _over_limits(self) -> Iterator[Shortfall]:
+    def _over_limits(self) -> Iterator[Lack]:
         """Work on any node may be evicted to keep a queue's limits."""
-        cluster, member, scope = self._way.trial.cluster, self._members[0], self._scope
+        cluster, member, context = self._way.trial.cluster, self._members[0], self._scope
         bounds = [each for each in bounds_of(cluster, member.terms) if each.yields_to_eviction]
         if bounds:
-            rules, node = scope.placer.rules, cluster.nodes[self._node]
+            rules, node = context.placer.rules, cluster.nodes[self._node]
             charge = demand.least_charge_on(
                 cluster, rules, member.task.shape, node, len(self._members)
             )
             for bound in bounds:
                 if bound.is_passed_by(charge):
                     excess = bound.needed(charge) - bound.left
-                    yield Shortfall.of(excess, self._payers(bound, excess))
+                    yield Lack.of(excess, self._payers(bound, excess))
 
     def _payers(self, bound: Bound, excess: int) -> dict[str, int]:
         """Those on the node, enough of the others, and some more to choose from."""
-        scope, gives = self._scope, dict[str, int]()
+        context, gives = self._scope, dict[str, int]()
 
         def add(resident: Resident) -> int:
-            if not bound.is_eased_by(scope.rights.cluster, resident.allocation.terms):
+            if not bound.is_eased_by(context.rights.cluster, resident.allocation.terms):
                 return 0
             for victim in map(self._victims.__getitem__, self._numbers_of(resident)):
                 if not victim.is_moved:
@@ -159,7 +161,7 @@ class NodeSearch:
         for resident in self._here.values():
             add(resident)
         total = count = 0
-        for resident in scope.bounds.residents(scope.bounds.payers(bound, excess)):
+        for resident in context.bounds.residents(context.bounds.payers(bound, excess)):
             if total >= excess and (count := count + 1) > _SPARE_PAYERS:
                 break
             total += add(resident)
@@ -167,10 +169,10 @@ class NodeSearch:
 
     def _numbers_of(self, resident: Resident) -> list[int]:
         """The victims that it could be, each numbered when it is first seen."""
-        key, scope, taken = resident.allocation.id, self._scope, self._way.taken
+        key, context, taken = resident.allocation.id, self._scope, self._way.taken
         if key not in self._numbers:
             self._numbers[key] = []
-            victims = scope.candidates.victims(resident, scope.ceiling, taken)
+            victims = context.candidates.victims(resident, context.ceiling, taken)
             for victim in () if key in taken.by_id else victims:
                 for each in victim.members:
                     self._numbers.setdefault(each.allocation.id, []).append(len(self._victims))
@@ -186,7 +188,7 @@ class NodeSearch:
         allocation = cluster.allocations.get(key)
         return self._numbers_of(resident_of(cluster, allocation)) if allocation else []
 
-    def _need(self, shortfall: Shortfall, moves_help: bool) -> _Need:
+    def _need(self, shortfall: Lack, moves_help: bool) -> _Need:
         options = [
             [(deficit, self._gives(deficit, moves_help)) for deficit in option]
             for option in shortfall.options
@@ -263,12 +265,12 @@ class NodeSearch:
     def _with_one_move_less(self, choice: _Choice) -> Iterator[_Choice]:
         """The same room, with the last of the moved evicted instead. The other branches would come
         to that too, but only after every set of more moves. Nothing goes on from it."""
-        scope, before = self._scope, self._way.taken
+        context, before = self._scope, self._way.taken
         fresh = list(choice.taken.victims[len(before.victims) :])
         if moves := [at for at, each in enumerate(fresh) if each.is_moved]:
             lead = fresh.pop(moves[-1]).members[0]
-            evicted = scope.candidates.victim(lead, False, scope.ceiling, before)
-            if evicted and (taken := scope.taking(before, [*fresh, evicted])):
+            evicted = context.candidates.victim(lead, False, context.ceiling, before)
+            if evicted and (taken := context.taking(before, [*fresh, evicted])):
                 yield _Choice(taken, frozenset(range(len(self._victims))))
 
     def _no_better_than(self, number: int) -> set[int]:
@@ -283,16 +285,16 @@ class NodeSearch:
     # Trials.
 
     def _try(self, taken: VictimSet) -> Steps[Way | _Misfit | None]:
-        scope, way, placed = self._scope, self._way, []
+        context, way, placed = self._scope, self._way, []
         fresh = taken.victims[len(way.taken.victims) :]
         trial = yield from without(way.trial, allocations_of(fresh))
         for member in self._members:
-            result = scope.placer.put(trial, member, self._node)
+            result = context.placer.put(trial, member, self._node)
             yield
             if isinstance(result, Rejection):
                 return _Misfit(trial, member, result) if result.remedy is Remedy.EVICTION else None
             placed.append(result)
-        return (yield from completed(scope, way, trial, taken, placed))
+        return (yield from completed(context, way, trial, taken, placed))
 
     def _past_the_obstacle(self, choice: _Choice, misfit: _Misfit) -> Steps[list[_Choice]]:
         """Finds victims that mend what the arithmetic did not foresee. Any other way does without

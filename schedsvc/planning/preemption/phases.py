@@ -28,7 +28,7 @@ from schedsvc.planning.preemption.findings import (
 from schedsvc.planning.preemption.harm import Grade, capacity_in
 from schedsvc.planning.preemption.rights import Leeway, rights_of
 from schedsvc.planning.preemption.shortlist import Shortlist
-from schedsvc.planning.preemption.way import Request, Scope, Way
+from schedsvc.planning.preemption.way import RoomRequest, SearchContext, Way
 from schedsvc.planning.shares import FairShares
 from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
@@ -78,20 +78,20 @@ def find_room(
     return explain(rights, candidates.notes, had_candidates=True)
 
 
-def _request(draft: Draft, placer: Placer, work: Work) -> Steps[Request]:
+def _request(draft: Draft, placer: Placer, work: Work) -> Steps[RoomRequest]:
     """What the work asks for, and where it could have it."""
     cluster, kinds, rows = draft.cluster, (yield from kinds_of(draft, placer, work.members)), []
     for kind in kinds:
-        offer = demand.offer_for(cluster, placer.rules, kind[0].task.shape)
-        rows.append(offer.rows & demand.could_pass(cluster, placer.checks(draft, kind[0])))
+        reach = demand.reach_of(cluster, placer.rules, kind[0].task.shape)
+        rows.append(reach.rows & demand.could_pass(cluster, placer.checks(draft, kind[0])))
         yield
     traits = traits_of(cluster, placer.rules, (kind[0].task.shape for kind in kinds))
     has_limits = any(each.yields_to_eviction for each in bounds_of(cluster, work.terms))
     rescue = placer.budget.part(placer.budget.left // _BUDGET_PER_POLISH)
-    return Request(draft, work, kinds, rows, traits.reads_other_nodes or has_limits, rescue)
+    return RoomRequest(draft, work, kinds, rows, traits.reads_other_nodes or has_limits, rescue)
 
 
-def _candidates(request: Request, shares: FairShares) -> Steps[Candidates | NoRoom]:
+def _candidates(request: RoomRequest, shares: FairShares) -> Steps[Candidates | NoRoom]:
     """Whether it may evict at all, what its queue is due, and who could be a victim."""
     draft, work = request.draft, request.work
     if work.terms.never_preempts:
@@ -112,7 +112,10 @@ def _candidates(request: Request, shares: FairShares) -> Steps[Candidates | NoRo
 
 
 def _in_released_room(
-    request: Request, placer: Placer, candidates: Candidates | NoRoom, options: PreemptionOptions
+    request: RoomRequest,
+    placer: Placer,
+    candidates: Candidates | NoRoom,
+    options: PreemptionOptions,
 ) -> Steps[list[Allocation] | None]:
     """Room that work is already leaving needs no victims."""
     draft = request.draft
@@ -132,7 +135,7 @@ def _in_released_room(
 
 
 def _on_a_shortlist(
-    request: Request, placer: Placer, candidates: Candidates, listed: Shortlist | None
+    request: RoomRequest, placer: Placer, candidates: Candidates, listed: Shortlist | None
 ) -> Steps[Way | None]:
     """Where an earlier task of the same request has already looked at every node."""
     rows = listed.rows_now(candidates) if listed else None
@@ -143,7 +146,9 @@ def _on_a_shortlist(
     return way if way and listed.proves_best(way) and _is_even(candidates, way, Leeway()) else None
 
 
-def _by_moves_alone(request: Request, placer: Placer, candidates: Candidates) -> Steps[Way | None]:
+def _by_moves_alone(
+    request: RoomRequest, placer: Placer, candidates: Candidates
+) -> Steps[Way | None]:
     """Every victim is placed again, so neither quotas nor shares have a say."""
     rights = candidates.rights
     if not (
@@ -155,13 +160,17 @@ def _by_moves_alone(request: Request, placer: Placer, candidates: Candidates) ->
     return (yield from _least_harmful(request, _halved(placer), candidates, Leeway(), [0]))
 
 
-def _down_to_quotas(request: Request, placer: Placer, candidates: Candidates) -> Steps[Way | None]:
+def _down_to_quotas(
+    request: RoomRequest, placer: Placer, candidates: Candidates
+) -> Steps[Way | None]:
     """Moves, reclaim and preemption in any mix, which take no queue under its quota."""
     placer = _halved(placer) if candidates.lenders else placer
     return _least_harmful(request, placer, candidates, Leeway(), candidates.standings())
 
 
-def _across_a_quota(request: Request, placer: Placer, candidates: Candidates) -> Steps[Way | None]:
+def _across_a_quota(
+    request: RoomRequest, placer: Placer, candidates: Candidates
+) -> Steps[Way | None]:
     """The last resort of entitled work: its last victim from a queue may be too large."""
     if not candidates.notes.met_a_quota:
         return None
@@ -170,7 +179,7 @@ def _across_a_quota(request: Request, placer: Placer, candidates: Candidates) ->
 
 
 def _evened_out(
-    request: Request, placer: Placer, candidates: Candidates, way: Way, leeway: Leeway
+    request: RoomRequest, placer: Placer, candidates: Candidates, way: Way, leeway: Leeway
 ) -> Steps[Way]:
     """A queue is the furthest over its share only until it has given enough. Where several are
     over, the victims are spread among them if that stops no more capacity."""
@@ -195,38 +204,40 @@ def _halved(placer: Placer) -> Placer:
 
 
 def _least_harmful(
-    request: Request,
+    request: RoomRequest,
     placer: Placer,
     candidates: Candidates,
     leeway: Leeway,
     standings: Sequence[int],
 ) -> Steps[Way | None]:
     """Under the lowest ceiling that allows any way: on queues first, and then on priorities."""
-    scopes: dict[Grade, Scope | None] = {}
+    contexts: dict[Grade, SearchContext | None] = {}
 
-    def scope_for(ceiling: Grade) -> Scope | None:
+    def context_for(ceiling: Grade) -> SearchContext | None:
         """None if arithmetic rules it out."""
-        if ceiling not in scopes:
+        if ceiling not in contexts:
             polish = placer.budget.part(placer.budget.left // _BUDGET_PER_POLISH)
             bounds = Bounds(candidates, ceiling)
-            scope = Scope(request, placer, candidates, leeway, polish, ceiling, bounds)
-            scopes[ceiling] = scope if search.is_conceivable(scope) else None
-        return scopes[ceiling]
+            context = SearchContext(request, placer, candidates, leeway, polish, ceiling, bounds)
+            contexts[ceiling] = context if search.is_conceivable(context) else None
+        return contexts[ceiling]
 
     def under(ceiling: Grade) -> Steps[Way | None]:
-        scope = scope_for(ceiling)
-        return scope and (yield from search.least_harmful(scope))
+        context = context_for(ceiling)
+        return context and (yield from search.least_harmful(context))
 
     def at(standing: int) -> Steps[Way | None]:
         return _lowest(
             candidates.seniorities(standing),
-            lambda seniority: scope_for(Grade(standing, seniority)) is not None,
+            lambda seniority: context_for(Grade(standing, seniority)) is not None,
             lambda seniority: under(Grade(standing, seniority)),
             lambda way: way.taken.grade.seniority,
         )
 
     def is_conceivable(standing: int) -> bool:
-        return any(scope_for(Grade(standing, top)) for top in candidates.seniorities(standing)[-1:])
+        return any(
+            context_for(Grade(standing, top)) for top in candidates.seniorities(standing)[-1:]
+        )
 
     return _lowest(standings, is_conceivable, at, lambda way: way.taken.grade.standing)
 

@@ -10,7 +10,7 @@ from schedsvc.placement.entitlement import guarantee_of
 from schedsvc.placement.quota import effective_priority
 from schedsvc.planning import demand
 from schedsvc.planning.preemption.findings import OVER_FAIR_SHARE
-from schedsvc.planning.preemption.lenders import borrowers_in, movable_queues
+from schedsvc.planning.preemption.lenders import borrowers_in, movable_queues, tiers_with_extras
 from schedsvc.planning.residents import Residents, residents_of
 from schedsvc.planning.shares import ROOT, FairShares
 from schedsvc.state.cluster import Cluster
@@ -31,7 +31,7 @@ def may_evict_nobody(
     if terms.critical or borrowers.outranked or movable_queues(cluster, residents, shares):
         return False
     lowest = shares.once(
-        cluster, ("lowest", terms.queue), partial(_lowest, cluster, residents, terms.queue)
+        cluster, ("lowest", terms.queue), partial(_lowest, cluster, residents, shares, terms.queue)
     )
     if lowest is not None and lowest < 2 * effective_priority(cluster, terms):
         return False
@@ -45,12 +45,12 @@ def may_evict_nobody(
     return True
 
 
-def _lowest(cluster: Cluster, residents: Residents, queue: str) -> int | None:
-    """Twice the lowest priority of a queue's own work, less one where that may have extras."""
+def _lowest(cluster: Cluster, residents: Residents, shares: FairShares, queue: str) -> int | None:
+    """Twice the lowest priority of a queue's own work, less one where that has extras."""
+    elastic = tiers_with_extras(cluster, residents, shares, queue)
     return min(
         (
-            2 * effective_priority(cluster, Terms(queue, tier.priority))
-            - (code in residents.gang_tiers)
+            2 * effective_priority(cluster, Terms(queue, tier.priority)) - (code in elastic)
             for code in residents.tiers_by_queue.get(queue, ())
             if (tier := residents.tiers[code]).is_evictable
         ),
@@ -76,6 +76,6 @@ def _is_over_share(
     [division] = contest.divisions
     if division.used(cluster, side) + (last.needed or 0) <= division.share.get(side, 0):
         return False
-    charge = demand.total_of([(demand.offer_for(cluster, shares.rules, shape).price, 1)])
+    charge = demand.total_of([(demand.reach_of(cluster, shares.rules, shape).price, 1)])
     guarantee = guarantee_of(cluster, side, ROOT)
     return not any(map(guarantee.entitles, demand.with_models(charge, contest.models)))

@@ -20,7 +20,7 @@ from schedsvc.placement.minimum import Standing
 from schedsvc.placement.quota import effective_priority
 from schedsvc.planning import demand
 from schedsvc.planning.demand import Shapes
-from schedsvc.planning.preemption.victims import Toll, Usage, Victim, VictimSet
+from schedsvc.planning.preemption.victims import Holding, Toll, Victim, VictimSet
 from schedsvc.planning.residents import NEVER_STARTED, Resident, Tier, resident_of
 from schedsvc.planning.shares import Contest, FairShares
 from schedsvc.planning.work import Work
@@ -74,7 +74,7 @@ class Rights:
         self.cluster = cluster = draft.cluster.fork()
         self.work, self.shares, self.contest, self.now_ms = work, shares, contest, draft.now_ms
         self.shapes = shapes
-        prices = [(demand.offer_for(cluster, shares.rules, s).price, s, n) for s, n in shapes]
+        prices = [(demand.reach_of(cluster, shares.rules, s).price, s, n) for s, n in shapes]
         self.charge = demand.total_of((price, count) for price, _, count in prices)
         """An estimate: what it is charged in the end can depend on the devices that it gets."""
         self.least_charge = demand.total_of((price.least(s), count) for price, s, count in prices)
@@ -229,15 +229,15 @@ class Rights:
         return VictimSet(everyone, by_id.finish(), by_gang, budgeted, tolls, credits, harm)
 
     def _book(
-        self, victim: Victim, queue: str, tolls: dict[str, Toll], credits: dict[str, Usage]
+        self, victim: Victim, queue: str, tolls: dict[str, Toll], credits: dict[str, Holding]
     ) -> None:
         members = [each for each in victim.members if each.tier.queue == queue]
         charge, held = charge_of(members), self.contest.held_by(members)
         for account, theirs in zip(self.path, self.tree.path(queue), strict=False):
             if account != theirs:
                 break
-            own = credits.get(account, Usage())
-            credits[account] = Usage(
+            own = credits.get(account, Holding())
+            credits[account] = Holding(
                 added(own.charge, charge.items(), 1), added(own.held, held.items(), 1)
             )
         grounds = {self.ground(each.tier) for each in members}
@@ -273,7 +273,7 @@ class Rights:
         side: str,
         charge: Mapping[str, int],
         held: Mapping[str, int],
-        credit: Usage,
+        credit: Holding,
     ) -> Stance:
         """`held` is the part of the work's charge that lies in the contested pools."""
         if self.guarantee(own_side, side).entitles(charge, credit.charge):
@@ -300,7 +300,7 @@ class Rights:
             used = self.cluster.queue_use.get(queue, NO_USE).used if with_credit else {}
             charges = demand.with_models(self.charge, self.contest.models)
             self._hopes[key] = max(
-                self.stance(own_side, side, each, self.charge, Usage(used, used))
+                self.stance(own_side, side, each, self.charge, Holding(used, used))
                 for each in charges
             )
         return self._hopes[key]
@@ -346,16 +346,16 @@ class Rights:
             for side, toll in taken.tolls.items()
         )
 
-    def stances(self, taken: VictimSet, placed: Usage) -> dict[str, Stance]:
+    def stances(self, taken: VictimSet, placed: Holding) -> dict[str, Stance]:
         """By the victims' side. `placed` is what the work is charged where it is placed."""
         return {
             side: self.stance(
-                own, side, placed.charge, placed.held, taken.credits.get(own, Usage())
+                own, side, placed.charge, placed.held, taken.credits.get(own, Holding())
             )
             for side, (own, _, _) in taken.tolls.items()
         }
 
-    def allows(self, taken: VictimSet, placed: Usage, leeway: Leeway) -> bool:
+    def allows(self, taken: VictimSet, placed: Holding, leeway: Leeway) -> bool:
         return all(
             self._may_take(side, taken.tolls[side], stance, leeway)
             for side, stance in self.stances(taken, placed).items()
@@ -365,12 +365,12 @@ class Rights:
         """By a disruption budget."""
         return disruption.refusal(self.cluster, taken.budgeted) if taken.budgeted else None
 
-    def usage(self, cluster: Cluster, placed: Iterable[Allocation], before: Usage) -> Usage:
+    def usage(self, cluster: Cluster, placed: Iterable[Allocation], before: Holding) -> Holding:
         """`before`, plus what these placements are charged in that cluster."""
         if not self.contest.divisions:
             return before
         residents = [resident_of(cluster, each) for each in placed]
-        return Usage(
+        return Holding(
             added(before.charge, charge_of(residents).items(), 1),
             added(before.held, self.contest.held_by(residents).items(), 1),
         )

@@ -14,7 +14,7 @@ import numpy as np
 from schedsvc.planning.preemption.bounds import Bounds
 from schedsvc.planning.preemption.candidates import Candidates
 from schedsvc.planning.preemption.harm import Grade
-from schedsvc.planning.preemption.way import Request, Way
+from schedsvc.planning.preemption.way import RoomRequest, Way
 from schedsvc.planning.residents import Resident
 from schedsvc.state.table import Mask
 
@@ -41,7 +41,7 @@ class Shortlist(NamedTuple):
         return (way.taken.grade, way.taken.harm) <= (self.grade, self.floor)
 
 
-def key_of(request: Request, candidates: Candidates) -> Hashable | None:
+def key_of(request: RoomRequest, candidates: Candidates) -> Hashable | None:
     """Equal for searches that rank all unchanged nodes alike. None if a search has no equal."""
     work, kind = request.work, request.kinds[0]
     is_plain = request.is_lone and not (request.reaches_far or work.tree.has_topology)
@@ -51,7 +51,7 @@ def key_of(request: Request, candidates: Candidates) -> Hashable | None:
     return asked, request.rows[0].tobytes(), candidates.grading()
 
 
-def shortlist_after(request: Request, candidates: Candidates, way: Way) -> Shortlist | None:
+def shortlist_after(request: RoomRequest, candidates: Candidates, way: Way) -> Shortlist | None:
     """`way` is the best of the whole fleet. None if there are few nodes anyway."""
     shape, grade = request.kinds[0][0].task.shape, way.taken.grade
     prospect = Bounds(candidates, grade).prospect(shape, request.rows[0], True, False)

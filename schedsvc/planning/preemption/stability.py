@@ -9,9 +9,9 @@ from schedsvc.model.task import Shape, Terms
 from schedsvc.placement.entitlement import quota_of
 from schedsvc.planning import demand
 from schedsvc.planning.preemption.rights import Ground, Leeway, Rights, Stance, charge_of
-from schedsvc.planning.preemption.victims import NOBODY, Usage, Victim, VictimSet
+from schedsvc.planning.preemption.victims import NOBODY, Holding, Victim, VictimSet
 from schedsvc.planning.preemption.way import (
-    Scope,
+    SearchContext,
     Way,
     allocations_of,
     placed_as_before,
@@ -25,36 +25,36 @@ from schedsvc.state.draft import Draft
 from schedsvc.state.maps import added
 
 
-def is_stable(scope: Scope, way: Way) -> Steps[bool]:
+def is_stable(context: SearchContext, way: Way) -> Steps[bool]:
     if not way.taken.credits and not way.taken.tolls:
         return True
-    if (yield from _pads_its_credit(scope, way)):
+    if (yield from _pads_its_credit(context, way)):
         return False
     return not (
-        yield from could_be_undone(scope.rights, way.trial, way.taken, way.members, way.usage)
+        yield from could_be_undone(context.rights, way.trial, way.taken, way.members, way.usage)
     )
 
 
-def _pads_its_credit(scope: Scope, way: Way) -> Steps[bool]:
+def _pads_its_credit(context: SearchContext, way: Way) -> Steps[bool]:
     """Whether it may reclaim only thanks to a victim of its own whose room it does not need."""
-    rights, taken = scope.rights, way.taken
-    if rights.allows(taken._replace(credits={}), way.usage, scope.leeway):
+    rights, taken = context.rights, way.taken
+    if rights.allows(taken._replace(credits={}), way.usage, context.leeway):
         return False
     for victim in taken.victims:
         if victim.is_moved or rights.tree.path(victim.members[0].tier.queue)[0] != rights.path[0]:
             continue
         others = [each for each in taken.victims if each is not victim]
-        rest = scope.taking(NOBODY, others)
+        rest = context.taking(NOBODY, others)
         if rest is None or victim.id not in rest.by_id:
-            scope.placer.budget.spend(len(taken.by_id))
-            trial = yield from without(scope.request.draft, allocations_of(others))
-            if (yield from placed_as_before(scope, trial, way.members)) is not None:
+            context.placer.budget.spend(len(taken.by_id))
+            trial = yield from without(context.request.draft, allocations_of(others))
+            if (yield from placed_as_before(context, trial, way.members)) is not None:
                 return True
     return False
 
 
 def could_be_undone(
-    rights: Rights, after: Draft, taken: VictimSet, members: Sequence[Allocation], usage: Usage
+    rights: Rights, after: Draft, taken: VictimSet, members: Sequence[Allocation], usage: Holding
 ) -> Steps[bool]:
     """Whether a victim, once it waits again, could get the same room back."""
     if _swaps_quota_for_borrowing(rights, taken, usage):
@@ -73,7 +73,7 @@ def could_be_undone(
     return False
 
 
-def _swaps_quota_for_borrowing(rights: Rights, taken: VictimSet, usage: Usage) -> bool:
+def _swaps_quota_for_borrowing(rights: Rights, taken: VictimSet, usage: Holding) -> bool:
     """Whether work that would be over its share preempts work that would still be entitled.
 
     Another queue would reclaim the room from the one, and the other would reclaim it from that.

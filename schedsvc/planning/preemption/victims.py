@@ -83,7 +83,7 @@ class Toll(NamedTuple):
     """Without the victims that go for their priority alone."""
 
 
-class Usage(NamedTuple):
+class Holding(NamedTuple):
     """What victims of its own give back to one of the work's accounts."""
 
     charge: Mapping[str, int] = _NOTHING
@@ -102,7 +102,7 @@ class VictimSet(NamedTuple):
     budgeted: tuple[Allocation, ...] = ()
     """Those that a disruption budget has a say in."""
     tolls: Mapping[str, Toll] = {}
-    credits: Mapping[str, Usage] = {}
+    credits: Mapping[str, Holding] = {}
     harm: int = 0
 
     def allocations(self) -> list[Allocation]:

@@ -17,7 +17,7 @@ from schedsvc.planning.preemption.bounds import Bounds
 from schedsvc.planning.preemption.candidates import Candidates
 from schedsvc.planning.preemption.harm import Grade
 from schedsvc.planning.preemption.rights import Leeway, Rights
-from schedsvc.planning.preemption.victims import NOBODY, Usage, Victim, VictimSet
+from schedsvc.planning.preemption.victims import NOBODY, Holding, Victim, VictimSet
 from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
 from schedsvc.state.table import Mask
@@ -32,11 +32,11 @@ class Way(NamedTuple):
     """In the order of their placement, with the victims that are moved."""
     members: tuple[Allocation, ...] = ()
     """Those that are the work's own."""
-    usage: Usage = Usage()
+    usage: Holding = Holding()
     """What those are charged."""
 
 
-class Request(NamedTuple):
+class RoomRequest(NamedTuple):
     """The work that room is sought for, and where it could have it."""
 
     draft: Draft
@@ -62,10 +62,10 @@ class Request(NamedTuple):
         return self.work.needed == 1 and len(self.kinds) == 1 and is_plain
 
 
-class Scope(NamedTuple):
+class SearchContext(NamedTuple):
     """All that stays the same during one search."""
 
-    request: Request
+    request: RoomRequest
     placer: Placer
     candidates: Candidates
     leeway: Leeway
@@ -149,15 +149,19 @@ def unplaced(allocation: Allocation) -> Assignment:
 
 
 def completed(
-    scope: Scope, before: Way, trial: Draft, taken: VictimSet, members: Sequence[Allocation]
+    context: SearchContext,
+    before: Way,
+    trial: Draft,
+    taken: VictimSet,
+    members: Sequence[Allocation],
 ) -> Steps[Way | None]:
     """A step in which these members have been placed, if the promises allow it and all the victims
     that it moves find another place."""
-    usage = scope.rights.usage(trial.cluster, members, before.usage)
-    if not scope.is_allowed(partial(scope.rights.allows, taken, usage)):
+    usage = context.rights.usage(trial.cluster, members, before.usage)
+    if not context.is_allowed(partial(context.rights.allows, taken, usage)):
         return None
     moving = [each for each in taken.victims[len(before.taken.victims) :] if each.is_moved]
-    placer, placed = scope.placer.anywhere(), [*before.placed, *members]
+    placer, placed = context.placer.anywhere(), [*before.placed, *members]
     for victim in sorted(allocations_of(moving), key=_largest_first):
         result = placer.place(trial, unplaced(victim))
         yield
@@ -173,14 +177,14 @@ def _largest_first(victim: Allocation) -> tuple[int, list[int], str]:
 
 
 def placed_as_before(
-    scope: Scope, trial: Draft, members: Sequence[Allocation]
+    context: SearchContext, trial: Draft, members: Sequence[Allocation]
 ) -> Steps[list[Allocation] | None]:
     """On the same nodes, and on the same devices if those are free. A failure spoils the trial."""
     placed = []
     for each in members:
-        result = scope.placer.put(trial, unplaced(each), each.node, each.devices)
+        result = context.placer.put(trial, unplaced(each), each.node, each.devices)
         if each.devices and not isinstance(result, Allocation):
-            result = scope.placer.put(trial, unplaced(each), each.node)
+            result = context.placer.put(trial, unplaced(each), each.node)
         yield
         if not isinstance(result, Allocation):
             return None

@@ -16,8 +16,8 @@ from schedsvc.planning.preemption.rights import charge_of
 from schedsvc.planning.preemption.stability import is_stable
 from schedsvc.planning.preemption.victims import NOBODY, Victim, VictimSet
 from schedsvc.planning.preemption.way import (
-    Request,
-    Scope,
+    RoomRequest,
+    SearchContext,
     Way,
     allocations_of,
     completed,
@@ -35,7 +35,7 @@ _UNITS_PER_MEMBER = 8
 
 
 def fit(
-    request: Request, placer: Placer, trial: Draft, notes: Notes | None = None
+    request: RoomRequest, placer: Placer, trial: Draft, notes: Notes | None = None
 ) -> Steps[list[Allocation] | None]:
     """Places the minimum in the room that a trial has, or leaves it as it was."""
     work = request.work
@@ -51,23 +51,24 @@ def fit(
     return None
 
 
-def _fit_briefly(scope: Scope, trial: Draft) -> Steps[list[Allocation] | None]:
-    units = _UNITS_PER_FIT + _UNITS_PER_MEMBER * len(scope.request.work.members)
-    return fit(scope.request, scope.placer.limited(units), trial, scope.candidates.notes)
+def _fit_briefly(context: SearchContext, trial: Draft) -> Steps[list[Allocation] | None]:
+    units = _UNITS_PER_FIT + _UNITS_PER_MEMBER * len(context.request.work.members)
+    return fit(context.request, context.placer.limited(units), trial, context.candidates.notes)
 
 
 def _with_exactly(
-    scope: Scope, taken: VictimSet, like: Sequence[Allocation] = ()
+    context: SearchContext, taken: VictimSet, like: Sequence[Allocation] = ()
 ) -> Steps[Way | None]:
     """The way with these victims, if there is one. It first tries the places that are given."""
-    cleared = yield from without(scope.request.draft, taken.allocations())
+    cleared = yield from without(context.request.draft, taken.allocations())
     trial = cleared.trial()
-    members = (yield from placed_as_before(scope, trial, like)) if like else None
+    members = (yield from placed_as_before(context, trial, like)) if like else None
     if members is None:
         trial = cleared.trial()
-        members = yield from _fit_briefly(scope, trial)
+        members = yield from _fit_briefly(context, trial)
     return (
-        members and (yield from completed(scope, Way(scope.request.draft), trial, taken, members))
+        members
+        and (yield from completed(context, Way(context.request.draft), trial, taken, members))
     ) or None
 
 
@@ -77,50 +78,52 @@ def _likely_rows(prospects: Sequence[Prospect]) -> list[int]:
     return list(dict.fromkeys(row for _, row in ranked))
 
 
-def _victims_on(scope: Scope, rows: Iterable[int]) -> Iterator[Victim]:
-    candidates = scope.candidates
+def _victims_on(context: SearchContext, rows: Iterable[int]) -> Iterator[Victim]:
+    candidates = context.candidates
     for row in rows:
         for resident in candidates.residents.on_row[row]:
-            yield from candidates.victims(resident, scope.ceiling, NOBODY)
+            yield from candidates.victims(resident, context.ceiling, NOBODY)
 
 
-def around_a_placement(scope: Scope, prospects: Sequence[Prospect]) -> Steps[Way | None]:
+def around_a_placement(context: SearchContext, prospects: Sequence[Prospect]) -> Steps[Way | None]:
     """Clears ever more nodes until the gang fits, and then finds victims for the nodes it got."""
-    rows, cleared, done = _likely_rows(prospects), scope.request.draft, 0
+    rows, cleared, done = _likely_rows(prospects), context.request.draft, 0
     while done < len(rows):
         more = rows[done : max(2 * done, 1)]
         done += len(more)
         present = cleared.cluster.allocations
-        victims = {e.id: e for e in allocations_of(_victims_on(scope, more)) if e.id in present}
-        if not scope.spend(len(victims) + len(more), has_answer=False):
+        victims = {e.id: e for e in allocations_of(_victims_on(context, more)) if e.id in present}
+        if not context.spend(len(victims) + len(more), has_answer=False):
             break
         cleared = yield from without(cleared, victims.values())
-        trial, notes = cleared.trial(), scope.candidates.notes
+        trial, notes = cleared.trial(), context.candidates.notes
         is_last = done == len(rows)
         search = (
-            fit(scope.request, scope.placer, trial, notes)
+            fit(context.request, context.placer, trial, notes)
             if is_last
-            else _fit_briefly(scope, trial)
+            else _fit_briefly(context, trial)
         )
         if members := (yield from search):
-            way = yield from _on_their_nodes(scope, members)
-            if way := way or (yield from _with_their_nodes_cleared(scope, members)):
+            way = yield from _on_their_nodes(context, members)
+            if way := way or (yield from _with_their_nodes_cleared(context, members)):
                 return way
     return None
 
 
-def _with_their_nodes_cleared(scope: Scope, members: Sequence[Allocation]) -> Steps[Way | None]:
+def _with_their_nodes_cleared(
+    context: SearchContext, members: Sequence[Allocation]
+) -> Steps[Way | None]:
     """For members that fit only on the very devices that the gang planner gave them."""
-    row_of = scope.rights.cluster.table().rows
-    victims = _victims_on(scope, sorted({row_of[each.node] for each in members}))
-    taken = scope.taking(NOBODY, (each for each in victims if not each.is_moved))
-    return taken and (yield from _with_exactly(scope, taken, members))
+    row_of = context.rights.cluster.table().rows
+    victims = _victims_on(context, sorted({row_of[each.node] for each in members}))
+    taken = context.taking(NOBODY, (each for each in victims if not each.is_moved))
+    return taken and (yield from _with_exactly(context, taken, members))
 
 
-def _on_their_nodes(scope: Scope, members: Sequence[Allocation]) -> Steps[Way | None]:
-    way = Way(scope.request.draft)
+def _on_their_nodes(context: SearchContext, members: Sequence[Allocation]) -> Steps[Way | None]:
+    way = Way(context.request.draft)
     for (node, _), alike in groupby(members, lambda each: (each.node, each.task.shape)):
-        search = NodeSearch(scope, way, node, list(map(unplaced, alike)))
+        search = NodeSearch(context, way, node, list(map(unplaced, alike)))
         step = yield from search.best(UNBOUNDED, has_answer=False, is_last=False)
         if step is None:
             return None
@@ -128,9 +131,9 @@ def _on_their_nodes(scope: Scope, members: Sequence[Allocation]) -> Steps[Way | 
     return way
 
 
-def trimmed(scope: Scope, way: Way) -> Steps[Way]:
+def trimmed(context: SearchContext, way: Way) -> Steps[Way]:
     """Spares each victim that the gang can do without, the most valued first."""
-    request, table, victims = scope.request, way.trial.cluster.table(), way.taken.victims
+    request, table, victims = context.request, way.trial.cluster.table(), way.taken.victims
     slots = capacity_bounds.slots(table, request.kinds[0][0].task.shape, Horizon.LATER)
     is_tight = len(request.kinds) == 1 and not slots.any()
     if len(victims) < 2 or (is_tight and len(victims) > _MAX_VICTIMS_ALWAYS_TRIMMED):
@@ -140,74 +143,78 @@ def trimmed(scope: Scope, way: Way) -> Steps[Way]:
         spared = cleared.trial()
         for member in victim.members:
             spared.put(member.allocation)
-        if not (yield from could_fit(spared, scope.placer, request.kinds, request.work.needed)):
+        if not (yield from could_fit(spared, context.placer, request.kinds, request.work.needed)):
             continue
-        if not scope.placer.budget.spend(len(way.taken.by_id) // 2):
+        if not context.placer.budget.spend(len(way.taken.by_id) // 2):
             break
-        rest = scope.taking(NOBODY, (each for each in way.taken.victims if each.id != victim.id))
+        rest = context.taking(NOBODY, (each for each in way.taken.victims if each.id != victim.id))
         if (
             rest
             and rest.harm < way.taken.harm
-            and (better := (yield from _with_exactly(scope, rest, way.members)))
+            and (better := (yield from _with_exactly(context, rest, way.members)))
         ):
             way, cleared = better, (yield from without(request.draft, rest.allocations()))
     return way
 
 
-def recombined(scope: Scope, prospects: Sequence[Prospect], best: Way | None) -> Steps[Way | None]:
+def recombined(
+    context: SearchContext, prospects: Sequence[Prospect], best: Way | None
+) -> Steps[Way | None]:
     """The best of all sets of a few victims: those of the best way so far, and the next likely."""
-    victims = _shortlist(scope, prospects, best)
+    victims = _shortlist(context, prospects, best)
     stack = [(NOBODY, 0, False)] if victims else []
     while stack:
         taken, decided, may_fit = stack.pop()
         if best and taken.harm >= best.taken.harm:
             continue
         rest = [each for each in victims[decided:] if each.id not in taken.by_id]
-        budget = scope.polish if best else scope.request.rescue
+        budget = context.polish if best else context.request.rescue
         if not budget.spend(1 if may_fit and rest else len(taken.by_id) + len(rest)):
             break
-        if not _frees_enough(scope, (*taken.victims, *rest)):
+        if not _frees_enough(context, (*taken.victims, *rest)):
             continue
-        if not (may_fit or (yield from _could_do(scope, taken, rest))):
+        if not (may_fit or (yield from _could_do(context, taken, rest))):
             continue
         if rest:
             decided = victims.index(rest[0], decided) + 1
-            if more := scope.taking(taken, rest[:1]):
+            if more := context.taking(taken, rest[:1]):
                 stack.append((more, decided, True))
             stack.append((taken, decided, False))
-        elif (way := (yield from _with_exactly(scope, taken))) and (
-            yield from is_stable(scope, way)
+        elif (way := (yield from _with_exactly(context, taken))) and (
+            yield from is_stable(context, way)
         ):
             best = way
         yield
     return best
 
 
-def _shortlist(scope: Scope, prospects: Sequence[Prospect], best: Way | None) -> list[Victim]:
+def _shortlist(
+    context: SearchContext, prospects: Sequence[Prospect], best: Way | None
+) -> list[Victim]:
     """The most harmful first. There is none if the best way alone has too many."""
     likely = {(each.id, each.is_moved): each for each in best.taken.victims} if best else {}
     if len(likely) > _MAX_VICTIMS_COMBINED:
         return []
-    elsewhere = scope.bounds.rows_with_candidates() if scope.request.reaches_far else ()
-    for victim in _victims_on(scope, chain(_likely_rows(prospects), elsewhere)):
+    elsewhere = context.bounds.rows_with_candidates() if context.request.reaches_far else ()
+    for victim in _victims_on(context, chain(_likely_rows(prospects), elsewhere)):
         if len(likely) == _MAX_VICTIMS_COMBINED:
             break
         likely.setdefault((victim.id, victim.is_moved), victim)
     return sorted(likely.values(), key=lambda each: (each.harm, each.id), reverse=True)
 
 
-def _frees_enough(scope: Scope, victims: Sequence[Victim]) -> bool:
+def _frees_enough(context: SearchContext, victims: Sequence[Victim]) -> bool:
     """In the whole fleet. A move frees nothing, and extras may take their whole gang along."""
     evicted = [each for each in victims if not each.is_moved]
-    if not scope.candidates.may_move or not all(each.of_minimum for each in evicted):
+    if not context.candidates.may_move or not all(each.of_minimum for each in evicted):
         return True
     freed = charge_of([member for each in evicted for member in each.members])
-    return scope.candidates.has_room_in_total(scope.request.kinds, freed)
+    return context.candidates.has_room_in_total(context.request.kinds, freed)
 
 
-def _could_do(scope: Scope, taken: VictimSet, more: Sequence[Victim]) -> Steps[bool]:
+def _could_do(context: SearchContext, taken: VictimSet, more: Sequence[Victim]) -> Steps[bool]:
     """With all of these gone, and with whole gangs of which they are members."""
-    request, rights = scope.request, scope.rights
+    request, rights = context.request, context.rights
     victims = {each.id: each for each in (*taken.allocations(), *allocations_of(more))}
     for victim in more:
         lead = victim.members[0].allocation
@@ -215,4 +222,4 @@ def _could_do(scope: Scope, taken: VictimSet, more: Sequence[Victim]) -> Steps[b
         if gang and sum(each.id in victims for each in gang.members) > gang.spare:
             victims.update((each.id, each) for each in gang.members)
     trial = yield from without(request.draft, victims.values())
-    return (yield from could_fit(trial, scope.placer, request.kinds, request.work.needed))
+    return (yield from could_fit(trial, context.placer, request.kinds, request.work.needed))
