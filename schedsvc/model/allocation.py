@@ -79,8 +79,7 @@ class Allocation(Record, frozen=True):
     lapse_ms: int | None = None
     evicted: bool = False
     protected_until_ms: int = 0
-    """Its eviction was refused, and planners do not ask again before this time. If it is overdue:
-    since when."""
+    """Its eviction was refused, and planners do not ask again before this time."""
     healthy: bool | None = None
     message: str = ""
     end_reason: EndReason | None = None

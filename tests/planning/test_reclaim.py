@@ -347,15 +347,6 @@ def test_a_moved_task_keeps_its_new_place_whatever_becomes_of_the_beneficiary(th
     world.audit()
 
 
-def test_a_queue_whose_victims_never_exit_is_asked_ever_more_slowly():
-    work = several("hung", 6, cpu=1, terms={"exit_deadline_ms": 1000})
-    world = running([node(f"n{index}", cpu=1) for index in range(6)], [], work)
-    world.enqueue(lone("urgent", priority=1, cpu=1))
-    for seconds, asked in ((30, 2), (60, 3), (120, 4)):
-        world.advance(seconds * 1000)
-        assert len(world.cluster.stopping) == asked
-
-
 def test_a_simulation_serves_entitled_work_before_another_queues_higher_priority():
     world = World([node("n", gpus=8)], [queue("a", quota={GPU: 8}), queue("b")])
     outcome, _ = world.simulate([lone("guest", "b", 9, gpus=8), lone("owner", "a", gpus=8)])

@@ -40,5 +40,5 @@ class ExitDeadlines(Controller):
         for identifier in self.alarms.take():
             allocation = draft.cluster.stopping.get(identifier)
             if allocation and not allocation.overdue:
-                draft.put(allocation, overdue=True, protected_until_ms=draft.now_ms)
+                draft.put(allocation, overdue=True)
             yield

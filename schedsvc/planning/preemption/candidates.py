@@ -160,7 +160,7 @@ class Candidates:
             return
         codes = residents.tier_codes if rows.all() else residents.tier_codes[rows[residents.rows]]
         present = np.bincount(codes, minlength=len(residents.tiers)) > 0
-        table = self._by_tier = np.zeros((7, len(present)), np.int64)
+        table = self._by_tier = np.zeros((6, len(present)), np.int64)
         for queue in {*open_queues, *movable}:
             for code, *values in self._grade_tiers(queue, present, queue in movable):
                 table[:, code] = values
@@ -193,8 +193,7 @@ class Candidates:
                 self._movable.add(tier)
             extras_only, by_itself = ground is Ground.EXTRA, ground and self._could_go_alone(tier)
             grade = (standing if ground else 0), 2 * place
-            times = rights.min_runtime_ms(queue), rights.paused_until_ms.get(queue, 0)
-            yield code, *grade, extras_only, may_move, bool(by_itself), *times
+            yield code, *grade, extras_only, may_move, bool(by_itself), rights.min_runtime_ms(queue)
 
     def _could_go_alone(self, tier: Tier) -> bool:
         """Work within its quota can be a victim only as part of a gang that is not."""
@@ -205,7 +204,7 @@ class Candidates:
 
     def _fill_columns(self, index: Ints, by_tier: Ints) -> Steps[None]:
         residents, rights = self.residents, self.rights
-        standing, seniority, extras_only, may_move, by_itself, min_runtime_ms, paused_ms = by_tier
+        standing, seniority, extras_only, may_move, by_itself, min_runtime_ms = by_tier
         gangs = residents.gang_codes[index]
         in_gang = residents.in_gang[index]
         is_elastic = yield from self._elastic(gangs, in_gang)
@@ -219,7 +218,7 @@ class Candidates:
         kept = (evictable | is_movable) & (residents.revisions[index] != rights.cluster.revision)
         start_ms = residents.start_ms[index]
         until_ms = np.maximum(
-            np.maximum(residents.protected_until_ms[index], paused_ms),
+            residents.protected_until_ms[index],
             (start_ms + min_runtime_ms) * ((min_runtime_ms > 0) & (start_ms != NEVER_STARTED)),
         )
         if (protected := kept & (until_ms > rights.now_ms)).any():

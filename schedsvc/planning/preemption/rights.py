@@ -3,7 +3,6 @@
 import enum
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
 from typing import NamedTuple
 
 from schedsvc.model.allocation import Allocation, State
@@ -28,9 +27,6 @@ from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import added
 from schedsvc.state.queue_use import NO_USE
-
-_FIRST_PAUSE_MS = 60_000
-_MAX_DOUBLINGS = 5
 
 
 class Ground(enum.Enum):
@@ -130,15 +126,10 @@ class Rights:
         return self._min_runtimes[queue]
 
     def protected_until_ms(self, resident: Resident) -> int:
-        """By its minimum runtime, a refusal, or overdue victims of its queue."""
+        """By its minimum runtime, or because it has refused an eviction."""
         runtime_ms, start_ms = self.min_runtime_ms(resident.tier.queue), resident.start_ms
         until_ms = start_ms + runtime_ms if runtime_ms and start_ms != NEVER_STARTED else 0
-        paused_ms = self.paused_until_ms.get(resident.tier.queue, 0)
-        return max(until_ms, paused_ms, resident.allocation.protected_until_ms)
-
-    @cached_property
-    def paused_until_ms(self) -> Mapping[str, int]:
-        return self.shares.throughout("paused", partial(_pauses, self.cluster))
+        return max(until_ms, resident.allocation.protected_until_ms)
 
     def _is_off_limits(self, allocation: Allocation) -> bool:
         return (
@@ -382,21 +373,6 @@ def rights_of(draft: Draft, work: Work, shapes: Shapes, shares: FairShares) -> S
         contest = yield from shares.contest(cluster, shapes)
         yield from contest.recount(cluster)
     return Rights(draft, work, shares, contest, shapes)
-
-
-def _pauses(cluster: Cluster) -> dict[str, int]:
-    """By queue whose victims are overdue on several nodes: until when it is left alone. Its manager
-    is probably down, and would otherwise come back to find all of its work told to stop."""
-    overdue: dict[str, dict[str, int]] = {}
-    for each in cluster.stopping.values():
-        if each.overdue and each.evicted:
-            nodes = overdue.setdefault(each.terms.queue, {})
-            nodes[each.node] = max(nodes.get(each.node, 0), each.protected_until_ms)
-    return {
-        queue: max(nodes.values()) + (_FIRST_PAUSE_MS << min(len(nodes) - 2, _MAX_DOUBLINGS))
-        for queue, nodes in overdue.items()
-        if len(nodes) > 1
-    }
 
 
 def is_movable(cluster: Cluster, queue: str) -> bool:
