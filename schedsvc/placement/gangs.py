@@ -101,13 +101,13 @@ def _age(member: Allocation) -> tuple[int, str]:
 
 def _inherited_terms(cluster: Cluster, spec: WorkloadSpec, known: GangRecord) -> Terms:
     """A gang keeps each term that the call leaves at its default. Tasks that need not run together
-    keep their terms only if the call has none."""
+    keep their minimum, and their other terms only if the call has none."""
     if spec.terms == DEFAULT_TERMS and not spec.resets_terms:
         return known.terms
     cohorts = cluster.cohorts.get((known.name, known.manager), EMPTY).values()
     minimums = [known.terms.min_tasks, *(each for cohort in cohorts for each in cohort.minimums)]
     if not (known.topology or known.subgroups or any((each or 1) > 1 for each in minimums)):
-        return spec.terms
+        return replace(spec.terms, min_tasks=spec.terms.min_tasks or known.terms.min_tasks)
     defaults = asdict(DEFAULT_TERMS)
     stated = {key: value for key, value in asdict(spec.terms).items() if value != defaults[key]}
     return replace(known.terms, **stated)

@@ -275,3 +275,13 @@ def test_a_turn_reads_no_more_of_an_array_than_it_could_place():
     world.settle()
     assert [each.task.name for each in world.allocations()] == ["g2", "g3"]
     world.audit()
+
+
+@pytest.mark.parametrize("minimum", [1, 2])
+def test_a_task_that_is_added_without_a_minimum_leaves_the_minimum_as_it_is(minimum):
+    world = World([node("n", gpus=3)])
+    world.enqueue(gang("g", 2, {"gpus": 1}, min_tasks=minimum))
+    world.settle()
+    world.enqueue(workload("g", [task("g8", gpus=1), task("g9", gpus=1)], priority=1))
+    world.settle()
+    assert [each.terms.min_tasks for each in world.allocations()] == [minimum] * 3
