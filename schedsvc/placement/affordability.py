@@ -5,7 +5,7 @@ would cost, and on a node with several kinds of device those that cost too much 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from schedsvc.model.device import WHOLE, DeviceGrant, DeviceKey, DeviceUse
 from schedsvc.model.memo import memo
 from schedsvc.model.quota_key import device_amounts
 from schedsvc.model.rejection import Rejection
-from schedsvc.model.task import Terms
+from schedsvc.model.task import Shape, Terms
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask
 from schedsvc.placement.devices.asks import Offer, offer_of
 from schedsvc.placement.devices.claims import needs_of
@@ -94,38 +94,45 @@ def bound_checks(cluster: Cluster, compiled: CompiledTask, terms: Terms) -> tupl
     if not (cluster.queues and (shape.devices or shape.claims)):
         return ()
     bounds = bounds_of(cluster, terms)
-    needs = needs_of(cluster, shape) if bounds else None
-    if needs is None or isinstance(needs, Rejection) or needs.held:
+    if not bounds or (demand := unmet_demand(cluster, shape)) is None:
         return ()
-    most = _most_devices(needs.demand)
+    most = _most_devices(demand)
     if most is not None and all(bound.left >= most * WHOLE for bound in bounds):
         return ()
-    prices = _prices(cluster, needs.demand)
+    prices = prices_of(cluster, demand)
     present = [prices.distinct[code] for code in np.flatnonzero(np.bincount(prices.values))]
     if None not in present:
         verdicts = (first_passed(cluster, bounds, dict(price)) for price in present if price)
         if len({verdict and verdict.general() for verdict in verdicts}) < 2:
             return ()
-    return (_Affordable(compiled, terms, needs.demand),)
+    return (Affordable(compiled, demand, partial(bounds_of, terms=terms)),)
 
 
-class _Affordable(Check):
+def unmet_demand(cluster: Cluster, shape: Shape) -> Demand | None:
+    """None if the task asks for no devices, cannot have them, or is tied to a claim's node."""
+    needs = needs_of(cluster, shape) if shape.devices or shape.claims else None
+    return None if needs is None or isinstance(needs, Rejection) or needs.held else needs.demand
+
+
+class Affordable(Check):
     """Rules out the nodes on which a task's devices would pass one of its queue's bounds."""
 
-    def __init__(self, compiled: CompiledTask, terms: Terms, demand: Demand) -> None:
-        self._compiled, self._terms, self._demand = compiled, terms, demand
+    def __init__(
+        self, compiled: CompiledTask, demand: Demand, bounds: Callable[[Cluster], Sequence[Bound]]
+    ) -> None:
+        self._compiled, self._demand, self._bounds = compiled, demand, bounds
 
     def planning_traits(self, cluster: Cluster) -> Traits:
         return Traits(False, True, ClusterEvent.DEPARTURE)
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
-        bounds, price = bounds_of(cluster, self._terms), _price_on(self._demand, node)
+        bounds, price = self._bounds(cluster), _price_on(self._demand, node)
         if price is None:
             return self._try(cluster, node, bounds)
         return first_passed(cluster, bounds, dict(price))
 
     def failures(self, cluster: Cluster) -> Failures:
-        bounds, prices = bounds_of(cluster, self._terms), _prices(cluster, self._demand)
+        bounds, prices = self._bounds(cluster), prices_of(cluster, self._demand)
         for code, price in enumerate(prices.distinct):
             if price is None:
                 yield from self._try_each(cluster, prices.values == code, bounds)
@@ -153,7 +160,7 @@ def _most_devices(demand: Demand) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def _prices(cluster: Cluster, demand: Demand) -> Classes[Amounts | None]:
+def prices_of(cluster: Cluster, demand: Demand) -> Classes[Amounts | None]:
     return cluster.table().classes(("prices", demand), partial(_price_on, demand), static=True)
 
 

@@ -1,4 +1,4 @@
-"""Which of the nodes that pass a task gets. Its scores decide, but for two matters of time."""
+"""Which of the nodes that pass a task gets. Its scores decide, but for quotas and time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ import numpy as np
 from schedsvc.model.allocation import Assignment
 from schedsvc.model.runtimes import NEVER_MS
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask
+from schedsvc.placement.model_choice import preferred_node
 from schedsvc.placement.order import ordering_queue
 from schedsvc.placement.plugin import Check
 from schedsvc.placement.plugins.holds import HoldCheck
@@ -27,7 +28,22 @@ def best_node(
     member: Assignment,
     now_ms: int,
 ) -> NodeState | None:
-    """The best node that passes the checks. Work that a hold yields to takes its room last."""
+    """The best node that passes the checks, with a model of device that quotas prefer."""
+
+    def best(more: tuple[Check, ...]) -> NodeState | None:
+        return _best_in_time(cluster, compiled, checks + more, member, now_ms)
+
+    return preferred_node(cluster, compiled, member.terms, best)
+
+
+def _best_in_time(
+    cluster: Cluster,
+    compiled: CompiledTask,
+    checks: tuple[Check, ...],
+    member: Assignment,
+    now_ms: int,
+) -> NodeState | None:
+    """Work that a hold yields to takes its room last."""
     best: Callable[[Cluster, tuple[Check, ...]], NodeState | None] = compiled.best
     if cluster.queues and _minds_ends(cluster, member):
         best = partial(_beside_longest, compiled, now_ms)

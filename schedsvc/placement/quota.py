@@ -2,7 +2,7 @@
 
 A limit caps a queue's use, and a user limit that of each of its users. Preemptible work may pass
 a quota, because it can be evicted again. Non-preemptible work may not, and where its own quota is
-silent about a device it must leave enough for the quotas of other queues.
+silent about a device, or less specific than another queue's, it must leave enough for that queue.
 """
 
 import enum
@@ -161,15 +161,18 @@ def _caps(
 
 def _guarantees(cluster: Cluster, own: str, parent: str) -> Iterator[Bound]:
     """The devices that non-preemptible work may take outside the quota of `own`, so that every
-    queue under the same parent can still have its quota."""
+    queue under the same parent can still have its quota. A quota of any GPUs is no claim to the
+    H100s that another queue is guaranteed."""
     holders = _quota_holders(cluster.queues).get(parent, ())
     keys = {key for each in holders if each.name != own for key, amount in each.quota if amount}
     if not keys:
         return
     supply, quota = device_supply(cluster), _quota_of(cluster, own)
     for key in sorted(keys):
-        if supply.keys().isdisjoint(parts_of(key)) or any(includes(k, key) for k, _ in quota):
+        covering = [k for k, _ in quota if includes(k, key)]
+        if supply.keys().isdisjoint(parts_of(key)) or any(includes(key, k) for k in covering):
             continue
+        exempt = tuple(each for each in quota if each[0] not in covering)
         most = amount_of(key, supply)
         rooms = [most - _pinned_in_all(cluster, key)]
         rooms += (
@@ -178,7 +181,7 @@ def _guarantees(cluster: Cluster, own: str, parent: str) -> Iterator[Bound]:
             if includes(wider, key)
         )
         left = min(rooms) - sum(_still_owed(cluster, each, key) for each in holders)
-        yield Bound(BoundKind.GUARANTEE, own or parent, key, most, left, exempt=quota)
+        yield Bound(BoundKind.GUARANTEE, own or parent, key, most, left, exempt=exempt)
 
 
 @lru_cache(maxsize=4)

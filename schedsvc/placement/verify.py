@@ -15,6 +15,7 @@ from schedsvc.placement import disruption, gangs, lifecycle
 from schedsvc.placement.affordability import grants_within
 from schedsvc.placement.devices.network import home_of
 from schedsvc.placement.gang_domains import domain_checks
+from schedsvc.placement.model_choice import preferred_grants
 from schedsvc.placement.quota import bounds_of, first_passed, queue_refusal, quota_charge
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.runtimes import recorded_stay_ms, time_limit_ms
@@ -114,7 +115,11 @@ def _admit(
     workload = assignment.workload or gangs.waits_in(cluster, assignment.task)
     domains = domain_checks(cluster, workload, manager, assignment.task.subgroup)
     grants = compiled.fit(cluster, node, assignment.devices, domains + timed)
-    if isinstance(grants, Rejection) or not (bounds := bounds_of(cluster, terms)):
+    if isinstance(grants, Rejection) or not cluster.queues:
+        return grants
+    if grants and not assignment.devices:
+        grants = preferred_grants(cluster, compiled, terms, node, grants)
+    if not (bounds := bounds_of(cluster, terms)):
         return grants
     if assignment.devices:
         return first_passed(cluster, bounds, quota_charge(cluster, shape, grants)) or grants

@@ -8,10 +8,11 @@ from schedsvc.model.budget import Budget
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.placement.rules import Rules
 from schedsvc.planning import gangs
+from schedsvc.planning.model_fence import find_preferred_room, place_on_preferred
 from schedsvc.planning.placer import Placer
 from schedsvc.planning.preemption.commit import Preemption, Room, commit_preemption
 from schedsvc.planning.preemption.findings import NoRoom
-from schedsvc.planning.preemption.phases import PreemptionOptions, find_room
+from schedsvc.planning.preemption.phases import PreemptionOptions
 from schedsvc.planning.work import Failure, Work, runs_of
 from schedsvc.state.draft import Draft
 
@@ -52,7 +53,7 @@ class Attempt:
         if work.waits_for_room:
             return Failure(Summary(cause=GANG_WAITS))
         if work.needed:
-            result = yield from gangs.place_minimum(self._draft, self._placer, work)
+            result = yield from place_on_preferred(self._draft, self._placer, work)
             if isinstance(result, Summary):
                 result = yield from self._by_evicting(work, result)
             if isinstance(result, Summary):
@@ -86,7 +87,9 @@ class Attempt:
         request = work.goal, frozenset(member.task.shape for member in work.members)
         if not (rights and self._may_evict(reason, rights)) or request in self._searched_in_vain:
             return reason
-        result: Preemption | Room | NoRoom = yield from find_room(draft, placer, work, rights)
+        result: Preemption | Room | NoRoom = yield from find_preferred_room(
+            draft, placer, work, rights
+        )
         if isinstance(result, Preemption):
             result = yield from commit_preemption(draft, result, rights.shares, placer.nomination)
         if isinstance(result, NoRoom):
