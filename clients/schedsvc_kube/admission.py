@@ -14,6 +14,7 @@ from schedsvc_kube.manifests import Manifests
 from schedsvc_kube.objects import Pod, PriorityClass, ResourceClaim
 from schedsvc_kube.objects.base import Metadata
 from schedsvc_kube.objects.pod import ClaimReference, Container, PodSpec, Toleration
+from schedsvc_kube.translate import extended_resources
 from schedsvc_kube.translate.pods import SYSTEM_PRIORITY, Surroundings
 
 _TOLERATED_BY_DEFAULT = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
@@ -33,6 +34,7 @@ class Admission:
         defaults = (each for each in self._classes.values() if each.global_default)
         self._default_class = min(defaults, key=lambda each: each.value, default=None)
         self.claims = dict(manifests.of(ResourceClaim))
+        self._backed = {} if client else _backed_only_by_classes(manifests)
         self.storage = FileStorage(manifests, client)
         # Files may leave out any object that a cluster has.
         reader = Reader(Known(manifests.of, is_complete=lambda kind: False))
@@ -54,7 +56,17 @@ class Admission:
         self.storage.admit(pod)
         made = tuple(self._make_claims(pod)) if not pod.finished else ()
         statuses = pod.status.resource_claim_statuses + made
-        return replace(pod, spec=spec, status=replace(pod.status, resource_claim_statuses=statuses))
+        pod = replace(pod, spec=spec, status=replace(pod.status, resource_claim_statuses=statuses))
+        return self._with_extended_resources(pod) if self._backed else pod
+
+    def _with_extended_resources(self, pod: Pod) -> Pod:
+        is_settled = pod.finished or pod.status.extended_resource_claim_status
+        if is_settled or (made := extended_resources.claim_for(pod, self._backed)) is None:
+            return pod
+        claiming, claim = made
+        self.claims[claim.key] = claim
+        self._manifests.derive(claim, pod)
+        return claiming
 
     def missing_priority_class(self, pod: Pod) -> str:
         """Of an admitted pod: says so if its priority could not be found."""
@@ -132,6 +144,16 @@ class Admission:
                 self.claims[claim.key] = claim
                 self._manifests.derive(claim, template)
                 yield ClaimReference(reference.name, metadata.name)
+
+
+def _backed_only_by_classes(manifests: Manifests) -> dict[str, str]:
+    """The classes behind the extended resources that no node advertises."""
+    backed = extended_resources.backing_classes(manifests.of(objects.DeviceClass).values())
+    for node in manifests.of(objects.Node).values() if backed else ():
+        for name, amount in (node.status.allocatable or node.status.capacity).items():
+            if amount != "0":
+                backed.pop(name, None)
+    return backed
 
 
 def _with_default_tolerations(spec: PodSpec) -> PodSpec:

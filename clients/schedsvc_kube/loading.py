@@ -80,6 +80,8 @@ class Inventory:
         self._published = DevicePools(manifests.of(objects.ResourceSlice).values())
         self.notes += (note for pool in self._published for note in pool.notes)
         self.nodes = translated(manifests, manifests.of(objects.Node).values(), self._node)
+        for each in manifests.of(objects.DeviceClass).values():
+            self.notes += dra.class_notes(each)
         self.classes = translated(
             manifests, manifests.of(objects.DeviceClass).values(), dra.device_class
         )

@@ -164,3 +164,17 @@ def test_a_clusters_class_that_does_not_compile_spoils_only_its_pods(feasible):
     cluster += [claim("good"), claim("bad", class_name="later")]
     pods = [pod(name, resourceClaims=using(name)) for name in ("good", "bad")]
     assert feasible(cluster, *pods) == {"good": ["n"], "bad": []}
+
+
+def test_a_class_backs_an_extended_resource_that_no_node_advertises(feasible):
+    mapping = {"containerName": "main", "resourceName": "nvidia.com/gpu", "requestName": "gpus"}
+    made = {"resourceClaimName": "old-claim", "requestMappings": [mapping]}
+    status = {"extendedResourceClaimStatus": made}
+    cluster = [device_class(extendedResourceName="nvidia.com/gpu"), claim("old-claim")]
+    cluster += [node("a"), node("b"), *(resource_slice(name, "x", "y") for name in "ab")]
+    cluster += [pod("old", {"nvidia.com/gpu": "1"}, nodeName="a", status=status)]
+    assert feasible(
+        cluster,
+        pod("one", {"deviceclass.resource.kubernetes.io/gpu": "1"}),
+        pod("two", {"nvidia.com/gpu": "2"}),
+    ) == {"one": ["a", "b"], "two": ["b"]}

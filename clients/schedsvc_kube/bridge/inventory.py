@@ -81,6 +81,8 @@ class Inventory:
 
     def _class(self, name: str) -> device_pb2.DeviceClass | None:
         found = self._cluster.classes.objects.get(name)
+        for note in dra.class_notes(found) if found else ():
+            _log.warning(note)
         return dra.device_class(found) if found else None
 
     def _claim(self, key: str) -> device_pb2.Claim | None:

@@ -115,6 +115,18 @@ class ClaimReference(Part):
     resource_claim_template_name: str = ""
 
 
+class ExtendedResourceMapping(Part):
+    irrelevant = None
+    resource_name: str = ""
+
+
+class ExtendedResourceClaim(Part):
+    """The claim that a scheduler has made for extended resources that a DeviceClass backs."""
+
+    resource_claim_name: str = ""
+    request_mappings: tuple[ExtendedResourceMapping, ...] = ()
+
+
 class Gate(Part):
     name: str
 
@@ -193,6 +205,7 @@ class PodStatus(Part):
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[ClaimReference, ...] = ()
+    extended_resource_claim_status: ExtendedResourceClaim | None = None
     node_allocatable_resource_claim_statuses: tuple[ClaimedResources, ...] = ()
     resources: Resources | None = None
     allocated_resources: dict[str, str] = {}

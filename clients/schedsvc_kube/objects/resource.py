@@ -20,7 +20,7 @@ class DeviceSelector(Part):
 
 
 class DeviceClassSpec(Part):
-    irrelevant = "extendedResourceName"
+    extended_resource_name: str = ""
     selectors: tuple[DeviceSelector, ...] = ()
     config: tuple[dict[str, Any], ...] = ()
 

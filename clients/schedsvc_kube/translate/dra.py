@@ -28,6 +28,14 @@ def device_class(given: DeviceClass) -> pb.DeviceClass:
     return pb.DeviceClass(name=given.key, selectors=[_ONLY_PUBLISHED_DEVICES, *selectors])
 
 
+def class_notes(given: DeviceClass) -> Iterator[str]:
+    if name := given.spec.extended_resource_name:
+        yield (
+            f"{given.title} has the extendedResourceName {name}: the bridge, and any command "
+            "where a node advertises that resource, place its pods only on such nodes"
+        )
+
+
 def held_devices(given: ResourceClaim) -> list[Result]:
     """The devices that the claim keeps from others. Admin access keeps none."""
     allocation = given.status.allocation
@@ -72,6 +80,7 @@ def is_known_to_service(given: ResourceClaim) -> bool:
 
 def claim(given: ResourceClaim) -> pb.Claim:
     devices = given.spec.devices
+    others = sum(user.get("resource") != "pods" for user in given.status.reserved_for)
     return pb.Claim(
         namespace=given.metadata.namespace,
         name=given.metadata.name,
@@ -89,7 +98,7 @@ def claim(given: ResourceClaim) -> pb.Claim:
         ],
         node=allocated_node(given) or (_ANY_NODE if held_devices(given) else ""),
         devices=map(_grant, held_devices(given)),
-        max_users=MAX_CLAIM_USERS,
+        max_users=max(MAX_CLAIM_USERS - others, 1),
         max_devices=MAX_CLAIM_DEVICES,
     )
 

@@ -17,6 +17,7 @@ from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Pod, ResourceClaim
 from schedsvc_kube.translate import constraints, dra, gangs, gpu_pods
 from schedsvc_kube.translate.amounts import pod_resources
+from schedsvc_kube.translate.extended_resources import as_claim_user
 from schedsvc_kube.translate.storage import mounts
 from schedsvc_kube.translate.storage.catalog import Catalog
 
@@ -199,6 +200,7 @@ def _task(reading: Reading, spec: TaskSpec) -> Task:
 
 def _footprint(pod: Pod, around: Surroundings) -> TaskSpec:
     """What the pod takes from a node, and asks of its neighbours."""
+    pod = as_claim_user(pod)
     resources = pod_resources(pod)
     spec = TaskSpec(
         namespace=pod.metadata.namespace,
