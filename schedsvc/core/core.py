@@ -153,7 +153,11 @@ class Core:
         finish(self._submitted_steps())
 
     def close(self) -> None:
-        """Gives its node tables back to the pool. It is not to be used again."""
+        """Gives its node tables back to the pool, and breaks its reference cycles, which a server
+        collects only hourly. It is not to be used again."""
+        self._deadlines.clear()
+        for supervisor in self._supervisors:
+            supervisor.close()
         for search in (*self.searches, *self._planned.values()):
             self._tables.give_back(search.table)
         self._tables.give_back(self._table)
@@ -196,7 +200,11 @@ class Core:
                 self.queue.right_of_way = ticket
                 self.searches.append(search)
                 return None
-            yield
+            try:
+                yield
+            except GeneratorExit:  # Its driver has given up.
+                self._tables.give_back(search.table)
+                raise
         return search
 
     def _may_be_overtaken(self, search: Search) -> bool:

@@ -35,7 +35,7 @@ class EngineOptions:
     owns_process: bool = False
     """It may take charge of the garbage collector."""
     search_units: int = SEARCH_UNITS
-    forecast_steps: int = 100_000
+    forecast_steps: int = 200_000
     """The most work that is spent on the start forecasts of one state."""
     clock: Clock = field(default_factory=Clock)
     on_fault: Callable[[str, Exception], None] = _log_fault

@@ -24,7 +24,8 @@ class TablePool:
 
     def give_back(self, table: NodeTable) -> None:
         self._spare.append(table)
-        del self._spare[:-_SPARE_TABLES]
+        if len(self._spare) > _SPARE_TABLES:
+            self._spare.pop(0).forget()
 
 
 class Search:

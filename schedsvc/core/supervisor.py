@@ -62,6 +62,9 @@ class Supervisor:
             except Exception as error:  # The write is committed, and must not be said to fail.
                 self._fail(error)
 
+    def close(self) -> None:
+        self._run = None
+
     def _run_ended(self, error: Exception | None) -> None:
         unseen, self._unseen, self._run = self._unseen, [], None
         if error is not None:

@@ -35,6 +35,9 @@ class Deadlines(Generic[K]):
             self._heap = [(entry, key) for key, entry in self._times.items()]
             heapq.heapify(self._heap)
 
+    def clear(self) -> None:
+        self._times, self._heap = {}, []
+
     @property
     def next_ms(self) -> int | None:
         heap = self._heap

@@ -222,6 +222,12 @@ class NodeTable(NodeRows):
             self._start(relatives[0].names, relatives[0].states.copy())
         self._follow_nodes(cluster.nodes, cluster.trail)
 
+    def forget(self) -> None:
+        """Drops its views and the state that it follows, which refers back to it."""
+        self.cluster, self.view_bytes = Ledger(), 0
+        self._entries.clear()
+        self._family.discard(self)
+
     def views(self) -> dict[Hashable, View]:
         """Those that it holds, which may not have caught up."""
         return {key: entry.view for key, entry in self._entries.items()}

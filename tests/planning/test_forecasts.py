@@ -1,5 +1,6 @@
 """Start forecasts, through a real server and against what the core then does."""
 
+import gc
 import random
 import re
 from contextlib import closing
@@ -7,11 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from schedsvc.cli.trace_forecasts import ForecastSample
+from schedsvc.cli.trace_player import TracePlayer, TracePolicy
 from schedsvc.core.searches import TablePool
 from schedsvc.core.simulation.forecaster import Forecaster
 from schedsvc.engine import start_forecasts
 from schedsvc.model.base import finish
+from schedsvc.state.cluster import Cluster
+from schedsvc.state.table import NodeTable
 from schedsvc_client import job, job_group, node, queue, task
+from schedsvc_tools.job_traces.trace import read_trace
 from tests.planning.support import HOUR_MS, World, gang, lone
 
 
@@ -125,6 +131,38 @@ def test_with_true_runtimes_the_forecast_comes_true(seed):
         world.settle()
     assert len(found) > 5
     assert {name: each.start for name, each in found.items()} == {n: starts[n] for n in found}
+
+
+def test_a_closed_forecast_leaves_no_node_table_to_the_collector():
+    world, tables = World([node("n", gpus=8)]), TablePool()
+    world.enqueue([timed(name, 1) for name in "abc"])
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for _ in range(3):
+            ahead = Forecaster(world.cluster, world.now_ms, world.rules, world.options, tables)
+            with closing(ahead):
+                finish(ahead.of("b"))
+        gc.collect()
+        assert not [each for each in gc.garbage if isinstance(each, NodeTable | Cluster)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
+def test_simulate_trace_judges_forecasts(tmp_path):
+    rows = [
+        "job,submit_s,runtime_s,requested_s,gpus_per_task",
+        "a,0,1000,1000,1",
+        "b,1,1000,90000,1",
+        "c,1001,1,1,1",
+    ]
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    (tmp_path / "t.json").write_text('{"gpus_per_node": 1, "nodes_by_queue": {"q": 1}}')
+    player = TracePlayer(read_trace(tmp_path / "t.csv"), TracePolicy())
+    sample = ForecastSample(player.core, every=1)
+    counts = sample.figures(player.play(waits=sample.note))
+    assert counts == {"waiting": 2, "made": 2, "close": 1, "unknown": 0}  # b states far too much.
 
 
 def test_the_manuals_example_runs(site, capsys):
