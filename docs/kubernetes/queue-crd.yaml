@@ -94,6 +94,10 @@ spec:
                 enforceMaxRuntime:
                   description: A pod is evicted at its own schedsvc.io/max-runtime.
                   type: boolean
+                usageHalfLife:
+                  description: Past use lowers its share, and counts half after this long.
+                  type: string
+                  pattern: *time
                 namespaces:
                   description: >-
                     The namespaces that may use it and the queues below it. Without this and

@@ -44,6 +44,7 @@ class QueueSpec(Part):
     suspend_after: str | None = None
     max_runtime: str | None = None
     enforce_max_runtime: bool = False
+    usage_half_life: str | None = None
     namespaces: tuple[str, ...] | None = None
     namespace_selector: LabelSelector | None = None
     default_for: tuple[str, ...] = ()
@@ -77,6 +78,7 @@ class Queue(QueueSource):
             suspend_after_ms=duration_ms(spec.suspend_after, "spec.suspendAfter"),
             max_runtime_ms=duration_ms(spec.max_runtime, "spec.maxRuntime"),
             enforce_max_runtime=spec.enforce_max_runtime,
+            usage_half_life_ms=duration_ms(spec.usage_half_life, "spec.usageHalfLife"),
         )
         return QueueRules(queue, spec.namespaces, spec.namespace_selector, spec.default_for)
 
