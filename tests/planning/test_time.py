@@ -10,6 +10,8 @@ from schedsvc.model.allocation import Event, State
 from schedsvc.model.runtimes import NEVER_MS
 from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import Timeline
+from schedsvc.planning import attempt
+from schedsvc.planning.preemption.findings import NO_VICTIMS, NoRoom
 from schedsvc.v1.common_pb2 import NamespacedName
 from schedsvc.v1.queue_pb2 import QUEUE_ORDER_SHORTEST
 from schedsvc_client import (
@@ -220,3 +222,24 @@ def test_suspensions_need_the_order_and_jobs_cannot_resume(client):
         client.put_queues(queue("q", suspend_after_ms=MINUTE_MS))
     with pytest.raises(InvalidArgumentError, match="resume_cost_ms"):
         client.put_job(job("j", job_group("g", 1, task(), terms=RESUMES)))
+
+
+def test_long_searches_in_vain_back_off_but_free_room_is_taken_at_once(monkeypatch):
+    searches = []
+
+    def in_vain(draft, placer, _work, _options):
+        searches.append(draft.now_ms)
+        placer.budget.spend(4000)
+        yield
+        return NoRoom(NO_VICTIMS)
+
+    monkeypatch.setattr(attempt, "find_room", in_vain)
+    world = World([node("n", gpus=2, cpu=8)])
+    run(world, [lone("low", gpus=1), lone("stays", gpus=1)])
+    run(world, lone("high", priority=1, gpus=1))
+    for _ in range(40):
+        run(world, lone("tick", cpu=1), 2000)
+        leave(world, "tick")
+    assert 5 <= len(searches) <= 8
+    leave(world, "low")
+    assert "high" in nodes_of(world)

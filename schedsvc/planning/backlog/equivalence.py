@@ -61,6 +61,8 @@ class EquivalenceClass:
         """If holds were in its way: the holds of its last turn."""
         self.rests_until_ms = 0
         """After a long search in vain, it is not tried again before this."""
+        self.victim_rest_ms = self.seeks_victims_from_ms = 0
+        """After several, it looks for victims ever more seldom, but still takes free room."""
         self.uninformed: dict[str, None] = {}
         """The workloads whose records may not hold that failure yet."""
 
@@ -70,6 +72,8 @@ class EquivalenceClass:
         self.uninformed[workload.name] = None
 
     def remove(self, name: str) -> None:
+        if name == self.first()[-1]:
+            self.victim_rest_ms = self.seeks_victims_from_ms = 0
         del self.arrivals[name]
         self.uninformed.pop(name, None)
         if len(self._order) > 2 * len(self.arrivals) + 16:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.workload import Workload
@@ -142,18 +144,18 @@ class SchedulingPass:
             )
 
     def _place_minimum(
-        self, line: EquivalenceClass, work: Work, in_full: bool
+        self, line: EquivalenceClass, work: Work, may_evict: bool
     ) -> Steps[tuple[Attempt, Failure | None]]:
         """As it is, or else by suspending the last in turn, or else any that may be suspended."""
         draft, budget = self._draft, self._proposal.budget_for(max(work.needed, 1))
         line.needed = work.needed
-        if in_full and self._offer is _NOBODY:
+        if may_evict and self._offer is _NOBODY:
             yield from self._find_suspendable(line, draft.cluster.workloads[work.name])
         for offered in dict.fromkeys((self._offer.fewest, self._offer.everyone)):
             work.suspendable = offered
             attempt = Attempt(draft, self._rules, work, budget)
             if not (
-                failure := (yield from attempt.place_minimum(self._rights if in_full else None))
+                failure := (yield from attempt.place_minimum(self._rights if may_evict else None))
             ):
                 line.needed = 0
                 break
@@ -164,7 +166,8 @@ class SchedulingPass:
         draft, backlog, name = self._draft, self._backlog, workload.name
         in_full, changes = backlog.awake[line] is not Recheck.FREED_ROOM, len(draft.changes)
         self._proposal.budget.spend()
-        failure = yield from self._take_turn(line, name, in_full)
+        may_evict = in_full and draft.now_ms >= line.seeks_victims_from_ms
+        failure = yield from self._take_turn(line, name, may_evict)
         if len(draft.changes) > changes:
             self._triage.forget_room()
         if failure is None:
@@ -175,6 +178,9 @@ class SchedulingPass:
             backlog.join(draft.cluster, name, alone=True)
             return False
         if in_full:
+            if not may_evict and line.failure:
+                failure = replace(failure, preemption=line.failure.preemption)
+                failure = failure.or_retry_at(line.seeks_victims_from_ms)
             cluster, rules = draft.cluster, self._rules
             # A turn for extras has not read all their shapes, and assumes nothing of so many.
             are_known = line.needed or len(line.shapes) <= _MAX_SHAPES_ASKED
@@ -192,7 +198,9 @@ class SchedulingPass:
         cluster = self._draft.cluster
         return name in cluster.members or failure.reason.code == NAME_TAKEN.code
 
-    def _take_turn(self, line: EquivalenceClass, name: str, in_full: bool) -> Steps[Failure | None]:
+    def _take_turn(
+        self, line: EquivalenceClass, name: str, may_evict: bool
+    ) -> Steps[Failure | None]:
         """Places a workload's minimum, or one of its extras."""
         draft, line.needed = self._draft, 0
         if name in self._under_way:
@@ -211,7 +219,7 @@ class SchedulingPass:
             )
             if ready_ms is not None and (work.shortage() or not work.members):
                 return Failure(Summary(cause=BACKING_OFF), retry_ms=ready_ms)
-            attempt, failure = yield from self._place_minimum(line, work, in_full)
+            attempt, failure = yield from self._place_minimum(line, work, may_evict)
             if failure:
                 return failure.or_retry_at(ready_ms)
             self._proposal.decisions.append(

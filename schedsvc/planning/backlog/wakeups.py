@@ -29,6 +29,7 @@ from schedsvc.state.cluster import Cluster
 _REVIEW_UNITS_PER_MS = 2
 _LONG_SEARCH_UNITS = 2000
 _REST_UNITS_PER_MS = 4
+_LONGEST_VICTIM_REST_MS = 600_000
 _REVIEW_CREDIT_MS = 2000
 """A short backlog is reviewed without delay."""
 
@@ -284,7 +285,12 @@ class Backlog:
     ) -> None:
         """A line whose search is long rests by itself, so that it delays no other's review."""
         if units > _LONG_SEARCH_UNITS:
-            line.rests_until_ms = now_ms + units // _REST_UNITS_PER_MS
+            rest_ms = units // _REST_UNITS_PER_MS
+            line.rests_until_ms = now_ms + rest_ms
+            if line.failure and line.failure.preemption and now_ms >= line.seeks_victims_from_ms:
+                longer_ms = min(2 * line.victim_rest_ms, _LONGEST_VICTIM_REST_MS)
+                line.victim_rest_ms = max(rest_ms, longer_ms)
+                line.seeks_victims_from_ms = now_ms + line.victim_rest_ms
         elif is_repeat:
             self.charge_review(units, now_ms)
 
