@@ -161,6 +161,7 @@ class Inventory:
     def _node(self, given: objects.Node) -> Node:
         published = self._published.lists_on(given.key, given.metadata.labels)
         node = nodes.node(given, published, self.notes)
+        node.labels.update(self._admission.around.reader.node_labels(given))
         node.volume_limits.update(self._admission.storage.catalog.volume_limits(given.key))
         if PODS not in node.resources:
             # Every real node has a count, so a sketch that leaves it out stands for the usual one.

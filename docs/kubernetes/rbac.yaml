@@ -69,6 +69,9 @@ rules:
   - apiGroups: [kai.scheduler]
     resources: [topologies]
     verbs: [list, watch]
+  - apiGroups: [topology.volcano.sh]
+    resources: [hypernodes]
+    verbs: [list, watch]
   # Operators whose pods are gangs.
   - apiGroups: [batch.volcano.sh]
     resources: [jobs]

@@ -39,6 +39,12 @@ def kai_topology():
     return thing("kai.scheduler/v1alpha1", "Topology", "fabric", spec={"levels": levels})
 
 
+def hypernode(name, tier, *selectors):
+    members = [{"type": "Node" if tier == 1 else "HyperNode", "selector": e} for e in selectors]
+    spec = {"tier": tier, "tierName": "rack" if tier == 1 else "spine", "members": members}
+    return thing("topology.volcano.sh/v1alpha1", "HyperNode", name, spec=spec)
+
+
 def task_groups(**minimums):
     groups = [{"name": name, "minMember": count} for name, count in minimums.items()]
     return {"yunikorn.apache.org/task-groups": json.dumps(groups)}
@@ -69,6 +75,7 @@ def upstream_gang():
 
 def volcano_gang():
     spec = {"minMember": 3, "minTaskMember": {"ps": 1, "worker": 2}, "queue": "team"}
+    spec["networkTopology"] = {"mode": "hard", "highestTierName": "rack"}
 
     def task(name, count):
         marks = {"scheduling.k8s.io/group-name": "g", "volcano.sh/task-spec": name}
@@ -76,7 +83,11 @@ def volcano_gang():
 
     return [
         thing(VOLCANO, "Queue", "team", spec={"parent": "root", "deserved": {GPU: 3}}),
-        thing(VOLCANO, "PodGroup", "g", {"annotations": IN_ONE_RACK}, spec=spec),
+        thing(VOLCANO, "PodGroup", "g", spec=spec),
+        hypernode("a", 1, {"regexMatch": {"pattern": "^a[0-9]$"}}),
+        hypernode("b", 1, {"exactMatch": {"name": "b0"}}),
+        hypernode("c", 1, {"labelMatch": {"matchLabels": {"rack": "c"}}}),
+        hypernode("ab", 2, {"exactMatch": {"name": "a"}}, {"exactMatch": {"name": "b"}}),
         *task("ps", 1),
         *task("worker", 2),
     ]

@@ -65,7 +65,7 @@ def test_a_gang_is_placed_whole_or_not_at_all_in_its_rack_and_queue(outcome, nam
     objects = GANGS[name]()
     small = outcome(rack("a", 1, 1) + rack("b", 2), *objects)
     assert not small.placements
-    assert ["rack" in why for why in small.unplaced.values()] == [True] * 3
+    assert ["rack" in why or "tier-1" in why for why in small.unplaced.values()] == [True] * 3
     large = outcome(rack("c", 1, 2), *objects)
     assert sorted(large.placements.values()) == ["c0", "c1", "c1"]
     assert not large.notes
@@ -93,6 +93,28 @@ def test_kai_subgroups_each_keep_to_a_rack_and_two_of_three_will_do(outcome):
     racks = {(name[-2], on[0]) for name, on in found.placements.items()}
     assert (len(found.placements), len(racks)) == (4, 2)
     assert "must name a leaf" in found.unplaced["default/stray"]
+
+
+@pytest.mark.parametrize(
+    ("wish", "racks"),
+    [
+        ({"highestTierAllowed": 2}, "aab"),
+        ({"highestTierAllowed": 0}, ""),
+        ({"highestTierName": "row"}, ""),
+        ({"mode": "soft"}, "aab"),
+    ],
+)
+def test_a_volcano_gang_reaches_as_high_as_it_may(outcome, wish, racks):
+    objects = theirs.volcano_gang()
+    objects[1]["spec"]["networkTopology"] = wish
+    found = outcome(rack("a", 1, 1) + rack("b", 1) + rack("c", 2), *objects)
+    assert "".join(sorted(on[0] for on in found.placements.values())) == racks
+
+
+def test_a_hypernode_with_a_wrong_pattern_is_named():
+    wrong = theirs.hypernode("d", 1, {"regexMatch": {"pattern": "("}})
+    with pytest.raises(ManifestError, match="HyperNode d: regexMatch"):
+        candidates(wrong, *theirs.volcano_gang())
 
 
 def test_pods_that_are_made_only_after_others_start_are_not_one_gang_with_those():

@@ -15,6 +15,7 @@ from schedsvc_kube.bridge import metrics
 from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.feed import Feed, namespaced_name
 from schedsvc_kube.bridge.storage.feeds import StorageFeeds
+from schedsvc_kube.dialects.registry import DIALECTS
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Node, Object, ResourceSlice
 from schedsvc_kube.translate import budgets, dra, nodes
@@ -45,6 +46,8 @@ class Inventory:
         cluster.claims.listeners.append(self._toucher(self.claims))
         cluster.budgets.listeners.append(self._toucher(self.budgets))
         cluster.slices.listeners.append(self._slice_changed)
+        for kind in (kind for dialect in DIALECTS for kind in dialect.node_sources):
+            cluster.views[kind].listeners.append(self._relabel_nodes)
 
     @property
     def by_sync_field(self) -> dict[str, Feed[Any]]:
@@ -69,6 +72,11 @@ class Inventory:
             self._wake()
 
         return touch
+
+    def _relabel_nodes(self, old: Object | None, new: Object | None) -> None:
+        if not (old and new and new.says_the_same_as(old)):
+            self.nodes.touch(self._cluster.nodes.objects)
+            self._wake()
 
     def _slice_changed(self, old: ResourceSlice | None, new: ResourceSlice | None) -> None:
         names = self._cluster.device_pools.change(old, new)
@@ -124,6 +132,7 @@ class Inventory:
         except ManifestError as error:
             notes.append(f"its GPUs are left out: {error}")
             node = nodes.node(_without_gpus(found), published, notes)
+        node.labels.update(self._cluster.around.reader.node_labels(found))
         node.volume_limits.update(self._cluster.storage.catalog.volume_limits(name))
         if node != before:
             for note in dict.fromkeys(notes):

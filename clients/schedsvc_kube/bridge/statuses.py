@@ -17,17 +17,12 @@ from schedsvc_kube.dialects import native, values
 from schedsvc_kube.dialects.base import Group, Operated, Progress
 from schedsvc_kube.dialects.ownership import owners_of
 from schedsvc_kube.dialects.reader import gang_of
-from schedsvc_kube.dialects.registry import DIALECTS
+from schedsvc_kube.dialects.registry import GANG_PREFIXES, structs_of
 from schedsvc_kube.objects import Object, Pod
 
 _ROUND_SECONDS = 0.5
 _QUEUE_SECONDS = 5
-_GROUP_KINDS: dict[str, type[Group]] = {
-    dialect.gang_prefix: kind.struct
-    for dialect in DIALECTS
-    for kind in dialect.kinds
-    if issubclass(kind.struct, Group)
-}
+_GROUP_KINDS = {GANG_PREFIXES[kind]: kind for kind in structs_of(Group)}
 _log = structlog.get_logger()
 
 

@@ -34,6 +34,7 @@ from schedsvc_kube.bridge.outbox import Outbox, Receipt
 from schedsvc_kube.bridge.records import Entry, Placed, Queued
 from schedsvc_kube.bridge.reporter import Reporter
 from schedsvc_kube.dialects.reading import source_name
+from schedsvc_kube.dialects.registry import GANG_PREFIXES
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Object, Pod
 from schedsvc_kube.translate import pods
@@ -57,11 +58,13 @@ class Tracker:
         wake: Callable[[], None],
     ) -> None:
         self._pods, self._around = cluster.pods.objects, cluster.around
+        self._nodes = cluster.nodes.objects
         self._claims, self._actions, self._reporter = claims, actions, reporter
         self._evictions, self._tasks, self._wake = evictions, tasks, wake
         self._succeeded, self._gangs = cluster.succeeded.objects, gangs
         self._entries: dict[str, Entry] = collections.defaultdict(Entry)
         self._stale: dict[str, None] = {}
+        self._redescribed: set[str] = set()
         self._outbox = Outbox()
         # The victims that this pass has found, by the decision that chose them.
         self._victims: dict[str, list[tuple[Entry, Placed, Victim]]] = {}
@@ -213,10 +216,13 @@ class Tracker:
     def _source_changed(self, old: Object | None, new: Object | None) -> None:
         """An object that a dialect has looked for. It may move pods to another workload."""
         if (changed := new or old) and not (old and new and new.says_the_same_as(old)):
-            keys = list(self._dependents.get(source_name(type(changed), changed.key), ()))
+            names = (source_name(type(changed), changed.key), source_name(type(changed)))
+            keys = [key for name in names for key in self._dependents.get(name, ())]
             for key in keys:
                 self._index(key)
             self._touch(keys)
+            if old and new and type(new) in GANG_PREFIXES:
+                self._redescribed.add(f"{GANG_PREFIXES[type(new)]}/{new.key}")
 
     def _object_changed(self, prefix: str, old: Object | None, new: Object | None) -> None:
         if changed := new or old:
@@ -228,10 +234,34 @@ class Tracker:
         stale, self._stale = self._stale, {}
         async for key in taking_turns(stale):
             self._reconcile(key)
+        while self._redescribed:
+            self._restate(self._redescribed.pop())
         while self._victims:
             self._tasks.create_task(self._evict(self._victims.popitem()[1]))
         outbox, self._outbox = self._outbox, Outbox()
         self._take_receipt(outbox, await outbox.send(client, self._gangs))
+
+    def _restate(self, gang: str) -> None:
+        """A running gang that is scaled down must not be evicted for lack of its old minimum.
+
+        Enqueue needs a task, and leaves a placed one alone.
+        """
+        for pod in self._gangs.pods_of(gang)[0]:
+            workload = pods.workload_name(pod, self._around)
+            if workload not in self._outbox.workloads and self._runs_undisturbed(pod):
+                message = self._message(pod)
+                if not isinstance(message, str):
+                    self._outbox.workloads[workload] = [message]
+
+    def _runs_undisturbed(self, pod: Pod) -> bool:
+        placed = self._entries[pod.key].placed.values() if pod.key in self._entries else ()
+        return (
+            self._around.is_ours(pod)
+            and pod.spec.node_name in self._nodes
+            and any(
+                each.described_by is pod and each.reported and not each.evicted for each in placed
+            )
+        )
 
     def reconsider(self) -> None:
         """The queues have changed, which may bear on any pod that waits."""

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from schedsvc.v1.queue_pb2 import Queue
+from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.reading import Reading
-from schedsvc_kube.objects import Object, Pod
+from schedsvc_kube.objects import Node, Object, Pod
 from schedsvc_kube.objects.base import LabelSelector
 from schedsvc_kube.objects.cluster import PodTemplate
 
@@ -112,6 +113,12 @@ class Dialect:
     is told of each that is not among the `understood`."""
     understood: ClassVar[frozenset[str]] = frozenset()
     """Honoured, named by `read`, or without a bearing on placement."""
+    node_sources: ClassVar[tuple[type[Object], ...]] = ()
+    """The kinds that `node_labels` reads."""
+
+    def node_labels(self, node: Node, known: Known) -> dict[str, str]:
+        """Labels that the service's node gets beside its own."""
+        return {}
 
     def gang_name(self, pod: Pod) -> str:
         """Empty if the pod names no gang in this dialect."""

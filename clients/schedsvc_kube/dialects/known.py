@@ -27,6 +27,7 @@ class Known:
         """The pods that have not finished, by gang and key."""
         self._derived: collections.OrderedDict[tuple[object, str], tuple[Object, Any]]
         self._derived = collections.OrderedDict()
+        self._overall: dict[object, Any] = {}
 
     def of(self, kind: type[K]) -> Mapping[str, K]:
         return self._objects_of(kind)
@@ -42,7 +43,15 @@ class Known:
         result: T = kept[1]
         return result
 
+    def overall(self, kind: type[Object], work_out: Callable[["Known"], T]) -> T:
+        """The same, for what rests on all the objects of one kind."""
+        if kind not in self._overall:
+            self._overall[kind] = work_out(self)
+        result: T = self._overall[kind]
+        return result
+
     def changed(self, kind: type[Object]) -> None:
         """What is derived may rest on its own object, and on those of the whole cluster."""
+        self._overall.pop(kind, None)
         if not kind.namespaced:
             self._derived.clear()

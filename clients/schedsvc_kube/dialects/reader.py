@@ -12,7 +12,7 @@ from schedsvc_kube.dialects.queues import DeclaredQueues
 from schedsvc_kube.dialects.reading import Reading
 from schedsvc_kube.dialects.registry import DIALECTS, OWNERS, SCHEDULERS, structs_of
 from schedsvc_kube.errors import ManifestError
-from schedsvc_kube.objects import Namespace, Object, Pod
+from schedsvc_kube.objects import Namespace, Node, Object, Pod
 
 _WITH_GANGS = tuple(dialect for dialect in DIALECTS if dialect.gang_prefix)
 _DOMAINS = tuple(domain for dialect in DIALECTS for domain in dialect.domains)
@@ -52,6 +52,10 @@ class Reader:
 
     def use_queues(self, queues: DeclaredQueues) -> None:
         self.queues, self._last = queues, None
+
+    def node_labels(self, node: Node) -> dict[str, str]:
+        added = (dialect.node_labels(node, self.known) for dialect in DIALECTS)
+        return {key: value for labels in added for key, value in labels.items()}
 
     def read(self, pod: Pod) -> Reading:
         """It never raises: a bound pod must be counted, whatever is wrong with it."""

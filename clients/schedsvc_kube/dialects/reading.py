@@ -7,8 +7,8 @@ from schedsvc_kube.dialects.layout import SINGLY, Layout, Locality
 from schedsvc_kube.objects import Object, Pod
 
 
-def source_name(kind: type[Object], key: str) -> str:
-    """It has a space, which no workload's name has."""
+def source_name(kind: type[Object], key: str = "") -> str:
+    """Without a key, it stands for all of a kind. It has a space, unlike a lone pod's workload."""
     return f"{kind.__name__} {key}"
 
 

@@ -34,6 +34,8 @@ OWNERS: tuple[Dialect, ...] = (JobSets(), LeaderWorkerSets(), RayClusters(), PyT
 """These make a gang of pods that name none."""
 DIALECTS = SCHEDULERS + OWNERS
 KINDS = tuple(kind for dialect in DIALECTS for kind in dialect.kinds)
+GANG_PREFIXES = {kind.struct: dialect.gang_prefix for dialect in DIALECTS for kind in dialect.kinds}
+"""An object of one of these kinds may describe the gang "PREFIX/NAMESPACE/NAME"."""
 
 
 def structs_of(base: type[K]) -> list[type[K]]:

@@ -17,11 +17,12 @@ from schedsvc_kube.dialects.base import (
     QueueSource,
     Role,
 )
+from schedsvc_kube.dialects.hypernodes import Fabric, HyperNode, NetworkTopology
 from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.layout import Layout
 from schedsvc_kube.dialects.priority import use_priority_class
-from schedsvc_kube.dialects.reading import Reading
-from schedsvc_kube.objects import Namespace, Pod
+from schedsvc_kube.dialects.reading import Reading, source_name
+from schedsvc_kube.objects import Namespace, Node, Pod
 from schedsvc_kube.objects.base import Int32, Metadata, Part
 from schedsvc_kube.objects.cluster import PodTemplate
 
@@ -41,13 +42,6 @@ _BOOKKEEPING = (
 # Volcano's device plugin gives these only to pods that Volcano's scheduler has annotated.
 _GPU_SHARES = ("volcano.sh/vgpu-", "volcano.sh/gpu-")
 _ROOT = "root"
-
-
-class NetworkTopology(Part):
-    """How high in the tree of HyperNodes a gang may reach."""
-
-    irrelevant = "highestTierAllowed highestTierName"
-    mode: str = "hard"
 
 
 class VolcanoGroupSpec(Part):
@@ -218,6 +212,7 @@ class Volcano(Dialect):
         Kind(VolcanoPodGroup, _VERSION, "PodGroup"),
         Kind(VolcanoQueue, _VERSION, "Queue"),
         Kind(VolcanoJob, "batch.volcano.sh/v1alpha1", "Job"),
+        Kind(HyperNode, "topology.volcano.sh/v1alpha1", "HyperNode"),
     )
     domains = ("volcano.sh",)
     understood = frozenset(
@@ -225,6 +220,11 @@ class Volcano(Dialect):
         | {"scheduling.volcano.sh/group-min-resources"}
         | {f"volcano.sh/{name}" for name in _BOOKKEEPING.split()}
     )
+
+    node_sources = (HyperNode,)
+
+    def node_labels(self, node: Node, known: Known) -> dict[str, str]:
+        return known.overall(HyperNode, Fabric).labels_of(node)
 
     def gang_name(self, pod: Pod) -> str:
         annotations = pod.metadata.annotations
@@ -252,7 +252,7 @@ class Volcano(Dialect):
                 f"it has {_MIN_MEMBER}, and waits for Volcano's controller to make its PodGroup"
             )
         if group and group.spec.network_topology:
-            _name_network_topology(reading, group.spec.network_topology)
+            _read_network_topology(reading, group.spec.network_topology)
         for container in reading.pod.spec.containers:
             for name in container.resources.limits | container.resources.requests:
                 if name.startswith(_GPU_SHARES):
@@ -266,14 +266,9 @@ def _queue(reading: Reading) -> str:
     return namespace.metadata.annotations.get(_QUEUE, "") if namespace and not reading.queue else ""
 
 
-def _name_network_topology(reading: Reading, wish: NetworkTopology) -> None:
-    """HyperNodes are not read. Our own annotation for the same purpose stands in for them."""
-    own = (
-        "schedsvc.io/required-topology" if wish.mode == "hard" else "schedsvc.io/preferred-topology"
-    )
-    if reading.annotation(own):
-        return
-    if wish.mode == "hard":
-        reading.unjudged.append(f"the networkTopology of its PodGroup (add {own})")
-    else:
-        reading.warnings.append(f"its PodGroup's networkTopology is not honoured: add {own}")
+def _read_network_topology(reading: Reading, wish: NetworkTopology) -> None:
+    reading.sources.append(source_name(HyperNode))
+    reading.locality = reading.known.overall(HyperNode, Fabric).locality(wish)
+    if reading.locality is None:
+        told = reading.obstacles if wish.mode == "hard" else reading.warnings
+        told.append("no HyperNode is of a tier that its PodGroup's networkTopology allows")

@@ -46,7 +46,7 @@ class Request(BaseHTTPRequestHandler):
             connection.request(self.command, self.path, self.body, headers)
             yield connection.getresponse()
 
-    def relay(self):
+    def relay(self, rewrite=bytes):
         cut, watching = self.server.watches_cut, "watch=1" in self.path
         with self.forwarded() as reply, contextlib.suppress(http.client.HTTPException):
             self.send_response(reply.status)
@@ -55,7 +55,7 @@ class Request(BaseHTTPRequestHandler):
                 if watching and cut != self.server.watches_cut:
                     self.wfile.write(line[:20])
                     return
-                self.wfile.write(line)
+                self.wfile.write(rewrite(line))
 
     def answer(self, status, body):
         self.send_response(status)

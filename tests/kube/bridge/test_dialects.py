@@ -5,7 +5,9 @@ import contextlib
 import pytest
 from msgspec import to_builtins
 
+from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_RUNNING as RUNNING
 from schedsvc_kube.dialects.registry import KINDS
+from schedsvc_kube.dialects.upstream import UpstreamPodGroup
 from schedsvc_kube.expansion import pods_of
 from schedsvc_tools.control_plane import RequestError
 from schedsvc_tools.local_server import LocalServer
@@ -15,19 +17,27 @@ from tests.kube.conftest import manifests_of
 from tests.kube.dialect_objects import GPU, VOLCANO, members, queue, rack
 from tests.kube.objects import card, hami_node, node, pod, priority_class, thing
 
+_UPSTREAM_STAND_IN = "upstream.example.com/v1alpha2"
 _TEAM = {"schedsvc.io/queue": "team"}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def crds(plane, kubeconfig):
     """Volcano's PodGroup is given no status subresource, as in its older releases."""
-    kinds = [kind for kind in KINDS if not kind.api_version.startswith("scheduling.k8s.io/")]
+    kinds = [
+        kind._replace(api_version=_UPSTREAM_STAND_IN) if kind.struct is UpstreamPodGroup else kind
+        for kind in KINDS
+    ]
     lacking = [kind for kind in kinds if kind.struct.__name__ not in ("PodGroup", "Queue")]
     wanted = shipped("queue-crd.yaml") + [
         crd(kind.api_version, kind.name, kind.struct.namespaced, kind.api_version != VOLCANO)
         for kind in lacking
     ]
-    for each in wanted:
+    role, binding = shipped("rbac.yaml")[2:4]
+    role["metadata"]["name"] = binding["metadata"]["name"] = binding["roleRef"]["name"] = "stand-in"
+    rules = [rule for rule in role["rules"] if "scheduling.k8s.io" in rule["apiGroups"]]
+    role["rules"] = [rule | {"apiGroups": ["upstream.example.com"]} for rule in rules]
+    for each in (*wanted, role, binding):
         plane.api.call("POST", collection_of(each), each)
 
     def all_are_served():
@@ -43,7 +53,7 @@ def status(cluster, item):
 
 
 def in_namespace(item):
-    if item["kind"] not in ("Queue", "Topology"):
+    if item["kind"] not in ("Queue", "Topology", "HyperNode"):
         item["metadata"]["namespace"] = "default"
     return item
 
@@ -64,7 +74,7 @@ def create_with_pods(cluster, owner):
 def assert_the_gang_starts_only_when_a_rack_holds_it(cluster, client, queue_name):
     names = [each["metadata"]["name"] for each in cluster.pods()]
     for name in names:
-        cluster.await_reason(name, "rack")
+        cluster.await_reason(name, "3 tasks")
     cluster.create(*rack("c", 1, 2))
     assert sorted(map(cluster.await_node, names)) == ["c0", "c1", "c1"]
     assert [each.terms.queue for each in client.list_allocations()] == [queue_name] * 3
@@ -90,6 +100,32 @@ def test_a_podgroup(cluster, client, bridge, make, waiting, started):
         eventually(lambda: status(cluster, group)["phase"] == started)
 
 
+def test_upstreams_podgroup(cluster, client, bridge, proxy):
+    """Kubernetes 1.34 has neither the kind nor the pod's field, so the proxy stands in for both."""
+    team, group, *pods = map(in_namespace, theirs.upstream_gang())
+    real, group["apiVersion"] = group["apiVersion"], _UPSTREAM_STAND_IN
+    field = b'"schedulingGroup":{"podGroupName":"g"},"schedulerName"'
+
+    def as_of_a_later_release(request):
+        request.path = request.path.replace(real, _UPSTREAM_STAND_IN)
+        request.relay(lambda line: line.replace(b'"schedulerName"', field))
+        return True
+
+    def conditions():
+        return [
+            (each["type"], each["status"]) for each in status(cluster, group).get("conditions", [])
+        ]
+
+    proxy.intercept = as_of_a_later_release
+    for each in pods:
+        del each["spec"]["schedulingGroup"]
+    cluster.create(*rack("a", 1, 1), *rack("b", 2), team, group, *pods)
+    with bridge(proxy.kubeconfig):
+        eventually(lambda: conditions() == [("PodGroupScheduled", "False")])
+        assert_the_gang_starts_only_when_a_rack_holds_it(cluster, client, "team")
+        eventually(lambda: conditions() == [("PodGroupScheduled", "True")])
+
+
 def test_a_yunikorn_application_whose_pods_come_one_by_one(cluster, client, bridge):
     team, leader, *workers = theirs.yunikorn_gang()
     cluster.create(*rack("a", 1, 1), *rack("b", 2), team, leader)
@@ -109,8 +145,8 @@ def test_an_owner(cluster, client, bridge, make):
         assert_the_gang_starts_only_when_a_rack_holds_it(cluster, client, "team")
 
 
-def test_a_rank_is_replaced_beside_a_leader_that_succeeded_while_the_bridge_was_away(
-    cluster, bridge
+def test_a_gang_outlives_its_leaders_success_a_lost_rank_and_a_lower_minimum(
+    cluster, client, bridge
 ):
     *objects, last = map(in_namespace, theirs.volcano_gang())
     cluster.create(*rack("a", 1, 2), *objects, last)
@@ -121,6 +157,11 @@ def test_a_rank_is_replaced_beside_a_leader_that_succeeded_while_the_bridge_was_
     cluster.create(*rack("b", 1), last)
     with bridge():
         assert cluster.await_node("worker1") in ("a0", "a1")
+        smaller = {"spec": {"minMember": 2, "minTaskMember": {"worker": 1}}}
+        eventually(lambda: {each.state for each in client.list_allocations()} == {RUNNING})
+        cluster.api.call("PATCH", f"{collection_of(objects[1])}/g", smaller)
+        eventually(lambda: client.get_workload("volcano/default/g").terms.min_tasks == 2)
+        assert not client.list_workloads(pending_only=True)
         for name in ("worker0", "worker1"):
             cluster.end_pod(name, "Succeeded")
         done = {"phase": "Completed", "running": 0, "succeeded": 3}
