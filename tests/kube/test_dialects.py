@@ -234,7 +234,10 @@ def test_terms(labels, annotations, terms):
     ("key", "is_held"),
     [
         ("nvidia.com/gpumem", False),
-        ("volcano.sh/sla-waiting-time", False),
+        ("hami.io/device-scoring-weights", False),
+        ("hami.io/gpu-scheduler-policy", False),
+        ("sla-waiting-time", False),
+        ("volcano.sh/cooldown-time", False),
         ("kai.scheduler/segment-size", False),
         ("yunikorn.apache.org/schedulingPolicyParameters", False),
         ("schedsvc.io/max-runtim", False),

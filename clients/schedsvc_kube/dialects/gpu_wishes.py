@@ -1,15 +1,18 @@
-"""GPU wishes that are written where no device plugin looks for them."""
+"""Wishes for HAMi that are not honoured."""
 
 from schedsvc_kube.dialects.base import Dialect
 from schedsvc_kube.dialects.reading import Reading
+from schedsvc_kube.errors import shown
 from schedsvc_kube.translate.gpu_nodes import GPU
 from schedsvc_kube.translate.gpu_pods import CORES, MEMORY, MEMORY_PERCENT
 
 _RESOURCES = (GPU, MEMORY, MEMORY_PERCENT, CORES)
+_WEIGHTS, _POLICY = "hami.io/device-scoring-weights", "hami.io/gpu-scheduler-policy"
+_POLICIES = {"", "binpack", "spread", "mutex"}
 
 
 class GpuWishes(Dialect):
-    """HAMi's resource names are often mistaken for annotations."""
+    """Its resource names are often mistaken for annotations, and not all its scoring is ours."""
 
     def read(self, reading: Reading) -> None:
         annotations = reading.pod.metadata.annotations
@@ -17,3 +20,8 @@ class GpuWishes(Dialect):
             reading.warnings.append(
                 f"annotation {key} is not honoured: it is a resource, for a container's limits"
             )
+        if _WEIGHTS in annotations:
+            reading.warnings.append(f"annotation {_WEIGHTS} is not honoured")
+        policies = {name.strip().lower() for name in annotations.get(_POLICY, "").split(",")}
+        for name in sorted(policies - _POLICIES):
+            reading.warnings.append(f"annotation {_POLICY}: {shown(name)} is not honoured")

@@ -251,6 +251,8 @@ class Volcano(Dialect):
             reading.obstacles.append(
                 f"it has {_MIN_MEMBER}, and waits for Volcano's controller to make its PodGroup"
             )
+        if reading.annotation("sla-waiting-time"):
+            reading.warnings.append("annotation sla-waiting-time is not honoured")
         if group and group.spec.network_topology:
             _read_network_topology(reading, group.spec.network_topology)
         for container in reading.pod.spec.containers:

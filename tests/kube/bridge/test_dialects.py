@@ -1,6 +1,7 @@
 """Other projects' objects on a real API server. The CRDs are stand-ins, and no operator runs."""
 
 import contextlib
+import json
 
 import pytest
 from msgspec import to_builtins
@@ -50,6 +51,14 @@ def crds(plane, kubeconfig):
 def status(cluster, item):
     path = f"{collection_of(item)}/{item['metadata']['name']}"
     return cluster.api.call("GET", path).get("status", {})
+
+
+def as_kubectl_shows(plane, path):
+    accept = "application/json;as=Table;v=v1;g=meta.k8s.io"
+    with plane.api.connect() as connection:
+        headers = {"Accept": accept, "Authorization": f"Bearer {plane.api.token}"}
+        connection.request("GET", path, headers=headers)
+        return json.load(connection.getresponse())["rows"][0]["cells"]
 
 
 def in_namespace(item):
@@ -200,7 +209,7 @@ def test_wishes_that_are_not_honoured_are_told(cluster, bridge):
     assert annotations["hami.io/vgpu-devices-allocated"] == "A,NVIDIA,8192,0:;"
 
 
-def test_a_queue_from_its_creation_to_its_deletion(cluster, client, bridge):
+def test_a_queue_from_its_creation_to_its_deletion(plane, cluster, client, bridge):
     team = queue("team", parent="org", limit={GPU: 1}, quota={GPU: "1"}, defaultFor=["default"])
     path = f"{collection_of(team)}/team"
     cluster.create(*rack("a", 4), team, queue("closed", namespaces=[]), *members(2))
@@ -213,8 +222,17 @@ def test_a_queue_from_its_creation_to_its_deletion(cluster, client, bridge):
         (waiting,) = {"m0", "m1"} - eventually(cluster.bound).keys()
         cluster.await_reason(waiting, "limit")
         eventually(lambda: status(cluster, team).get("used", {}).get(GPU) == "1")
-        found = status(cluster, team)
-        assert (found["state"], found["pendingWorkloads"]) == ("Active", 1)
+        eventually(lambda: status(cluster, team)["pendingWorkloads"] == 1)
+        assert as_kubectl_shows(plane, path)[:-2] == [
+            "team",
+            "org",
+            "Active",
+            "1",
+            "1",
+            None,
+            None,
+            1,
+        ]
 
         cluster.api.call("PATCH", path, {"spec": {"limit": {GPU: 2}}})
         cluster.await_node(waiting)
