@@ -66,12 +66,12 @@ def candidate(given: Pod, manifests: Manifests, admission: Admission) -> Candida
 
 def warnings_of(candidates: Iterable[Candidate]) -> list[str]:
     """Each is given once for a workload or a controller, however many pods it has."""
-    found: dict[tuple[object, str], str] = {}
+    found: dict[tuple[str, str], str] = {}
     for each in candidates:
+        owner = each.pod.owner
+        kin = f"{owner.kind} {each.pod.metadata.namespace}/{owner.name}" if owner else each.workload
         for warning in each.warnings:
-            found.setdefault(
-                (each.pod.owner or each.workload, warning), f"{each.origin}: {warning}"
-            )
+            found.setdefault((kin, warning), f"{each.origin}: {warning}")
     return list(found.values())
 
 

@@ -254,6 +254,13 @@ def test_what_is_not_honoured_is_named(client, key, is_held):
     assert len(client.list_workloads()) == (not is_held)
 
 
+def test_a_controllers_pods_share_one_warning(outcome):
+    job = theirs.volcano_job()
+    job["metadata"]["annotations"]["volcano.sh/jdb-min-available"] = "1"
+    notes = outcome(rack("a", 3), job).notes
+    assert ["jdb-min-available of VolcanoJob default/g" in note for note in notes] == [True]
+
+
 def test_kueues_topology_is_left_to_kueue_where_it_has_admitted_the_pod():
     marks = {"kueue.x-k8s.io/podset-required-topology": "rack", "kueue.x-k8s.io/workload": "w"}
     assert not candidates(pod("p", annotations=marks))["p"].unjudged
