@@ -23,12 +23,15 @@ VERBS = ("moved", "reclaimed", "preempted")
 def charge(*allocations):
     total = Counter()
     for each in allocations:
-        total.update(dict(each.task.shape.resources))
+        for name, amount in each.task.shape.resources:
+            total[name] += amount
         for grant in each.devices:
-            total.update({GPU: grant.quota_milli, f"{GPU}:{grant.model}": grant.quota_milli})
+            total[GPU] += grant.quota_milli
+            total[f"{GPU}:{grant.model}"] += grant.quota_milli
     return total
 
 
+@cache
 def asked(shape):
     wanted = Counter(dict(shape.resources))
     for request in shape.devices:
@@ -40,10 +43,12 @@ def gpus_of(node):
     return [device for each in node.device_lists for device in each.devices]
 
 
+@cache
 def capacity(node):
     return Counter(dict(node.resources)) + Counter({GPU: 1000 * len(gpus_of(node))})
 
 
+@cache
 def suits(node, shape):
     """If it were empty. The label `clearance` is that of the plugin in plugins.py."""
     models = {model for request in shape.devices for model in request.models}
@@ -93,6 +98,13 @@ class Fleet:
         pending = [(each.queue, each.task.shape) for each in cluster.pending.values()]
         return [*self._waiting, *pending, *leaving]
 
+    @cached_property
+    def _residents(self):
+        residents = {}
+        for each in self.running:
+            residents.setdefault(each.node, []).append(each)
+        return residents
+
     def queue(self, account):
         return self.cluster.queues.get(account) or Queue(account)
 
@@ -126,14 +138,14 @@ class Fleet:
         return [key for key in quota if amounts[key]]
 
     def pool(self, shapes, name):
-        users = [shape for shape in shapes if asked(shape)[name]]
+        users = {shape for shape in shapes if asked(shape)[name]}
         return frozenset(
             key for key, node in self.nodes.items() if any(suits(node, s) for s in users)
         )
 
     def slots(self, node, shape, name):
         """How many such tasks the node has room for, going by one resource."""
-        here = [each for each in self.running if each.node == node.name]
+        here = self._residents.get(node.name, ())
         if name != GPU:
             return max(capacity(node)[name] - charge(*here)[name], 0) // asked(shape)[name]
         taken = Counter()
@@ -164,8 +176,8 @@ class Fleet:
 
     def _shares(self, name, pool, step):
         demand = Counter()
-        for each in self.running:
-            demand[each.terms.queue] += charge(each)[name] * (each.node in pool)
+        for queue in {each.terms.queue for each in self.running}:
+            demand[queue] = self.used(queue + OWN, pool)[name]
         for (queue, shape), count in Counter(self.waiting).items():
             demand[queue] += (
                 count * asked(shape)[name] * any(suits(self.nodes[n], shape) for n in pool)
@@ -173,9 +185,11 @@ class Fleet:
         models = {f"{GPU}:{device.model}" for node in pool for device in gpus_of(self.nodes[node])}
         paths = [("", *self.path(queue)) for queue in +demand]
 
+        @cache
         def children(account):
             return sorted({p[p.index(account) + 1] for p in paths if account in p[:-1]})
 
+        @cache
         def want(account):
             below, limit = children(account), dict(self.queue(account).limit)
             total = sum(map(want, below)) if below else demand[account.removesuffix(OWN)]
@@ -390,12 +404,15 @@ class Eviction:
 
     def _is_undone_by_any(self, losses):
         fleet = self.fleet
-        stays = [each for each in fleet.running if each not in self.victims]
+        gone = {each.id for each in self.victims}
+        stays = [each for each in fleet.running if each.id not in gone]
         after = Fleet(fleet.cluster, running=[*stays, *self.members])
         alike = Counter(
             (e.members[0].terms, e.members[0].task.shape, len(e.members)) for e in losses
         )
-        for loss in losses:
+        for loss in {
+            (e.members[0].terms, e.members[0].task.shape, len(e.members)): e for e in losses
+        }.values():
             first, shapes = loss.members[0], [each.task.shape for each in loss.members]
             count = alike[first.terms, shapes[0], len(shapes)] * len(shapes)
             nodes = [node for node in fleet.nodes.values() if suits(node, shapes[0])]

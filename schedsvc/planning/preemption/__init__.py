@@ -9,6 +9,7 @@
     candidates  the possible victims, graded
     bounds      the least harm that each node could cost, for all nodes at once
     search      room for a task or a gang, through `greedy` and `whole_gang`
+    room_sums   rules out most of the sets that `whole_gang` would try
     shortlist   spares alike tasks of one request a look at every node
     node        the best victims on one node
     way         tries a set of victims on a fork

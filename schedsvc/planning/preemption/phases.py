@@ -35,6 +35,7 @@ from schedsvc.state.draft import Draft
 
 _BUDGET_PER_POLISH = 12
 """A search may spend this part of what is left on bettering an answer that it has."""
+_BUDGET_PER_RESCUE = 40
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _request(draft: Draft, placer: Placer, work: Work) -> Steps[RoomRequest]:
         yield
     traits = traits_of(cluster, placer.rules, (kind[0].task.shape for kind in kinds))
     has_limits = any(each.yields_to_eviction for each in bounds_of(cluster, work.terms))
-    rescue = placer.budget.part(placer.budget.left // _BUDGET_PER_POLISH)
+    rescue = placer.budget.part(placer.budget.left // _BUDGET_PER_RESCUE)
     return RoomRequest(draft, work, kinds, rows, traits.reads_other_nodes or has_limits, rescue)
 
 

@@ -12,7 +12,7 @@ from schedsvc.planning.preemption.bounds import Prospect
 from schedsvc.planning.preemption.findings import Notes
 from schedsvc.planning.preemption.harm import UNBOUNDED
 from schedsvc.planning.preemption.node import NodeSearch
-from schedsvc.planning.preemption.rights import charge_of
+from schedsvc.planning.preemption.room_sums import RoomSums
 from schedsvc.planning.preemption.stability import is_stable
 from schedsvc.planning.preemption.victims import NOBODY, Victim, VictimSet
 from schedsvc.planning.preemption.way import (
@@ -30,6 +30,7 @@ from schedsvc.state.load import Horizon
 
 _MAX_VICTIMS_ALWAYS_TRIMMED = 64
 _MAX_VICTIMS_COMBINED = 12
+_UNITS_TO_RECOMBINE = 1000
 _UNITS_PER_FIT = 500
 _UNITS_PER_MEMBER = 8
 
@@ -161,30 +162,30 @@ def recombined(
     context: SearchContext, prospects: Sequence[Prospect], best: Way | None
 ) -> Steps[Way | None]:
     """The best of all sets of a few victims: those of the best way so far, and the next likely."""
-    victims = _shortlist(context, prospects, best)
-    stack = [(NOBODY, 0, False)] if victims else []
-    while stack:
-        taken, decided, may_fit = stack.pop()
-        if best and taken.harm >= best.taken.harm:
-            continue
-        rest = [each for each in victims[decided:] if each.id not in taken.by_id]
-        budget = context.polish if best else context.request.rescue
-        if not budget.spend(1 if may_fit and rest else len(taken.by_id) + len(rest)):
-            break
-        if not _frees_enough(context, (*taken.victims, *rest)):
-            continue
-        if not (may_fit or (yield from _could_do(context, taken, rest))):
-            continue
-        if rest:
-            decided = victims.index(rest[0], decided) + 1
-            if more := context.taking(taken, rest[:1]):
-                stack.append((more, decided, True))
-            stack.append((taken, decided, False))
-        elif (way := (yield from _with_exactly(context, taken))) and (
-            yield from is_stable(context, way)
-        ):
-            best = way
+    victims, whole = _shortlist(context, prospects, best), context.placer.budget
+    if not victims:
+        return best
+    sums = RoomSums(context, prospects, victims)
+    stack: list[tuple[VictimSet, tuple[int, ...], int]] = [(NOBODY, (), 0)]
+    budget = context.polish.part(_UNITS_TO_RECOMBINE) if best else context.request.rescue
+    while stack and budget.spend():
         yield
+        taken, chosen, decided = stack.pop()
+        rest = [at for at in range(decided, len(victims)) if victims[at].id not in taken.by_id]
+        if (best and taken.harm >= best.taken.harm) or not sums.could_do([*chosen, *rest]):
+            continue
+        if chosen and chosen[-1] == decided - 1 and sums.could_do(chosen):
+            spent = whole.spent
+            way = yield from _with_exactly(context, taken)
+            is_found = way and (yield from is_stable(context, way))
+            budget.spend(whole.spent - spent + len(taken.by_id))
+            if is_found:
+                best = way
+                continue
+        if rest:
+            if more := context.taking(taken, [victims[rest[0]]]):
+                stack.append((more, (*chosen, rest[0]), rest[0] + 1))
+            stack.append((taken, chosen, rest[0] + 1))
     return best
 
 
@@ -201,25 +202,3 @@ def _shortlist(
             break
         likely.setdefault((victim.id, victim.is_moved), victim)
     return sorted(likely.values(), key=lambda each: (each.harm, each.id), reverse=True)
-
-
-def _frees_enough(context: SearchContext, victims: Sequence[Victim]) -> bool:
-    """In the whole fleet. A move frees nothing, and extras may take their whole gang along."""
-    evicted = [each for each in victims if not each.is_moved]
-    if not context.candidates.may_move or not all(each.of_minimum for each in evicted):
-        return True
-    freed = charge_of([member for each in evicted for member in each.members])
-    return context.candidates.has_room_in_total(context.request.kinds, freed)
-
-
-def _could_do(context: SearchContext, taken: VictimSet, more: Sequence[Victim]) -> Steps[bool]:
-    """With all of these gone, and with whole gangs of which they are members."""
-    request, rights = context.request, context.rights
-    victims = {each.id: each for each in (*taken.allocations(), *allocations_of(more))}
-    for victim in more:
-        lead = victim.members[0].allocation
-        gang = None if victim.of_minimum else rights.gang_of(lead.workload, lead.manager)
-        if gang and sum(each.id in victims for each in gang.members) > gang.spare:
-            victims.update((each.id, each) for each in gang.members)
-    trial = yield from without(request.draft, victims.values())
-    return (yield from could_fit(trial, context.placer, request.kinds, request.work.needed))
