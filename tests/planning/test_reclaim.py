@@ -260,9 +260,7 @@ def test_alike_tasks_of_one_request_take_the_youngest_of_the_whole_fleet():
     world.audit()
 
 
-@pytest.mark.parametrize(
-    "meanwhile", ["nothing", "its queue fell to its quota", "it refused", "room came free"]
-)
+@pytest.mark.parametrize("meanwhile", ["nothing", "its queue fell to its quota", "it refused"])
 def test_a_search_is_committed_to_a_later_state_only_if_the_promises_still_allow(meanwhile):
     machines = [node(name, gpus=1) for name in "xy"]
     queues = [queue("a", quota={GPU: 1}), queue("b", quota={GPU: 1})]
@@ -277,8 +275,6 @@ def test_a_search_is_committed_to_a_later_state_only_if_the_promises_still_allow
     victim = world.cluster.allocations[found.group.operations[0].allocation_id]
     if meanwhile == "it refused":
         world.write(lambda draft: draft.put(victim, protected_until_ms=draft.now_ms + 1))
-    elif meanwhile == "room came free":
-        world.register([node("z", gpus=1)])
     elif meanwhile != "nothing":
         world.report([each for each in world.allocations() if each is not victim])
     room = world.write(

@@ -9,7 +9,7 @@ from schedsvc.model.plan import Group, Refusal, Stop
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.verify import apply_group
-from schedsvc.planning.demand import Shapes, free_slots
+from schedsvc.planning.demand import Shapes
 from schedsvc.planning.gangs import in_rank_order
 from schedsvc.planning.placer import Placer
 from schedsvc.planning.preemption.findings import STALE, TOO_YOUNG, NoRoom
@@ -23,7 +23,6 @@ from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
 
 _VICTIMS_PER_STEP = 64
-_TASKS_PER_TOLERATED_SLOT = 16
 
 
 class Preemption(NamedTuple):
@@ -39,8 +38,6 @@ class Preemption(NamedTuple):
     leeway: Leeway = Leeway()
     asked: Sequence[WorkloadSpec] = ()
     """The request that it is part of, which counts as demand."""
-    free_slots: int = 0
-    """For how many of its tasks there was room without victims."""
 
 
 class Room(NamedTuple):
@@ -79,7 +76,6 @@ def preemption_of(rights: Rights, placer: Placer, way: Way, leeway: Leeway) -> S
         frozenset(moved),
         leeway,
         rights.shares.asked,
-        _free_slots(rights),
     )
 
 
@@ -98,8 +94,6 @@ def commit_preemption(
     work, group = preemption.work, preemption.group
     stops = [each.allocation_id for each in group.operations if isinstance(each, Stop)]
     rights = yield from rights_of(draft, work, preemption.shapes, shares)
-    if _room_has_come_free(rights, preemption):
-        return NoRoom(STALE)
     taken = yield from _victims_now(rights, stops, preemption.moved)
     if isinstance(taken, Rejection):
         return NoRoom(taken)
@@ -119,17 +113,6 @@ def commit_preemption(
     evicted = [each for each in changed if each.id in taken.by_id]
     draft.adopt(trial)
     return Room(preemption, placed, evicted)
-
-
-def _free_slots(rights: Rights) -> int:
-    cluster, rules = rights.cluster, rights.shares.rules
-    return sum(min(free_slots(cluster, rules, shape), count) for shape, count in rights.shapes)
-
-
-def _room_has_come_free(rights: Rights, preemption: Preemption) -> bool:
-    """Enough to be worth another search. A large gang does not start again for each exit."""
-    lacked = preemption.work.needed - preemption.free_slots
-    return _free_slots(rights) - preemption.free_slots > lacked // _TASKS_PER_TOLERATED_SLOT
 
 
 def _victims_now(
