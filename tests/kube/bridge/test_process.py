@@ -71,7 +71,7 @@ def test_a_leader_that_cannot_renew_stops_and_one_that_is_stopped_hands_over(
     cluster.create(node("a"))
     first, second = Probes(), Probes()
     lease = "--lease=schedsvc/cut-off"
-    spawn_bridge(server.address, first.flag, lease, "--lease-seconds=3", config=proxy.kubeconfig)
+    spawn_bridge(server.address, first.flag, lease, "--lease-seconds=9", config=proxy.kubeconfig)
     eventually(lambda: first.metric("synced"))
     # As if the leader's clock were a day ahead of its twin's.
     ahead = cluster.api.call("GET", f"{LEASES}/cut-off")["metadata"]["annotations"]
