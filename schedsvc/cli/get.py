@@ -1,34 +1,56 @@
 """`schedsvc get` and `schedsvc audit`: what a server holds."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, TypeVar
 
 import typer
 
-from schedsvc.cli.errors import CommandError
+from schedsvc.cli.errors import CommandError, require_all
 from schedsvc.cli.options import Connection, Format, Output, client_command
 from schedsvc.cli.output import as_json, print_json, print_table, say
+from schedsvc.cli.queue import device_drivers
 
 app = typer.Typer(help="List what a server holds.", no_args_is_help=True)
+
+T = TypeVar("T")
+_Names = Annotated[
+    list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these.", show_default=False)
+]
+_Queue = Annotated[str, typer.Option(help="Only those in this queue.")]
+
+
+def _named(
+    kind: str, found: list[T], names: list[str] | None, name_of: Callable[[T], str]
+) -> list[T]:
+    require_all(kind, names or (), {*map(name_of, found)})
+    return [each for each in found if not names or name_of(each) in names]
 
 
 @app.command()
 @client_command
-def nodes(connection: Connection, output: Output = Format.TEXT) -> None:
-    """Nodes, with what is in use."""
+def nodes(connection: Connection, names: _Names = None, output: Output = Format.TEXT) -> None:
+    """Nodes, with what is in use, and how many GPUs could still be."""
     from schedsvc.cli import rows
+    from schedsvc_tools.fleet import summarize
 
     with connection.client() as client:
         found = client.list_nodes(manager=connection.manager)
+    found = _named("node", found, names, lambda each: each.node.name)
     if output is Format.JSON:
         print_json([{"name": status.node.name, **as_json(status)} for status in found])
     else:
         print_table(rows.NODE_HEADERS, map(rows.node_row, found))
+        if (fleet := summarize(found)).total:
+            for line in ("", *rows.fleet_lines(fleet)):
+                say(line)
 
 
 @app.command()
 @client_command
 def allocations(
     connection: Connection,
+    names: _Names = None,
+    queue: _Queue = "",
     node: Annotated[str, typer.Option(help="Only those on this node.")] = "",
     workload: Annotated[str, typer.Option(help="Only those of this workload.")] = "",
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="Only those in it.")] = "",
@@ -41,6 +63,8 @@ def allocations(
         found = client.list_allocations(
             manager=connection.manager, node=node, workload=workload, namespace=namespace
         )
+    found = [each for each in found if queue in ("", each.terms.queue or "default")]
+    found = _named("allocation of a task", found, names, lambda each: each.task.name)
     found.sort(key=lambda each: (each.task.spec.namespace, each.task.name, each.id))
     if output is Format.JSON:
         print_json([{"name": each.task.name, **as_json(each)} for each in found])
@@ -50,17 +74,16 @@ def allocations(
 
 @app.command()
 @client_command
-def queues(connection: Connection, output: Output = Format.TEXT) -> None:
+def queues(connection: Connection, names: _Names = None, output: Output = Format.TEXT) -> None:
     """Queues, with their use against their fair share."""
     from schedsvc.cli import rows
 
     with connection.client() as client:
-        found = client.list_queues()
+        found = _named("queue", client.list_queues(), names, lambda each: each.queue.name)
         if output is Format.JSON:
             print_json([{"name": status.queue.name, **as_json(status)} for status in found])
             return
-        # Only the nodes tell a device driver, counted in thousandths, from a resource.
-        drivers = {each.driver for s in client.list_nodes() for each in s.node.device_lists}
+        drivers = device_drivers(client)
     print_table(rows.QUEUE_HEADERS, (row for s in found for row in rows.queue_rows(s, drivers)))
 
 
@@ -68,7 +91,8 @@ def queues(connection: Connection, output: Output = Format.TEXT) -> None:
 @client_command
 def workloads(
     connection: Connection,
-    queue: Annotated[str, typer.Option(help="Only those in this queue.")] = "",
+    names: _Names = None,
+    queue: _Queue = "",
     pending: Annotated[bool, typer.Option("--pending", help="Only those that wait.")] = False,
     output: Output = Format.TEXT,
 ) -> None:
@@ -77,6 +101,7 @@ def workloads(
 
     with connection.client() as client:
         found = client.list_workloads(manager=connection.manager, queue=queue, pending_only=pending)
+    found = _named("workload", found, names, lambda each: each.name)
     if output is Format.JSON:
         print_json([as_json(status) for status in found])
     else:
@@ -87,6 +112,7 @@ def workloads(
 @client_command
 def budgets(
     connection: Connection,
+    names: _Names = None,
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="Only those in it.")] = "",
     output: Output = Format.TEXT,
 ) -> None:
@@ -96,6 +122,7 @@ def budgets(
     with connection.client() as client:
         found = client.list_disruption_budgets(namespace=namespace)
     found = [each for each in found if connection.manager in ("", each.budget.manager)]
+    found = _named("budget", found, names, lambda each: each.budget.name)
     if output is Format.JSON:
         print_json([{"name": status.budget.name, **as_json(status)} for status in found])
     else:
@@ -104,8 +131,23 @@ def budgets(
 
 @app.command()
 @client_command
+def windows(connection: Connection, names: _Names = None, output: Output = Format.TEXT) -> None:
+    """Booked windows that have not ended."""
+    from schedsvc.cli import rows
+
+    with connection.client() as client:
+        found = _named("window", client.list_windows(), names, lambda each: each.name)
+    if output is Format.JSON:
+        print_json([as_json(each) for each in found])
+    else:
+        print_table(rows.WINDOW_HEADERS, map(rows.window_row, found))
+
+
+@app.command()
+@client_command
 def jobs(
     connection: Connection,
+    names: _Names = None,
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="Only those in it.")] = "",
     output: Output = Format.TEXT,
 ) -> None:
@@ -113,7 +155,13 @@ def jobs(
     from schedsvc.cli.job_views import print_jobs
 
     with connection.client() as client:
-        print_jobs(client.list_jobs(manager=connection.manager, namespace=namespace), output)
+        found = client.list_jobs(manager=connection.manager, namespace=namespace)
+    print_jobs(_named("job", found, names, lambda each: each.job.name), output)
+
+
+# As with kubectl, the singular does too.
+for _command in (nodes, allocations, queues, workloads, budgets, windows, jobs):
+    app.command(_command.__name__.removesuffix("s"), hidden=True)(_command)
 
 
 @client_command

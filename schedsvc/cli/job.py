@@ -7,6 +7,7 @@ import typer
 from schedsvc.cli.errors import CommandError
 from schedsvc.cli.options import Connection, Format, Output, client_command
 from schedsvc.cli.output import as_json, print_json, print_table, say
+from schedsvc.cli.values import duration_ms
 
 if TYPE_CHECKING:
     from schedsvc.v1.job_pb2 import JobStatus
@@ -181,6 +182,9 @@ def drain(
     connection: Connection,
     nodes: Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)],
     undo: Annotated[bool, typer.Option("--undo", help="End the drain.")] = False,
+    deadline: Annotated[
+        str | None, typer.Option(metavar="TIME", help="After this, the rest is told to stop.")
+    ] = None,
 ) -> None:
     """Close nodes to new work, and move jobs' replicas away a few at a time."""
     from schedsvc.cli.job_views import print_drain
@@ -192,7 +196,7 @@ def drain(
             return
         # Listed first, because replicas start to leave at once.
         residents = {node: client.list_allocations(node=node) for node in nodes}
-        client.drain_nodes(nodes)
+        client.drain_nodes(nodes, deadline_ms=duration_ms(deadline, "--deadline"))
         jobs = client.list_jobs() if any(residents.values()) else []
     for node, allocations in residents.items():
         print_drain(node, allocations, jobs)

@@ -18,9 +18,19 @@ COMMANDS: dict[str, str] = {
     "serve": "schedsvc.cli.serve:serve",
     "health": "schedsvc.cli.health:health",
     "get": "schedsvc.cli.get:app",
+    "describe": "schedsvc.cli.describe:describe",
+    "submit": "schedsvc.cli.workloads:submit",
+    "cancel": "schedsvc.cli.workloads:cancel",
+    "reprioritize": "schedsvc.cli.workloads:reprioritize",
+    "queue": "schedsvc.cli.queue:app",
+    "history": "schedsvc.cli.history:history",
+    "usage": "schedsvc.cli.history:usage",
     "audit": "schedsvc.cli.get:audit",
     "job": "schedsvc.cli.job:app",
     "drain": "schedsvc.cli.job:drain",
+    "cordon": "schedsvc.cli.maintenance:cordon",
+    "uncordon": "schedsvc.cli.maintenance:uncordon",
+    "window": "schedsvc.cli.maintenance:window",
     "demo": "schedsvc.cli.demo:demo",
     "replay": "schedsvc.cli.replay:replay",
     "simulate-trace": "schedsvc.cli.simulate_trace:simulate_trace",
@@ -47,9 +57,7 @@ class _Commands(TyperGroup):
 
 def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     """The application, with the named subcommands."""
-    app = typer.Typer(
-        cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
-    )
+    app = typer.Typer(cls=_Commands, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_root)
     for name in commands:
         target = pkgutil.resolve_name(COMMANDS[name])

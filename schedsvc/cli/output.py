@@ -1,5 +1,6 @@
 """Output for people and for programs. Users' text is never markup, nor a terminal's command."""
 
+import csv
 import io
 import json
 import sys
@@ -11,6 +12,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from schedsvc.cli.options import Format
 from schedsvc.model.text import inert as inert
 
 if TYPE_CHECKING:
@@ -37,6 +39,27 @@ def warn(text: object) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def confirm(kind: str, done: Mapping[str, str], output: Format) -> None:
+    """Says what became of each named record."""
+    if output is Format.JSON:
+        print_json([{"kind": kind, "name": name, "result": what} for name, what in done.items()])
+    else:
+        for name, what in done.items():
+            say(f"{kind} {name} {what}")
+
+
+def as_csv_text(text: str) -> str:
+    """Text that no spreadsheet takes for a formula, and no terminal for a command."""
+    shown = inert(text)
+    return "'" + shown if shown.lstrip().startswith(("=", "+", "-", "@")) else shown
+
+
+def print_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    writer = csv.writer(console().file, lineterminator="\n")
+    writer.writerow(headers)
+    writer.writerows([as_csv_text(c) if isinstance(c, str) else c for c in row] for row in rows)
 
 
 def as_json(message: "Message") -> dict[str, Any]:

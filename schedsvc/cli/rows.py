@@ -1,15 +1,18 @@
 """Records as the rows of `schedsvc get`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from schedsvc.cli.output import use_bar
-from schedsvc.v1.allocation_pb2 import Allocation, AllocationState
+from schedsvc.v1.allocation_pb2 import Allocation
+from schedsvc.v1.common_pb2 import Requirement
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc.v1.disruption_pb2 import DisruptionBudgetStatus
-from schedsvc.v1.node_pb2 import NodeStatus
+from schedsvc.v1.node_pb2 import DeviceUsage, NodeStatus
 from schedsvc.v1.queue_pb2 import QueueStatus, WorkloadStatus
-from schedsvc_client import GPU
-from schedsvc_client.quantity import counts_devices, format_bytes, format_milli
+from schedsvc.v1.window_pb2 import Window
+from schedsvc_client.quantity import format_bytes, format_milli
+from schedsvc_tools import words
+from schedsvc_tools.fleet import WHOLE, FleetSummary
 
 NODE_HEADERS = ["NAME", "STATUS", "CPU", "MEMORY", "DEVICES", "TASKS"]
 ALLOCATION_HEADERS = ["NAMESPACE", "NAME", "STATE", "NODE", "CPU", "MEMORY", "DEVICES", "ID"]
@@ -27,44 +30,72 @@ QUEUE_HEADERS = [
 WORKLOAD_HEADERS = ["NAME", "QUEUE", "PRIORITY", "PLACED", "PENDING", "REASON", "PREEMPTION"]
 BUDGET_HEADERS = ["NAMESPACE", "NAME", "BOUND", "EXPECTED", "AVAILABLE", "REQUIRED", "MAY GO"]
 
-_WHOLE_DEVICE = 1000
-_FORMATS: dict[str, Callable[[int], str]] = {
-    "cpu": format_milli,
-    "memory": format_bytes,
-    GPU: format_milli,
-}
+WINDOW_HEADERS = ["NAME", "START", "LENGTH", "NODES", "FOR QUEUE", "EVICTS"]
 
 
 def node_row(status: NodeStatus) -> list[object]:
     usage = status.usage
-    conditions = {
-        "unreachable": status.unreachable,
-        "draining": status.draining,
-        "cordoned": status.node.cordoned,
-        "overcommitted": bool(usage.overcommitted),
-        "unhealthy-device": any(d.unhealthy for ls in status.node.device_lists for d in ls.devices),
-    }
     cpu, memory = usage.resources["cpu"], usage.resources["memory"]
-    shares = [
-        max(
-            _WHOLE_DEVICE * use.now // use.capacity if use.capacity else 0
-            for use in (device.compute_milli, device.memory_bytes)
-        )
-        for device in usage.devices
-    ]
+    shares = [_share(device) for device in usage.devices]
     return [
         status.node.name,
-        ",".join(name for name, holds in conditions.items() if holds) or "ready",
+        ",".join(words.node_conditions(status)) or "ready",
         use_bar(cpu.now, cpu.capacity, format_milli),
         use_bar(memory.now, memory.capacity, format_bytes),
-        use_bar(sum(shares), _WHOLE_DEVICE * len(shares), format_milli),
+        use_bar(sum(shares), WHOLE * len(shares), format_milli),
         usage.allocation_count,
+    ]
+
+
+def _share(device: DeviceUsage) -> int:
+    uses = (device.compute_milli, device.memory_bytes)
+    return max(WHOLE * use.now // use.capacity if use.capacity else 0 for use in uses)
+
+
+def use_rows(status: NodeStatus) -> list[list[object]]:
+    """A row for each of a node's resources and devices."""
+    models = {(e.driver, d.id): d.model for e in status.node.device_lists for d in e.devices}
+    rows: list[list[object]] = [
+        [name, "-", use_bar(use.now, use.capacity, words.amount_format(name))]
+        for name, use in sorted(status.usage.resources.items())
+    ]
+    for each in status.usage.devices:
+        model = models[each.driver, each.device_id] or each.driver
+        rows.append([each.device_id, model, use_bar(_share(each), WHOLE, format_milli)])
+    return rows
+
+
+def fleet_lines(fleet: FleetSummary) -> list[str]:
+    parts = ("used", "free", "fragmented", "stranded", "unavailable")
+    amounts = ", ".join(f"{format_milli(getattr(fleet, part))} {part}" for part in parts)
+    return [
+        f"{fleet.total // WHOLE:,} GPUs on {words.counted(fleet.nodes, 'node')}: {amounts}",
+        f"Largest gang that would fit: {fleet.largest_gang}",
+    ]
+
+
+def _requirement(each: Requirement) -> str:
+    operator = Requirement.Operator.Name(each.operator).removeprefix("OPERATOR_").lower()
+    return (
+        f"{each.key}{'=' if operator == 'in' else f' {operator} '}{'|'.join(each.values)}".strip()
+    )
+
+
+def window_row(window: Window) -> list[object]:
+    labels = ",".join(map(_requirement, window.selector.requirements))
+    return [
+        window.name,
+        words.instant(window.start_time_unix_ms),
+        words.duration(window.end_time_unix_ms - window.start_time_unix_ms),
+        ",".join(window.nodes) or labels or "all",
+        window.queue or "-",
+        "yes" if window.evict else "no",
     ]
 
 
 def allocation_row(allocation: Allocation) -> list[object]:
     spec = allocation.task.spec
-    state = AllocationState.Name(allocation.state).removeprefix("ALLOCATION_STATE_").lower()
+    state = words.allocation_state(allocation)
     return [
         spec.namespace or "default",
         allocation.task.name + " (canary)" * allocation.task.canary,
@@ -93,7 +124,7 @@ def queue_rows(status: QueueStatus, drivers: set[str]) -> Iterable[list[object]]
     if not names:
         yield head + ["-"] * 5
     for name in names:
-        show = format_milli if counts_devices(name, {GPU, *drivers}) else _FORMATS.get(name, str)
+        show = words.amount_format(name, drivers)
         bar = use_bar(status.used.get(name, 0), status.fair_share.get(name, 0), show)
         others = (status.demand, queue.quota, queue.limit)
         yield [*head, name, bar, *(show(each[name]) if name in each else "-" for each in others)]
@@ -128,4 +159,4 @@ def budget_row(status: DisruptionBudgetStatus) -> list[object]:
 
 
 def _amount(name: str, resources: Mapping[str, int]) -> str:
-    return _FORMATS[name](resources[name]) if name in resources else "-"
+    return words.amount_format(name)(resources[name]) if name in resources else "-"

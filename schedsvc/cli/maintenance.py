@@ -1,0 +1,83 @@
+"""`schedsvc cordon`, `uncordon` and `window`."""
+
+from typing import Annotated
+
+import typer
+
+from schedsvc.cli.errors import require_all
+from schedsvc.cli.options import Connection, Format, Output, client_command
+from schedsvc.cli.output import confirm
+from schedsvc.cli.values import duration_ms, instant_ms, pairs
+
+window = typer.Typer(help="Book nodes for maintenance, or for one queue.", no_args_is_help=True)
+
+_Nodes = Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)]
+
+
+@client_command
+def cordon(connection: Connection, nodes: _Nodes, output: Output = Format.TEXT) -> None:
+    """Close nodes to new work. What runs there stays."""
+    with connection.client() as client:
+        client.cordon_nodes(nodes)
+    confirm("node", dict.fromkeys(nodes, "cordoned"), output)
+
+
+@client_command
+def uncordon(connection: Connection, nodes: _Nodes, output: Output = Format.TEXT) -> None:
+    """Open cordoned nodes again."""
+    with connection.client() as client:
+        client.cordon_nodes(nodes, undo=True)
+    confirm("node", dict.fromkeys(nodes, "uncordoned"), output)
+
+
+@window.command()
+@client_command
+def put(
+    connection: Connection,
+    name: Annotated[str, typer.Argument(help="The window.", show_default=False)],
+    start: Annotated[
+        str, typer.Option(help="now, a time from now such as 2h, or 2026-03-01T08:00.")
+    ],
+    length: Annotated[str, typer.Option("--for", metavar="TIME", help="Such as 4h.")],
+    node: Annotated[list[str] | None, typer.Option(help="A node to book.")] = None,
+    selector: Annotated[
+        list[str] | None, typer.Option("--selector", "-l", help="Nodes with labels KEY=VALUE.")
+    ] = None,
+    everywhere: Annotated[bool, typer.Option("--all", help="Every node.")] = False,
+    queue: Annotated[str, typer.Option(help="The queue that may use them.")] = "",
+    evict: Annotated[bool, typer.Option("--evict", help="Stop other work at its start.")] = False,
+    output: Output = Format.TEXT,
+) -> None:
+    """Keep nodes from one time to another. Before it, only work that ends in time starts there."""
+    from schedsvc.v1.common_pb2 import Selector
+    from schedsvc.v1.window_pb2 import Window
+
+    if [bool(node), bool(selector), everywhere].count(True) != 1:
+        raise typer.BadParameter("give one of --node, --selector and --all")
+    start_ms = instant_ms(start, "--start", 1)
+    booked = Window(
+        name=name,
+        start_time_unix_ms=start_ms,
+        end_time_unix_ms=start_ms + (duration_ms(length, "--for") or 0),
+        nodes=node or (),
+        selector=None if node else Selector(labels=pairs(selector, "--selector")),
+        queue=queue,
+        evict=evict,
+    )
+    with connection.client() as client:
+        client.put_windows(booked)
+    confirm("window", {name: "booked"}, output)
+
+
+@window.command()
+@client_command
+def remove(
+    connection: Connection,
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", show_default=False)],
+    output: Output = Format.TEXT,
+) -> None:
+    """Call windows off, or end them early."""
+    with connection.client() as client:
+        require_all("window", names, {each.name for each in client.list_windows()})
+        client.remove_windows(names)
+    confirm("window", dict.fromkeys(names, "removed"), output)
