@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from schedsvc.model.cards import DeviceLists, partitions_of
-from schedsvc.model.device import Device, DeviceGrant, DeviceKey, DeviceUse
+from schedsvc.model.device import WHOLE, Device, DeviceGrant, DeviceKey, DeviceUse
 from schedsvc.model.memo import memo
 from schedsvc.model.rejection import Unit
 
@@ -93,7 +93,7 @@ def free_percent(device: Device, use: DeviceUse) -> int:
 
     It is 0 for a partition, as the rest of its card has the say.
     """
-    if device.unhealthy or device.is_partition:
+    if use.exclusive_grants or device.unhealthy or device.card_milli < WHOLE or device.profile:
         return 0
     if not use.grants:
         return 100

@@ -67,6 +67,6 @@ def test_a_selector_compiles_if_the_api_server_accepts_it(plane):
     accepted = [text for text, why in refusals.items() if why is None]
     assert len(accepted) > 100
     assert {text: why for text in accepted if (why := selector_problem(text))} == {}
-    unknown = [text for text, why in refusals.items() if why and "undeclared reference" in why]
+    unknown = [text for text in refusals if "noSuchMethod" in text]
     assert unknown
-    assert [text for text in unknown if selector_problem(text) is None] == []
+    assert all(refusals[text] and selector_problem(text) for text in unknown)

@@ -11,6 +11,7 @@ from schedsvc.model.cards import DeviceLists
 from schedsvc.model.device import UNUSED, WHOLE, Device, Share
 from schedsvc.placement.devices.asks import MIB
 from schedsvc.state.device_room import (
+    NO_SHARE,
     closed_drivers,
     free_percent,
     ruled_out_by_counters,
@@ -177,13 +178,10 @@ class DeviceRoom(View):
                 use = uses.get((driver, device.id), UNUSED)
                 memory, compute = device.memory_bytes, device.compute_milli
                 if use is not UNUSED:
-                    memory, compute = share_room(device, use)
+                    memory, compute = NO_SHARE if use.exclusive_grants else share_room(device, use)
                 yield from (memory, compute, device.memory_bytes, use is UNUSED, is_open)
-                yield (
-                    0
-                    if ruled_out and (driver, device.id) in ruled_out
-                    else free_percent(device, use)
-                )
+                is_full = memory < 0 or (ruled_out and (driver, device.id) in ruled_out)
+                yield 0 if is_full else free_percent(device, use)
 
     def admitting(self, share: Share | None) -> Mask:
         """The devices that have room for a share, or are idle. Counters are not looked at."""
