@@ -25,6 +25,7 @@ COMMANDS: dict[str, str] = {
     "queue": "schedsvc.cli.queue:app",
     "history": "schedsvc.cli.history:history",
     "usage": "schedsvc.cli.history:usage",
+    "dashboard": "schedsvc.cli.dashboard:dashboard",
     "audit": "schedsvc.cli.get:audit",
     "job": "schedsvc.cli.job:app",
     "drain": "schedsvc.cli.job:drain",
