@@ -16,7 +16,7 @@ from schedsvc.placement.rules import Rules
 from schedsvc.planning.queues import put_queues
 from schedsvc.planning.workloads import enqueue
 from schedsvc.state.draft import Draft
-from schedsvc_client import task, workload
+from schedsvc_client import assignment, report, task, workload
 from schedsvc_client.methods.scheduler import as_workloads
 from tests.support.world import CoreWorld
 
@@ -62,6 +62,11 @@ class World(CoreWorld):
     def report(self, allocations, event=Event.EXITED):
         reports = [Report(each.id, event) for each in allocations]
         self.write(lambda draft: apply_reports(draft, reports, DEFAULT))
+
+    def adopt(self, work, node, **fields):
+        """Reports a task that something else has placed."""
+        fact = self._reader.report(report(work.name, "running", assignment(work, node, **fields)))
+        self.write(lambda draft: apply_reports(draft, [fact], DEFAULT))
 
     def allocations(self, *states):
         live = sorted(self.cluster.allocations.values(), key=lambda each: each.task.name)

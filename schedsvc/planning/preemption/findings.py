@@ -1,6 +1,7 @@
 """Why no room could be made."""
 
 import heapq
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -8,8 +9,10 @@ from msgspec.structs import replace
 from schedsvc.model.rejection import Rejection, Remedy, Unit
 from schedsvc.placement.entitlement import OWN_WORK
 from schedsvc.placement.quota import over_quota
-from schedsvc.planning.preemption.rights import Rights
+from schedsvc.planning.preemption.rights import Ground, Rights, token_charge
+from schedsvc.planning.residents import Residents, Tier, resident_of
 from schedsvc.planning.shares import Division
+from schedsvc.state.queue_use import NO_USE
 
 _HOLDERS_NAMED = 3
 
@@ -49,6 +52,8 @@ class Notes:
         """Some set would have been allowed if it could cross a quota."""
         self.is_entitled = False
         """The work may be within its quota, against some queue that has work."""
+        self.could_meet_limits = False
+        """Enough may be evicted to bring the work within the limits of its queues and user."""
         self.refusal: Rejection | None = None
         """By a disruption budget."""
         self.protected_until_ms: int | None = None
@@ -60,16 +65,26 @@ class Notes:
         self.protected_until_ms = min(self.protected_until_ms or until_ms, until_ms)
 
 
-def explain(rights: Rights, notes: Notes, had_candidates: bool) -> NoRoom:
+def explain(rights: Rights, residents: Residents, notes: Notes, had_candidates: bool) -> NoRoom:
     if notes.was_cut_short:
         return NoRoom(BUDGET_SPENT, notes.protected_until_ms)
     if notes.refusal:
         return NoRoom(notes.refusal, notes.protected_until_ms)
     if notes.protected_until_ms is not None:
         finding = TOO_YOUNG
+    elif at_limit := _at_limit(rights, notes):
+        return NoRoom(at_limit)
     else:
         finding = _over_share(rights, notes) or (NOT_ENOUGH if had_candidates else NO_VICTIMS)
-    return NoRoom(finding.because(_holders(rights)), notes.protected_until_ms)
+    return NoRoom(finding.because(_holders(rights, residents)), notes.protected_until_ms)
+
+
+def _at_limit(rights: Rights, notes: Notes) -> Rejection | None:
+    """A limit that no eviction gets it under is the obstacle, whoever has the room."""
+    if notes.could_meet_limits:
+        return None
+    passed = over_quota(rights.cluster, rights.work.terms, rights.least_charge)
+    return passed and passed.because("too little of what counts against it may be evicted")
 
 
 def _unit(division: Division) -> Unit:
@@ -81,33 +96,70 @@ def _over_share(rights: Rights, notes: Notes) -> Rejection | None:
     side = notes.side_over_share
     if side is None or not (passed := rights.share_passed(side, rights.charge, {})):
         return None
-    if at_limit := over_quota(rights.cluster, rights.work.terms, rights.least_charge):
-        return at_limit
+    if over_quota(rights.cluster, rights.work.terms, rights.least_charge):
+        return None  # It would first evict its own work, and the share counts without that.
     name, needed, left = passed
     phrase = f"queue {side.removesuffix(OWN_WORK)} would pass its fair share of {name}"
     unit = next(_unit(each) for each in rights.contest.divisions if each.name == name)
     return replace(_finding(OVER_FAIR_SHARE, phrase), subject=name, unit=unit).short(needed, left)
 
 
-def _holders(rights: Rights) -> str:
-    """Who holds the most of what the work lacks, where it could run."""
+def _holders(rights: Rights, residents: Residents) -> str:
+    """Who holds the most of what the work lacks, where it could run, and what protects them."""
     cluster, divisions = rights.cluster, rights.contest.divisions
     if not divisions:
         return ""
     division = max(divisions, key=lambda each: (each.is_scarce, _unit(each) is Unit.DEVICES))
+    largest, others, overdue = rights.shares.once(
+        cluster, ("holders", division), partial(_holdings, rights, division)
+    )
+    show, parts = _unit(division).format, []
+    for account, used in largest:
+        queue = account.removesuffix(OWN_WORK)
+        why = _protections(rights, residents, queue, division.name)
+        parts.append(f"{queue} has {show(used)} of a share of {show(division.share[account])}{why}")
+    if others:
+        parts.append(f"{others} more queues have the rest")
+    if overdue:
+        parts.append(f"overdue tasks still hold {show(overdue)}")
+    return f"of the {division.name} that it can use, {', '.join(parts)}" if parts else ""
 
-    def describe() -> str:
-        accounts = (each for each in division.share if each.endswith(OWN_WORK))
-        holdings = [(-division.used(cluster, account), account) for account in accounts]
-        holdings = [each for each in holdings if each[0]]
-        show = _unit(division).format
-        parts = [
-            f"{account.removesuffix(OWN_WORK)} has {show(-used)} of a share of "
-            f"{show(division.share[account])}"
-            for used, account in heapq.nsmallest(_HOLDERS_NAMED, holdings)
-        ]
-        if (more := len(holdings) - len(parts)) > 0:
-            parts.append(f"{more} more queues have the rest")
-        return f"of the {division.name} that it can use, {', '.join(parts)}" if parts else ""
 
-    return rights.shares.once(cluster, ("holders", division), describe)
+def _holdings(rights: Rights, division: Division) -> tuple[list[tuple[str, int]], int, int]:
+    """The largest accounts with their use, how many others have any, and what is overdue."""
+    cluster = rights.cluster
+    accounts = (each for each in division.share if each.endswith(OWN_WORK))
+    holdings = [(each, used) for each in accounts if (used := division.used(cluster, each))]
+    largest = heapq.nsmallest(_HOLDERS_NAMED, holdings, key=lambda each: (-each[1], each[0]))
+    overdue = [resident_of(cluster, each) for each in cluster.stopping.values() if each.overdue]
+    held = rights.contest.held_by(overdue).get(division.name, 0) if overdue else 0
+    return largest, len(holdings) - len(largest), held
+
+
+def _protections(rights: Rights, residents: Residents, queue: str, name: str) -> str:
+    """In brackets, if any of a queue's work that uses this resource or driver has one."""
+    tiers = (residents.tiers[code] for code in residents.tiers_by_queue.get(queue, ()))
+    using = [tier for tier in tiers if name in tier.names and tier.is_evictable]
+    found = {_protection(rights, tier) for tier in using}
+    if name in rights.cluster.queue_use.get(queue, NO_USE).non_preemptible:
+        found.add("non-preemptible")
+    named = " or ".join(sorted(found - {""}))
+    return named and f" ({'partly ' if '' in found else ''}{named})"
+
+
+def _protection(rights: Rights, tier: Tier) -> str:
+    """Of preemptible work. Its share is left out, as the figures show that."""
+    ground = rights.ground(tier)
+    if ground is Ground.PRIORITY:
+        return ""
+    if tier.critical:
+        return "critical"
+    if tier.never_reclaimed and ground is None:
+        return "never reclaimed"
+    if tier.queue == rights.work.terms.queue:
+        return "no lower priority"
+    own_side, side = rights.sides(tier.queue)
+    if rights.guarantee(side, own_side).leaves_borrowed(token_charge(tier.names)):
+        return ""
+    is_own_quota = side == tier.queue
+    return "within its quota" if is_own_quota else f"within the quota of {side}"

@@ -65,7 +65,7 @@ def find_room(
     ):
         return (yield from preemption_of(rights, placer, way, Leeway()))
     if not (yield from candidates.gather(request.rows_of_victims)):
-        return explain(rights, candidates.notes, had_candidates=False)
+        return explain(rights, candidates.residents, candidates.notes, had_candidates=False)
     for phase in (_by_moves_alone, _down_to_quotas, _across_a_quota):
         if way := (yield from phase(request, placer, candidates)):
             if key and phase is _down_to_quotas:  # It pays from the second such task on.
@@ -76,7 +76,7 @@ def find_room(
             leeway = Leeway(crosses_quota=phase is _across_a_quota)
             way = yield from _evened_out(request, placer, candidates, way, leeway)
             return (yield from preemption_of(rights, placer, way, leeway))
-    return explain(rights, candidates.notes, had_candidates=True)
+    return explain(rights, candidates.residents, candidates.notes, had_candidates=True)
 
 
 def _request(draft: Draft, placer: Placer, work: Work) -> Steps[RoomRequest]:

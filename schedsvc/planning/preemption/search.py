@@ -39,10 +39,13 @@ class _Domain(NamedTuple):
 
 def is_conceivable(context: SearchContext) -> bool:
     """By arithmetic alone."""
+    if _floor_for_limits(context) is None:
+        return False
+    context.candidates.notes.could_meet_limits = True
     request, most = context.request, 0
     for kind, rows in zip(request.kinds, request.rows, strict=True):
         most += min(len(kind), int(context.bounds.most(kind[0].task.shape, rows).sum()))
-    return most >= request.work.needed and _floor_for_limits(context) is not None
+    return most >= request.work.needed
 
 
 def _floor_for_limits(context: SearchContext) -> int | None:
