@@ -1,6 +1,7 @@
 """Tasks, and the messages that hold them: workloads, assignments, plans and reports."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 from schedsvc.codec import common, fields, gangs
 from schedsvc.codec.devices import read_grants, write_grants
@@ -59,13 +60,13 @@ class TaskReader:
             fields.unique([task.key for task in tasks], "tasks")
         return _workload(message, tasks)
 
-    def assignment(self, message: allocation_pb2.Assignment) -> Assignment:
+    def assignment(self, message: allocation_pb2.Assignment, reported: bool = False) -> Assignment:
         return Assignment(
             fields.inside("task", self.task, message.task),
             fields.optional_name(fields.name(message.node, "node"), "node"),
             read_grants(message.devices),
             message.workload and workload_name(message.workload, "workload"),
-            _terms(message),
+            _terms(message, reported),
         )
 
     def report(self, message: allocation_pb2.AllocationReport) -> Report:
@@ -75,7 +76,8 @@ class TaskReader:
         if message.HasField("assignment"):
             if event not in (Event.RUNNING, Event.STOPPING):
                 raise InvalidArgumentError("assignment", "goes only with RUNNING or STOPPING")
-            assignment = fields.inside("assignment", self.assignment, message.assignment)
+            read = partial(self.assignment, reported=True)
+            assignment = fields.inside("assignment", read, message.assignment)
         if message.HasField("start_time_unix_ms"):
             start_ms = fields.number(
                 message.start_time_unix_ms, "start_time_unix_ms", 0, limits.MAX_TIME_UNIX_MS
@@ -168,13 +170,21 @@ def workload_name(value: str, field: str) -> str:
     return fields.name(value, field, 2 * limits.MAX_NAME_LENGTH + 1)
 
 
-def _terms(holder: pb.Workload | allocation_pb2.Assignment) -> Terms:
+def _terms(holder: pb.Workload | allocation_pb2.Assignment, reported: bool = False) -> Terms:
     if not holder.HasField("terms"):
         return DEFAULT_TERMS
-    return fields.inside("terms", read_terms, holder.terms)
+    return fields.inside("terms", _any_terms if reported else read_terms, holder.terms)
 
 
 def read_terms(message: pb.Terms) -> Terms:
+    """Of work that is to be placed."""
+    if message.never_reclaimed:
+        problem = "is only for reported work; use non_preemptible, which stays within the quota"
+        raise InvalidArgumentError("never_reclaimed", problem)
+    return _any_terms(message)
+
+
+def _any_terms(message: pb.Terms) -> Terms:
     return _parse_terms(message.SerializeToString())
 
 

@@ -90,9 +90,14 @@ def _started(cluster: Cluster, name: str, manager: str) -> GangRecord | None:
     record = record_of(cluster, name, manager)
     if (name, manager) in cluster.cohorts and record is None:
         oldest = min(members_of(cluster, name, manager), key=_age, default=None)
-        return ScheduledGang(name, oldest.terms, manager=manager) if oldest else None
+        return ScheduledGang(name, to_place(oldest.terms), manager=manager) if oldest else None
     restarting = isinstance(record, Workload) and record.restarting
     return record if restarting or has_allocations(cluster, name, manager) else None
+
+
+def to_place(terms: Terms) -> Terms:
+    """The terms for new work that follows an allocation, less what only a report may say."""
+    return replace(terms, never_reclaimed=False) if terms.never_reclaimed else terms
 
 
 def _age(member: Allocation) -> tuple[int, str]:

@@ -643,7 +643,7 @@ class Terms(_message.Message):
     """
     never_reclaimed: _builtins.bool
     """No quota or fair share evicts it: only work of a higher priority does, from any queue. For
-    work that another scheduler placed.
+    work that another scheduler placed: only a report may set it.
     """
     preemption_delay_ms: _builtins.int
     """Once enqueued, it waits this long for room before it evicts anything."""

@@ -17,7 +17,7 @@ from schedsvc.planning.workloads import cancel
 from schedsvc.state.draft import Draft
 from schedsvc.state.table import NodeTable
 from schedsvc.v1.device_pb2 import Claim, DeviceRequest
-from schedsvc_client import GPU, node, queue, subgroup, task, workload
+from schedsvc_client import GPU, InvalidArgumentError, node, place, queue, subgroup, task, workload
 from tests.planning.plugins import clearance
 from tests.planning.support import World, gang, lone, names, several
 
@@ -110,7 +110,8 @@ def test_shares_count_only_the_devices_that_work_can_use_even_on_one_node():
     assert obey(world, work) == {"a": 1, "b": 5}
     assert world.cluster.workloads["b1"].preemption.message == (
         f"queue b would pass its fair share of {GPU}: of the {GPU} that it can use, "
-        "a has 1 of a share of 1, b has 1 of a share of 1; needs 1, 0 available"
+        "a has 1 of a share of 1, b has 1 of a share of 1 (no lower priority); "
+        "needs 1, 0 available"
     )
 
 
@@ -180,9 +181,8 @@ def test_critical_work_evicts_any_lower_priority_and_is_never_reclaimed():
 
 def test_work_that_is_never_reclaimed_yields_only_to_a_higher_priority():
     queues = [queue("a", quota={"cpu": 2}), queue("b"), queue("c", weight=0)]
-    world = running(
-        [node("n", cpu=2)], queues, [lone("pod", "b", 5, {"never_reclaimed": True}, cpu=2)]
-    )
+    world = World([node("n", cpu=2)], queues)
+    world.adopt(task("pod", cpu=2), "n", queue="b", priority=5, never_reclaimed=True)
     assert victims(world, lone("owner", "a", 5, cpu=2)) == []
     assert victims(world, lone("urgent", "c", 6, cpu=2)) == ["pod"]
 
@@ -347,3 +347,21 @@ def test_a_simulation_serves_entitled_work_before_another_queues_higher_priority
     world = World([node("n", gpus=8)], [queue("a", quota={GPU: 8}), queue("b")])
     outcome, _ = world.simulate([lone("guest", "b", 9, gpus=8), lone("owner", "a", gpus=8)])
     assert names(outcome.placed) == ["owner"]
+
+
+def test_only_a_report_may_say_never_reclaimed(client):
+    work, terms = task("t", cpu=1), {"never_reclaimed": True}
+    for call in (client.enqueue, client.schedule, client.simulate):
+        with pytest.raises(InvalidArgumentError, match=r"terms\.never_reclaimed"):
+            call(workload("w", work, **terms))
+    with pytest.raises(InvalidArgumentError, match=r"terms\.never_reclaimed"):
+        client.submit_plan(place(work, "n", **terms))
+
+
+def test_work_that_follows_a_reported_task_can_be_reclaimed():
+    world = World([node(name, cpu=2) for name in "xy"], [queue(DEFAULT, movable=True)])
+    for name in "xy":
+        world.adopt(task(name, cpu=1), name, workload=name, never_reclaimed=True)
+    moved = world.simulate(lone("large", priority=1, cpu=2))[0].placed
+    joined = world.schedule(workload("x", task("more", cpu=1))).placed
+    assert [each.terms.never_reclaimed for each in (*moved, *joined)] == [False] * 3

@@ -391,7 +391,8 @@ class Tracker:
             return assigned and current is not None and _belongs_to(placed, current)
 
         self._reporter.no_longer_pending(pod.key)
-        placed.described_by = entry.queued.pod if entry.queued else None
+        is_described = not pods.is_never_reclaimed(pod, self._around)
+        placed.described_by = entry.queued.pod if entry.queued and is_described else None
         if wanted() and not placed.doubtful and placed.size == entry.size_of(pod):
             work = self._actions.launch(pod, placed, wanted)
         else:

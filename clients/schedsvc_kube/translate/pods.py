@@ -92,7 +92,6 @@ def terms(pod: Pod, around: Surroundings) -> Terms:
         non_preemptible=not reading.preemptible or _is_protected(pod),
         never_preempts=pod.spec.preemption_policy == "Never",
         critical=(pod.spec.priority or 0) >= SYSTEM_PRIORITY,
-        never_reclaimed=not (around.is_ours(pod) and reading.reclaimable),
         max_runtime_ms=reading.max_runtime_ms,
         resume_cost_ms=reading.resume_cost_ms,
         gang_grace_ms=reading.gang_grace_ms,
@@ -102,6 +101,11 @@ def terms(pod: Pod, around: Surroundings) -> Terms:
     if reading.workload and gangs.job_key(pod):
         found.gang_grace_ms = _JOB_GANG_GRACE_MS
     return found
+
+
+def is_never_reclaimed(pod: Pod, around: Surroundings) -> bool:
+    """Only a report may say so, and so it holds from the time that the pod is bound."""
+    return not (around.is_ours(pod) and around.reader.read(pod).reclaimable)
 
 
 def workload(name: str, members: Sequence[Member]) -> Workload:
@@ -142,7 +146,8 @@ def report(pod: Pod, around: Surroundings, allocation_id: str) -> AllocationRepo
     # These matter only if it is moved. A rule of a later Kubernetes must not hide what it uses.
     with contextlib.suppress(ManifestError):
         constraints.add_node_constraints(spec, pod)
-    grants = gpu_pods.adopt_recorded_gpus(spec, pod)
+    grants, stated = gpu_pods.adopt_recorded_gpus(spec, pod), terms(pod, around)
+    stated.never_reclaimed = is_never_reclaimed(pod, around)
     return AllocationReport(
         id=allocation_id,
         event=running_event(pod),
@@ -152,7 +157,7 @@ def report(pod: Pod, around: Surroundings, allocation_id: str) -> AllocationRepo
             node=pod.spec.node_name,
             devices=grants,
             workload=workload_name(pod, around),
-            terms=terms(pod, around),
+            terms=stated,
         ),
         start_time_unix_ms=_start_time(pod),
     )

@@ -11,7 +11,7 @@ from schedsvc.model.plan import Group, Outcome, Refusal, Stop, Unplaced
 from schedsvc.model.rejection import Summary
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import disruption, lifecycle
-from schedsvc.placement.gangs import record_of
+from schedsvc.placement.gangs import record_of, to_place
 from schedsvc.placement.minimum import Standing
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
@@ -54,7 +54,8 @@ class Simulation:
 
     def _move(self, resident: Allocation) -> Steps[None]:
         """A plan places work for its own manager only, and leaves the others' to them."""
-        draft, task, terms, name = self._draft, resident.task, resident.terms, resident.workload
+        draft, task, name = self._draft, resident.task, resident.workload
+        terms = to_place(resident.terms)
         if resident.state is State.STOPPING:
             return
         if terms.non_preemptible and resident.manager != self._manager:

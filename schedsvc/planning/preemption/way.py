@@ -9,6 +9,7 @@ import numpy as np
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
+from schedsvc.placement.gangs import to_place
 from schedsvc.placement.traits import Traits
 from schedsvc.planning import demand
 from schedsvc.planning.gangs import Kind
@@ -145,7 +146,7 @@ def allocations_of(victims: Iterable[Victim]) -> list[Allocation]:
 
 
 def unplaced(allocation: Allocation) -> Assignment:
-    return Assignment(allocation.task, "", (), allocation.workload, allocation.terms)
+    return Assignment(allocation.task, "", (), allocation.workload, to_place(allocation.terms))
 
 
 def completed(

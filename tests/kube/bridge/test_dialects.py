@@ -278,3 +278,13 @@ def test_a_resumable_pod_that_is_evicted_leaves_nothing_waiting_in_its_name(
         cluster.remove_pod("m0")
         cluster.await_node("urgent")
         assert not client.list_workloads(pending_only=True)
+
+
+def test_a_pod_of_a_queue_that_is_not_reclaimable_is_reported_as_such(cluster, bridge, client):
+    kept = thing(VOLCANO, "Queue", "kept", spec={"reclaimable": False})
+    marks = {"scheduling.volcano.sh/queue-name": "kept"}
+    cluster.create(*rack("a", 1), kept)
+    with bridge():
+        cluster.create(pod("p", {GPU: 1}, annotations=marks))
+        cluster.await_node("p")
+        eventually(lambda: [e.terms.never_reclaimed for e in client.list_allocations()] == [True])
