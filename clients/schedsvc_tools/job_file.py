@@ -96,7 +96,6 @@ class _Group(_Part):
     max_runtime: str | None = None
     user: str = ""
     critical: bool = False
-    never_reclaimed: bool = False
     preemption_delay: str | None = None
     exit_deadline: str | None = None
     update: _Update = field(default_factory=_Update)
@@ -162,7 +161,6 @@ def _group(group: _Group, job_name: str) -> job_pb2.JobGroup:
             max_runtime_ms=duration_ms(group.max_runtime, "max_runtime"),
             user=group.user,
             critical=group.critical,
-            never_reclaimed=group.never_reclaimed,
             preemption_delay_ms=duration_ms(group.preemption_delay, "preemption_delay") or 0,
             exit_deadline_ms=duration_ms(group.exit_deadline, "exit_deadline"),
         ),
