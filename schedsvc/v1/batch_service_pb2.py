@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fschedsvc/v1/batch_service.proto\x12\x0bschedsvc.v1\"\xb9\x01\n\x0b\x42\x61tchedCall\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x0c\x12\x12\n\ntimeout_ms\x18\x04 \x01(\x03\x12\x38\n\x08metadata\x18\x05 \x03(\x0b\x32&.schedsvc.v1.BatchedCall.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x11\x42\x61tchCallsRequest\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.schedsvc.v1.BatchedCall\x12\x15\n\rcancelled_ids\x18\x02 \x03(\x04\"\\\n\x0c\x42\x61tchedReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08response\x18\x02 \x01(\x0c\x12\x0c\n\x04\x63ode\x18\x03 \x01(\x05\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\x0c\"@\n\x12\x42\x61tchCallsResponse\x12*\n\x07replies\x18\x01 \x03(\x0b\x32\x19.schedsvc.v1.BatchedReply2a\n\x0c\x42\x61tchService\x12Q\n\nBatchCalls\x12\x1e.schedsvc.v1.BatchCallsRequest\x1a\x1f.schedsvc.v1.BatchCallsResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fschedsvc/v1/batch_service.proto\x12\x0bschedsvc.v1\"\xb9\x01\n\x0b\x42\x61tchedCall\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x0c\x12\x12\n\ntimeout_ms\x18\x04 \x01(\x03\x12\x38\n\x08metadata\x18\x05 \x03(\x0b\x32&.schedsvc.v1.BatchedCall.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\x11\x42\x61tchCallsRequest\x12\'\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x18.schedsvc.v1.BatchedCall\x12\x15\n\rcancelled_ids\x18\x02 \x03(\x04\"\\\n\x0c\x42\x61tchedReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08response\x18\x02 \x01(\x0c\x12\x0c\n\x04\x63ode\x18\x03 \x01(\x05\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\x0c\"@\n\x12\x42\x61tchCallsResponse\x12*\n\x07replies\x18\x01 \x03(\x0b\x32\x19.schedsvc.v1.BatchedReply2a\n\x0c\x42\x61tchService\x12Q\n\nBatchCalls\x12\x1e.schedsvc.v1.BatchCallsRequest\x1a\x1f.schedsvc.v1.BatchCallsResponse(\x01\x30\x01\x42\x33\n\x0bschedsvc.v1Z\x16schedsvc/v1;schedsvcv1\xaa\x02\x0bSchedsvc.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'schedsvc.v1.batch_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\013schedsvc.v1Z\026schedsvc/v1;schedsvcv1\252\002\013Schedsvc.V1'
   _globals['_BATCHEDCALL_METADATAENTRY']._loaded_options = None
   _globals['_BATCHEDCALL_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_BATCHEDCALL']._serialized_start=49

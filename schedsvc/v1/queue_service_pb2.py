@@ -27,13 +27,14 @@ from schedsvc.v1 import queue_pb2 as schedsvc_dot_v1_dot_queue__pb2
 from schedsvc.v1 import task_pb2 as schedsvc_dot_v1_dot_task__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fschedsvc/v1/queue_service.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x17schedsvc/v1/queue.proto\x1a\x16schedsvc/v1/task.proto\"o\n\x10PutQueuesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\"\n\x06queues\x18\x03 \x03(\x0b\x32\x12.schedsvc.v1.Queue\"N\n\x11PutQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x10\n\x08warnings\x18\x02 \x03(\t\"]\n\x13RemoveQueuesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\"?\n\x14RemoveQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\":\n\x11ListQueuesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"\x80\x01\n\x12ListQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12(\n\x06queues\x18\x03 \x03(\x0b\x32\x18.schedsvc.v1.QueueStatus\"s\n\x0e\x45nqueueRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12(\n\tworkloads\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Workload\":\n\x0f\x45nqueueResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"\x9f\x01\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x11\n\tworkloads\x18\x03 \x03(\t\x12*\n\x05tasks\x18\x04 \x03(\x0b\x32\x1b.schedsvc.v1.NamespacedName\x12\x16\n\x0enever_launched\x18\x05 \x01(\x08\"Z\n\x0e\x43\x61ncelResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x1f\n\x17stopping_allocation_ids\x18\x02 \x03(\t\"s\n\x13ReprioritizeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x11\n\tworkloads\x18\x03 \x03(\t\x12\x10\n\x08priority\x18\x04 \x01(\x05\"?\n\x14ReprioritizeResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"4\n\x12GetWorkloadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x66orecast\x18\x02 \x01(\x08\"m\n\x13GetWorkloadResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12-\n\x08workload\x18\x02 \x01(\x0b\x32\x1b.schedsvc.v1.WorkloadStatus\"\x85\x01\n\x14ListWorkloadsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07manager\x18\x03 \x01(\t\x12\r\n\x05queue\x18\x04 \x01(\t\x12\x14\n\x0cpending_only\x18\x05 \x01(\x08\x12\x10\n\x08\x66orecast\x18\x06 \x01(\x08\"\x89\x01\n\x15ListWorkloadsResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12.\n\tworkloads\x18\x03 \x03(\x0b\x32\x1b.schedsvc.v1.WorkloadStatus2\x86\x05\n\x0cQueueService\x12J\n\tPutQueues\x12\x1d.schedsvc.v1.PutQueuesRequest\x1a\x1e.schedsvc.v1.PutQueuesResponse\x12S\n\x0cRemoveQueues\x12 .schedsvc.v1.RemoveQueuesRequest\x1a!.schedsvc.v1.RemoveQueuesResponse\x12M\n\nListQueues\x12\x1e.schedsvc.v1.ListQueuesRequest\x1a\x1f.schedsvc.v1.ListQueuesResponse\x12\x44\n\x07\x45nqueue\x12\x1b.schedsvc.v1.EnqueueRequest\x1a\x1c.schedsvc.v1.EnqueueResponse\x12\x41\n\x06\x43\x61ncel\x12\x1a.schedsvc.v1.CancelRequest\x1a\x1b.schedsvc.v1.CancelResponse\x12S\n\x0cReprioritize\x12 .schedsvc.v1.ReprioritizeRequest\x1a!.schedsvc.v1.ReprioritizeResponse\x12P\n\x0bGetWorkload\x12\x1f.schedsvc.v1.GetWorkloadRequest\x1a .schedsvc.v1.GetWorkloadResponse\x12V\n\rListWorkloads\x12!.schedsvc.v1.ListWorkloadsRequest\x1a\".schedsvc.v1.ListWorkloadsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fschedsvc/v1/queue_service.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\x1a\x17schedsvc/v1/queue.proto\x1a\x16schedsvc/v1/task.proto\"o\n\x10PutQueuesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\"\n\x06queues\x18\x03 \x03(\x0b\x32\x12.schedsvc.v1.Queue\"N\n\x11PutQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x10\n\x08warnings\x18\x02 \x03(\t\"]\n\x13RemoveQueuesRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\r\n\x05names\x18\x03 \x03(\t\"?\n\x14RemoveQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\":\n\x11ListQueuesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"\x80\x01\n\x12ListQueuesResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12(\n\x06queues\x18\x03 \x03(\x0b\x32\x18.schedsvc.v1.QueueStatus\"s\n\x0e\x45nqueueRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12(\n\tworkloads\x18\x03 \x03(\x0b\x32\x15.schedsvc.v1.Workload\"I\n\x0f\x45nqueueResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\r\n\x05hints\x18\x02 \x03(\t\"\x9f\x01\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x11\n\tworkloads\x18\x03 \x03(\t\x12*\n\x05tasks\x18\x04 \x03(\x0b\x32\x1b.schedsvc.v1.NamespacedName\x12\x16\n\x0enever_launched\x18\x05 \x01(\x08\"Z\n\x0e\x43\x61ncelResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x1f\n\x17stopping_allocation_ids\x18\x02 \x03(\t\"s\n\x13ReprioritizeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12#\n\x06\x63\x61ller\x18\x02 \x01(\x0b\x32\x13.schedsvc.v1.Caller\x12\x11\n\tworkloads\x18\x03 \x03(\t\x12\x10\n\x08priority\x18\x04 \x01(\x05\"?\n\x14ReprioritizeResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\"4\n\x12GetWorkloadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x66orecast\x18\x02 \x01(\x08\"m\n\x13GetWorkloadResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12-\n\x08workload\x18\x02 \x01(\x0b\x32\x1b.schedsvc.v1.WorkloadStatus\"\x85\x01\n\x14ListWorkloadsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07manager\x18\x03 \x01(\t\x12\r\n\x05queue\x18\x04 \x01(\t\x12\x14\n\x0cpending_only\x18\x05 \x01(\x08\x12\x10\n\x08\x66orecast\x18\x06 \x01(\x08\"\x89\x01\n\x15ListWorkloadsResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12.\n\tworkloads\x18\x03 \x03(\x0b\x32\x1b.schedsvc.v1.WorkloadStatus2\x86\x05\n\x0cQueueService\x12J\n\tPutQueues\x12\x1d.schedsvc.v1.PutQueuesRequest\x1a\x1e.schedsvc.v1.PutQueuesResponse\x12S\n\x0cRemoveQueues\x12 .schedsvc.v1.RemoveQueuesRequest\x1a!.schedsvc.v1.RemoveQueuesResponse\x12M\n\nListQueues\x12\x1e.schedsvc.v1.ListQueuesRequest\x1a\x1f.schedsvc.v1.ListQueuesResponse\x12\x44\n\x07\x45nqueue\x12\x1b.schedsvc.v1.EnqueueRequest\x1a\x1c.schedsvc.v1.EnqueueResponse\x12\x41\n\x06\x43\x61ncel\x12\x1a.schedsvc.v1.CancelRequest\x1a\x1b.schedsvc.v1.CancelResponse\x12S\n\x0cReprioritize\x12 .schedsvc.v1.ReprioritizeRequest\x1a!.schedsvc.v1.ReprioritizeResponse\x12P\n\x0bGetWorkload\x12\x1f.schedsvc.v1.GetWorkloadRequest\x1a .schedsvc.v1.GetWorkloadResponse\x12V\n\rListWorkloads\x12!.schedsvc.v1.ListWorkloadsRequest\x1a\".schedsvc.v1.ListWorkloadsResponseB3\n\x0bschedsvc.v1Z\x16schedsvc/v1;schedsvcv1\xaa\x02\x0bSchedsvc.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'schedsvc.v1.queue_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\013schedsvc.v1Z\026schedsvc/v1;schedsvcv1\252\002\013Schedsvc.V1'
   _globals['_PUTQUEUESREQUEST']._serialized_start=123
   _globals['_PUTQUEUESREQUEST']._serialized_end=234
   _globals['_PUTQUEUESRESPONSE']._serialized_start=236
@@ -49,23 +50,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENQUEUEREQUEST']._serialized_start=667
   _globals['_ENQUEUEREQUEST']._serialized_end=782
   _globals['_ENQUEUERESPONSE']._serialized_start=784
-  _globals['_ENQUEUERESPONSE']._serialized_end=842
-  _globals['_CANCELREQUEST']._serialized_start=845
-  _globals['_CANCELREQUEST']._serialized_end=1004
-  _globals['_CANCELRESPONSE']._serialized_start=1006
-  _globals['_CANCELRESPONSE']._serialized_end=1096
-  _globals['_REPRIORITIZEREQUEST']._serialized_start=1098
-  _globals['_REPRIORITIZEREQUEST']._serialized_end=1213
-  _globals['_REPRIORITIZERESPONSE']._serialized_start=1215
-  _globals['_REPRIORITIZERESPONSE']._serialized_end=1278
-  _globals['_GETWORKLOADREQUEST']._serialized_start=1280
-  _globals['_GETWORKLOADREQUEST']._serialized_end=1332
-  _globals['_GETWORKLOADRESPONSE']._serialized_start=1334
-  _globals['_GETWORKLOADRESPONSE']._serialized_end=1443
-  _globals['_LISTWORKLOADSREQUEST']._serialized_start=1446
-  _globals['_LISTWORKLOADSREQUEST']._serialized_end=1579
-  _globals['_LISTWORKLOADSRESPONSE']._serialized_start=1582
-  _globals['_LISTWORKLOADSRESPONSE']._serialized_end=1719
-  _globals['_QUEUESERVICE']._serialized_start=1722
-  _globals['_QUEUESERVICE']._serialized_end=2368
+  _globals['_ENQUEUERESPONSE']._serialized_end=857
+  _globals['_CANCELREQUEST']._serialized_start=860
+  _globals['_CANCELREQUEST']._serialized_end=1019
+  _globals['_CANCELRESPONSE']._serialized_start=1021
+  _globals['_CANCELRESPONSE']._serialized_end=1111
+  _globals['_REPRIORITIZEREQUEST']._serialized_start=1113
+  _globals['_REPRIORITIZEREQUEST']._serialized_end=1228
+  _globals['_REPRIORITIZERESPONSE']._serialized_start=1230
+  _globals['_REPRIORITIZERESPONSE']._serialized_end=1293
+  _globals['_GETWORKLOADREQUEST']._serialized_start=1295
+  _globals['_GETWORKLOADREQUEST']._serialized_end=1347
+  _globals['_GETWORKLOADRESPONSE']._serialized_start=1349
+  _globals['_GETWORKLOADRESPONSE']._serialized_end=1458
+  _globals['_LISTWORKLOADSREQUEST']._serialized_start=1461
+  _globals['_LISTWORKLOADSREQUEST']._serialized_end=1594
+  _globals['_LISTWORKLOADSRESPONSE']._serialized_start=1597
+  _globals['_LISTWORKLOADSRESPONSE']._serialized_end=1734
+  _globals['_QUEUESERVICE']._serialized_start=1737
+  _globals['_QUEUESERVICE']._serialized_end=2383
 # @@protoc_insertion_point(module_scope)

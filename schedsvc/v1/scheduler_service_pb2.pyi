@@ -213,6 +213,7 @@ class PreFilterResponse(_message.Message):
     REJECTION_FIELD_NUMBER: _builtins.int
     TTL_MS_FIELD_NUMBER: _builtins.int
     FILTER_FIELD_NUMBER: _builtins.int
+    HINTS_FIELD_NUMBER: _builtins.int
     cycle_id: _builtins.str
     """Pass it to Filter any number of times."""
     ttl_ms: _builtins.int
@@ -237,6 +238,10 @@ class PreFilterResponse(_message.Message):
     def filter(self) -> Global___FilterResponse:
         """The answer to the request's `filter`."""
 
+    @_builtins.property
+    def hints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For people: what in the request is valid, but probably not what was meant."""
+
     def __init__(
         self,
         *,
@@ -247,10 +252,11 @@ class PreFilterResponse(_message.Message):
         rejection: _common_pb2.RejectionSummary | None = ...,
         ttl_ms: _builtins.int = ...,
         filter: Global___FilterResponse | None = ...,
+        hints: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["all_nodes", b"all_nodes", "candidates", b"candidates", "filter", b"filter", "node_set", b"node_set", "rejection", b"rejection", "revision", b"revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_nodes", b"all_nodes", "candidates", b"candidates", "cycle_id", b"cycle_id", "filter", b"filter", "node_set", b"node_set", "rejection", b"rejection", "revision", b"revision", "ttl_ms", b"ttl_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_nodes", b"all_nodes", "candidates", b"candidates", "cycle_id", b"cycle_id", "filter", b"filter", "hints", b"hints", "node_set", b"node_set", "rejection", b"rejection", "revision", b"revision", "ttl_ms", b"ttl_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_candidates: _TypeAlias = _typing.Literal["all_nodes", "node_set"]  # noqa: Y015
     _WhichOneofArgType_candidates: _TypeAlias = _typing.Literal["candidates", b"candidates"]  # noqa: Y015
@@ -872,6 +878,7 @@ class ScheduleResponse(_message.Message):
     PLACEMENTS_FIELD_NUMBER: _builtins.int
     UNPLACED_FIELD_NUMBER: _builtins.int
     EVICTIONS_FIELD_NUMBER: _builtins.int
+    HINTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def revision(self) -> _common_pb2.Revision:
         """The state that this reply describes."""
@@ -888,6 +895,10 @@ class ScheduleResponse(_message.Message):
     def evictions(self) -> _containers.RepeatedCompositeFieldContainer[_allocation_pb2.Eviction]:
         """What was told to stop for it."""
 
+    @_builtins.property
+    def hints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For people: what in the request is valid, but probably not what was meant."""
+
     def __init__(
         self,
         *,
@@ -895,10 +906,11 @@ class ScheduleResponse(_message.Message):
         placements: _abc.Iterable[_allocation_pb2.Placement] | None = ...,
         unplaced: _abc.Iterable[Global___Unplaced] | None = ...,
         evictions: _abc.Iterable[_allocation_pb2.Eviction] | None = ...,
+        hints: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["revision", b"revision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evictions", b"evictions", "placements", b"placements", "revision", b"revision", "unplaced", b"unplaced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evictions", b"evictions", "hints", b"hints", "placements", b"placements", "revision", b"revision", "unplaced", b"unplaced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

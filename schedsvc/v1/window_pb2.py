@@ -25,13 +25,14 @@ _sym_db = _symbol_database.Default()
 from schedsvc.v1 import common_pb2 as schedsvc_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18schedsvc/v1/window.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\"\xfa\x01\n\x06Window\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1a\n\x12start_time_unix_ms\x18\x02 \x01(\x03\x12\x18\n\x10\x65nd_time_unix_ms\x18\x03 \x01(\x03\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\'\n\x08selector\x18\x05 \x01(\x0b\x32\x15.schedsvc.v1.Selector\x12\r\n\x05queue\x18\x06 \x01(\t\x12\r\n\x05\x65vict\x18\x07 \x01(\x08\x12\x1b\n\x13require_max_runtime\x18\x08 \x01(\x08\x12\x16\n\tnotice_ms\x18\t \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x0b\x64\x65scription\x18\n \x01(\tB\x0c\n\n_notice_msb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18schedsvc/v1/window.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/common.proto\"\xfa\x01\n\x06Window\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1a\n\x12start_time_unix_ms\x18\x02 \x01(\x03\x12\x18\n\x10\x65nd_time_unix_ms\x18\x03 \x01(\x03\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\'\n\x08selector\x18\x05 \x01(\x0b\x32\x15.schedsvc.v1.Selector\x12\r\n\x05queue\x18\x06 \x01(\t\x12\r\n\x05\x65vict\x18\x07 \x01(\x08\x12\x1b\n\x13require_max_runtime\x18\x08 \x01(\x08\x12\x16\n\tnotice_ms\x18\t \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x0b\x64\x65scription\x18\n \x01(\tB\x0c\n\n_notice_msB3\n\x0bschedsvc.v1Z\x16schedsvc/v1;schedsvcv1\xaa\x02\x0bSchedsvc.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'schedsvc.v1.window_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\013schedsvc.v1Z\026schedsvc/v1;schedsvcv1\252\002\013Schedsvc.V1'
   _globals['_WINDOW']._serialized_start=68
   _globals['_WINDOW']._serialized_end=318
 # @@protoc_insertion_point(module_scope)

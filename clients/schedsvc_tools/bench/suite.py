@@ -27,6 +27,8 @@ BENCHMARKS = {
     "backlog": "queues:backlog",
     "stalls": "stalls:exit_waits",
     "growth": "growth:growth",
+    "history": "history:history",
+    "dashboard": "history:dashboard",
     "waits": "waits:waits",
     "forecasts": "forecasts:forecasts",
     "traces": "waits:trace_speed",

@@ -1,6 +1,9 @@
 """Room for a task's resources, of any name. The horizon decides which allocations count."""
 
 from collections.abc import Iterable
+from functools import partial
+
+from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.memo import memo
@@ -42,11 +45,25 @@ def _insufficient(name: str, remedy: Remedy) -> Rejection:
     )
 
 
+@memo()
+def _is_a_driver(name: str) -> Rejection:
+    phrase = (
+        f"insufficient {name} as a resource (these nodes list it under devices: ask for it there)"
+    )
+    return replace(_insufficient(name, Remedy.NONE), phrase=phrase)
+
+
+def _has_only_as_devices(node: NodeState, name: str) -> bool:
+    return name not in node.capacity and any(e.driver == name for e in node.node.device_lists)
+
+
 class _Resources(RoomCheck):
     """Rejects nodes that have too little of a resource free."""
 
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._amounts, self._horizon = shape.resources, horizon
+        self._unusual = {k: n for k, n in shape.resources if k not in ("cpu", "memory", "pods")}
+        """Those that may be meant as devices."""
         # A resource that is short even on an empty node comes first: no eviction helps then.
         self._stages = ((Horizon.EMPTY, Remedy.NONE), (horizon, Remedy.EVICTION))
 
@@ -60,6 +77,9 @@ class _Resources(RoomCheck):
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         if self.passes(cluster, node):
             return None
+        for name, needed in self._unusual.items():
+            if _has_only_as_devices(node, name):
+                return _is_a_driver(name).short(needed, 0)
         for horizon, remedy in self._stages:
             for name, needed in self._amounts:
                 if needed > _free(node, name, horizon):
@@ -69,6 +89,10 @@ class _Resources(RoomCheck):
 
     def failures(self, cluster: Cluster) -> Failures:
         table = cluster.table()
+        for name in self._unusual:
+            mistaken = partial(_has_only_as_devices, name=name)
+            mask = table.column(("only as devices", name), mistaken, bool, True, node_only=True)
+            yield _is_a_driver(name), mask
         for horizon, remedy in self._stages:
             for name, needed in self._amounts:
                 yield _insufficient(name, remedy), free_column(table, name, horizon) < needed

@@ -11,6 +11,7 @@ from schedsvc.codec.tasks import workload_name
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import DEFAULT, Steps
 from schedsvc.model.errors import NotFoundError
+from schedsvc.model.hints import hints_for_work
 from schedsvc.placement.rules import Rules
 from schedsvc.planning import workloads
 from schedsvc.planning.queue_warnings import warnings_about
@@ -62,6 +63,7 @@ class QueueServicer(BaseServicer):
             specs,
             lambda draft, manager: workloads.enqueue(draft, specs, manager),
             pb.EnqueueResponse,
+            lambda reply, _result, _cluster: reply.hints.extend(hints_for_work(specs)),
         )
 
     async def cancel(self, request: pb.CancelRequest) -> bytes:

@@ -30,6 +30,7 @@ from schedsvc.model import limits
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
+from schedsvc.model.hints import hints_for, hints_for_work
 from schedsvc.model.plan import Outcome, Plan, Refusal, Unplaced
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.task import Task
@@ -91,6 +92,7 @@ class SchedulerServicer(BaseServicer):
         else:
             reply.node_set.SetInParent()
             reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
+        reply.hints.extend(hints_for([shape]))
         subgroup = fields.optional_name(request.task.subgroup, "task.subgroup")
         task_key = f"{shape.namespace}/{request.task.name}"
         opened = OpenCycle(compiled, workload, terms, supposed, subgroup, task_key)
@@ -199,6 +201,7 @@ class SchedulerServicer(BaseServicer):
         def fill(reply: pb.ScheduleResponse, outcome: Outcome, cluster: Cluster) -> None:
             outcome.placed = as_committed(outcome.placed, cluster)
             write_outcome(reply, outcome)
+            reply.hints.extend(hints_for_work(workloads))
             unplaced.extend(outcome.unplaced)
 
         reply = await self.write(request, (workloads, preempt), planner, pb.ScheduleResponse, fill)
