@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_allocation
-from schedsvc.codec.devices import write_claim, write_device_class
+from schedsvc.codec.claims import write_claim, write_device_class
 from schedsvc.codec.disruption import write_budget
 from schedsvc.codec.jobs import write_job
 from schedsvc.codec.nodes import write_namespace, write_node

@@ -3,7 +3,7 @@
 from functools import partial
 
 from schedsvc.codec import common, fields
-from schedsvc.codec.devices import read_requests, request_message
+from schedsvc.codec.device_requests import read_requests, request_message
 from schedsvc.model import limits
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.limits import MAX_RULES

@@ -1,6 +1,6 @@
 """The real core, driven with the contract's messages."""
 
-from schedsvc.codec.devices import read_claim
+from schedsvc.codec.claims import read_claim
 from schedsvc.codec.nodes import read_node
 from schedsvc.codec.queues import read_queue
 from schedsvc.codec.tasks import TaskReader

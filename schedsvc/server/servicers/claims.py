@@ -1,8 +1,8 @@
 """ClaimService."""
 
 from schedsvc.codec import fields
+from schedsvc.codec.claims import read_claim, read_device_class, write_claim, write_device_class
 from schedsvc.codec.common import read_key
-from schedsvc.codec.devices import read_claim, read_device_class, write_claim, write_device_class
 from schedsvc.engine.pacing import drive
 from schedsvc.model.device import Claim, DeviceClass
 from schedsvc.server.servicers.base import BaseServicer, read_names, read_records, stamped

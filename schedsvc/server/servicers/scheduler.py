@@ -5,8 +5,9 @@ from contextlib import closing
 
 from schedsvc.codec import fields
 from schedsvc.codec.allocations import write_outcome, write_placements
+from schedsvc.codec.claims import read_claim, read_device_class
 from schedsvc.codec.common import write_rejection, write_revision, write_summary
-from schedsvc.codec.devices import read_claim, read_device_class, write_grants
+from schedsvc.codec.devices import write_grants
 from schedsvc.codec.disruption import read_budget
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.queues import read_queue, write_simulation

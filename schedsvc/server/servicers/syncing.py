@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from schedsvc.codec import fields, stored
+from schedsvc.codec.claims import read_claim, read_device_class
 from schedsvc.codec.common import read_revision
-from schedsvc.codec.devices import read_claim, read_device_class
 from schedsvc.codec.disruption import read_budget
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.replies import serialized
