@@ -51,24 +51,32 @@ class Claimant(NamedTuple):
     used: int = 0
 
 
-def divide(total: int, claimants: Sequence[Claimant], step: int = 1) -> list[int]:
-    """Their shares. Those who cannot have all they want get multiples of `step`."""
+class Portion(NamedTuple):
+    """What a claimant is due."""
+
+    amount: int
+    open_tie: int = 0
+    """An odd unit that it ties for, and that nobody holds yet. Whoever takes it first keeps it."""
+
+
+def divide(total: int, claimants: Sequence[Claimant], step: int = 1) -> list[Portion]:
+    """Those who cannot have all they want get multiples of `step`."""
     guaranteed = [min(each.want, each.quota) for each in claimants]
     if sum(guaranteed) > total:  # Quotas that promise more than there is are met in proportion.
         exact, scale = _fill(total, guaranteed, [each.quota for each in claimants])
         return _rounded(exact, scale, claimants, step)
-    shares, left = guaranteed, total - sum(guaranteed)
+    shares, left = list(map(Portion, guaranteed)), total - sum(guaranteed)
     for band in _bands(claimants):
-        wants = [claimants[at].want - shares[at] for at in band]
+        wants = [claimants[at].want - guaranteed[at] for at in band]
         if sum(wants) > left:
             parts, scale = _fill(left, wants, [claimants[at].weight or 1 for at in band])
-            exact = [shares[at] * scale + part for at, part in zip(band, parts, strict=True)]
+            exact = [guaranteed[at] * scale + part for at, part in zip(band, parts, strict=True)]
             rounded = _rounded(exact, scale, [claimants[at] for at in band], step)
             for at, share in zip(band, rounded, strict=True):
                 shares[at] = share
             break
         for at in band:
-            shares[at] = claimants[at].want
+            shares[at] = Portion(claimants[at].want)
         left -= sum(wants)
     return shares
 
@@ -95,7 +103,9 @@ def _fill(total: int, wants: Sequence[int], weights: Sequence[int]) -> tuple[lis
     return [min(want * scale, total * w) for want, w in zip(wants, weights, strict=True)], scale
 
 
-def _rounded(exact: list[int], scale: int, claimants: Sequence[Claimant], step: int) -> list[int]:
+def _rounded(
+    exact: list[int], scale: int, claimants: Sequence[Claimant], step: int
+) -> list[Portion]:
     """By largest remainder. A tie goes to the one that already holds the odd unit."""
     unit = step * scale
     shares = [
@@ -103,12 +113,16 @@ def _rounded(exact: list[int], scale: int, claimants: Sequence[Claimant], step: 
         for part, each in zip(exact, claimants, strict=True)
     ]
     remainders = [part - share * scale for part, share in zip(exact, shares, strict=True)]
-    order = sorted(
-        range(len(shares)), key=lambda at: (-remainders[at], claimants[at].used <= shares[at])
-    )
-    for at in order[: sum(remainders) // unit]:
-        shares[at] = min(shares[at] + step, claimants[at].want)
-    return shares
+    ranks = [(-remainders[at], each.used <= shares[at]) for at, each in enumerate(claimants)]
+    order, odd_units = sorted(range(len(ranks)), key=ranks.__getitem__), sum(remainders) // unit
+    rounded = list(map(Portion, shares))
+    for place, at in enumerate(order if odd_units else ()):
+        odd = min(step, claimants[at].want - shares[at])
+        if place < odd_units:
+            rounded[at] = Portion(shares[at] + odd)
+        elif ranks[at] == ranks[order[odd_units - 1]] and claimants[at].used <= shares[at]:
+            rounded[at] = Portion(shares[at], open_tie=odd)
+    return rounded
 
 
 class QueueTree:
@@ -161,6 +175,7 @@ class Division:
         self.share: dict[str, int] = {}
         self.plain_share = self.share
         """What the shares would be without past use."""
+        self._open_ties: dict[str, int] = {}
         self.supply: Mapping[str, int] = {}
         self.is_scarce = False
         self._counted: tuple[Cluster, Counter[str]] | None = None
@@ -181,11 +196,15 @@ class Division:
 
     def protected(self, account: str) -> int:
         """How much no borrower may evict, for the same reason."""
-        return max(self.share.get(account, 0), self.plain_share.get(account, 0))
+        return max(self.attainable(account), self.plain_share.get(account, 0))
+
+    def attainable(self, account: str) -> int:
+        """Its share, once it has taken any odd unit that it ties for."""
+        return self.share.get(account, 0) + self._open_ties.get(account, 0)
 
     def without_past(self) -> "Division":
         twin = copy.copy(self)
-        twin.share = self.plain_share
+        twin.share, twin._open_ties = self.plain_share, {}
         return twin
 
     def saturation(self, cluster: Cluster, account: str) -> float:
@@ -262,7 +281,8 @@ class Division:
         else:
             step = self.pool.step if self.pool else 1
             shares = divide(share[parent], list(siblings.values()), step)
-            share.update(zip(siblings, shares, strict=True))
+            for account, each in zip(siblings, shares, strict=True):
+                share[account], self._open_ties[account] = each
 
     def _with_past(
         self, cluster: Cluster, parent: str, siblings: Mapping[str, Claimant]

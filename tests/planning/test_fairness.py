@@ -49,10 +49,11 @@ def test_elastic_workloads_take_turns(site, client):
     assert Counter(name[0] for name in site.names()) == {"a": 4, "b": 4}
 
 
-def test_fair_share_orders_work_and_is_no_cap(site, client):
+@pytest.mark.parametrize(("older", "younger"), ["ab", "ba"])
+def test_fair_share_orders_work_and_is_no_cap(site, client, older, younger):
     client.put_queues([queue("a"), queue("b")])
     client.register_nodes(node("n", gpus=3))
-    site.enqueue([lone("first", "b", gpus=2), lone("second", "a", gpus=2)])
+    site.enqueue([lone("first", older, gpus=2), lone("second", younger, gpus=2)])
     assert amounts(client, "fair_share") == {"a": 1500, "b": 1500}
     assert site.names() == site.names("assigned") == ["first"]
 

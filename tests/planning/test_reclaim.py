@@ -129,7 +129,7 @@ def test_shares_go_by_quota_priority_and_weight_and_round_to_the_holder(total, c
     in_milli = [
         e._replace(want=e.want * 1000, quota=e.quota * 1000, used=e.used * 1000) for e in claimants
     ]
-    assert divide(total * 1000, in_milli, step=1000) == [each * 1000 for each in shares]
+    assert [each.amount / 1000 for each in divide(total * 1000, in_milli, step=1000)] == shares
 
 
 def test_work_that_a_plugin_rules_out_everywhere_has_no_share():

@@ -51,7 +51,7 @@ class Precedence:
             after = each.used(cluster, account) + request[each.name]
             borrowed[each.name] = after - each.quota.get(account, 0)
             if each.is_scarce:
-                excess = max(excess, after / (each.share.get(account) or 1))
+                excess = max(excess, after / (each.attainable(account) or 1))
         part = self._largest_part(cluster, borrowed) / (record.weight or 1)
         return _BORROWING, -record.priority, not record.weight, excess, part
 
