@@ -11,7 +11,8 @@ from schedsvc.planning.placer import Placer
 from schedsvc.planning.preemption.commit import commit_preemption
 from schedsvc.planning.preemption.findings import NoRoom
 from schedsvc.planning.preemption.phases import PreemptionOptions, find_room
-from schedsvc.planning.shares import Claimant, FairShares, divide
+from schedsvc.planning.shares import FairShares
+from schedsvc.planning.shares.portions import Claimant, divide
 from schedsvc.planning.work import work_of
 from schedsvc.planning.workloads import cancel
 from schedsvc.state.draft import Draft

@@ -23,7 +23,7 @@ _MAX_SHAPES_TRIED_WITHOUT_ROOM = 8
 
 
 @dataclasses.dataclass(slots=True)
-class _Cursor:
+class _RunCursor:
     """How far a run has got."""
 
     members: Iterator[Assignment]
@@ -49,10 +49,10 @@ class Extras:
         """Those that found no place. Each iterable can be read once."""
         self._work, self._tally = work, work.tally
         self._done: set[tuple[str, bool]] = set()
-        self._heap: list[tuple[RankKey, int, _Cursor]] = []
-        self._cursors: dict[str, list[_Cursor]] = {}
+        self._heap: list[tuple[RankKey, int, _RunCursor]] = []
+        self._cursors: dict[str, list[_RunCursor]] = {}
         self._numbers = itertools.count()
-        self._current: _Cursor | None = None
+        self._current: _RunCursor | None = None
         self._surroundings: dict[str, list[Placer]] = {}
         self._misfit_units: dict[Hashable, Summary] = {}
         self._count(placed)
@@ -71,18 +71,18 @@ class Extras:
 
     def _add_runs(self, runs: Iterable[Run]) -> None:
         for run in runs:
-            cursor = _Cursor(run.members(), run.shapes)
+            cursor = _RunCursor(run.members(), run.shapes)
             self._advance(cursor)
             if cursor.head:
                 self._cursors.setdefault(cursor.head.task.subgroup, []).append(cursor)
 
-    def _advance(self, cursor: _Cursor) -> None:
+    def _advance(self, cursor: _RunCursor) -> None:
         unplaced = (m for m in cursor.members if (m.task.key, m.task.canary) not in self._done)
         cursor.head = next(unplaced, None)
         if cursor.head:
             heapq.heappush(self._heap, (rank_order(cursor.head.task), next(self._numbers), cursor))
 
-    def _unplaced(self, cursor: _Cursor) -> Iterator[Assignment]:
+    def _unplaced(self, cursor: _RunCursor) -> Iterator[Assignment]:
         return (m for m in cursor.drain() if (m.task.key, m.task.canary) not in self._done)
 
     def next_unit(self, draft: Draft) -> Work:
@@ -159,7 +159,9 @@ class Extras:
             self.left_over.append((unit.members, result))
             self._advance(cursor)
 
-    def _is_exhausted(self, draft: Draft, cursor: _Cursor, shape: Shape, reason: Summary) -> bool:
+    def _is_exhausted(
+        self, draft: Draft, cursor: _RunCursor, shape: Shape, reason: Summary
+    ) -> bool:
         """Whether the rest of a run is known to fit no better than this shape did."""
         if reason.code == NAME_TAKEN.code:
             return False

@@ -55,7 +55,9 @@ def place_parts(
         return result
     units = SEARCH_UNITS + _UNITS_PER_TASK * sum(part.needed for part in parts)
     try:
-        return (yield from _Search(draft, placer.limited(units), likeness, parts).run()) or result
+        return (
+            yield from _GangSearch(draft, placer.limited(units), likeness, parts).run()
+        ) or result
     except OutOfBudgetError:
         return result._replace(undecided=True)
 
@@ -119,7 +121,7 @@ class _NodesAreTiedError(Exception):
     """A node has refused its pattern because of what is on other nodes, so no veto would hold."""
 
 
-class _Search:
+class _GangSearch:
     """The search for a way that best fit has missed. It raises `OutOfBudgetError`."""
 
     def __init__(

@@ -1,7 +1,8 @@
 """Makes room for work that does not fit, by the promises that open docs/queues.md.
 
     phases      the steps of one preemption, from the top down: start here
-    rights      whose work may be taken, and which sets of it (promises 1, 2, 3 and 5)
+    eligibility whose work may be taken at all
+    rights      which sets of it (promises 1, 2, 3 and 5)
     victims     a set of victims, and what it takes from each queue
     stability   keeps queues from evicting each other in turn (promise 3)
     harm        which of two sets is better (promise 4)
@@ -12,6 +13,7 @@
     room_sums   rules out most of the sets that `whole_gang` would try
     shortlist   spares alike tasks of one request a look at every node
     node        the best victims on one node
+    gaps        what a node lacks, and the least harm that could make up for it
     way         tries a set of victims on a fork
     commit      checks an outcome against the present state, and hands it to the applier
     findings    why there is no room

@@ -12,10 +12,11 @@ from schedsvc.placement.quota import bounds_of
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
 from schedsvc.planning.gangs import Kind
+from schedsvc.planning.preemption.eligibility import Ground
 from schedsvc.planning.preemption.findings import Notes
 from schedsvc.planning.preemption.harm import CAPACITY_NAMES, Grade, harm_of
 from schedsvc.planning.preemption.lenders import movable_queues, rank_queues
-from schedsvc.planning.preemption.rights import Ground, Rights, token_charge
+from schedsvc.planning.preemption.rights import Rights, token_charge
 from schedsvc.planning.preemption.victims import Victim, VictimSet
 from schedsvc.planning.residents import (
     ALL_DEVICES,
@@ -117,7 +118,7 @@ class Candidates:
         rights = self.rights
         if not (is_moved or resident.tier.queue in self._standings):
             return None
-        victim = rights.victim(resident, is_moved, after)
+        victim = rights.eligibility.victim(resident, is_moved, after)
         if victim is None:
             return None
         standing = place = until_ms = 0
@@ -125,7 +126,7 @@ class Candidates:
             queue = each.tier.queue
             standing = 0 if is_moved else max(standing, self._standings.get(queue, _NO_GRADE))
             place = max(place, self._places.get((queue, each.tier.priority), 0))
-            until_ms = max(until_ms, rights.protected_until_ms(each))
+            until_ms = max(until_ms, rights.eligibility.protected_until_ms(each))
         if until_ms > rights.now_ms:
             self.notes.protected(until_ms)
             return None
@@ -181,10 +182,10 @@ class Candidates:
         rights, tiers = self.rights, self.residents.tiers
         standing, found = self._standings.get(queue, 0), []
         for code in self.residents.tiers_by_queue.get(queue, ()):
-            ground = rights.ground(tiers[code]) if standing else None
-            may_move = movable and rights.may_move(tiers[code])
+            ground = rights.eligibility.ground(tiers[code]) if standing else None
+            may_move = movable and rights.eligibility.may_move(tiers[code])
             if present[code] and (ground or may_move):
-                found.append((code, rights.priority_of(tiers[code]), ground, may_move))
+                found.append((code, rights.eligibility.priority_of(tiers[code]), ground, may_move))
         places = {each: at for at, each in enumerate(sorted({entry[1] for entry in found}))}
         for code, priority, ground, may_move in found:
             tier = tiers[code]
@@ -193,11 +194,18 @@ class Candidates:
                 self._movable.add(tier)
             extras_only, by_itself = ground is Ground.EXTRA, ground and self._could_go_alone(tier)
             grade = (standing if ground else 0), 2 * place
-            yield code, *grade, extras_only, may_move, bool(by_itself), rights.min_runtime_ms(queue)
+            yield (
+                code,
+                *grade,
+                extras_only,
+                may_move,
+                bool(by_itself),
+                rights.eligibility.min_runtime_ms(queue),
+            )
 
     def _could_go_alone(self, tier: Tier) -> bool:
         """Work within its quota can be a victim only as part of a gang that is not."""
-        if self.rights.ground(tier) not in (Ground.BORROWED, Ground.OUTRANKED):
+        if self.rights.eligibility.ground(tier) not in (Ground.BORROWED, Ground.OUTRANKED):
             return True
         own_side, side = self.rights.sides(tier.queue)
         return self.rights.guarantee(side, own_side).leaves_borrowed(token_charge(tier.names))
@@ -246,7 +254,7 @@ class Candidates:
         """Whose gang has extras."""
         rights, elastic = self.rights, np.zeros(len(self.residents.gangs), np.bool_)
         for count, code in enumerate(np.unique(gangs[in_gang]).tolist(), 1):
-            elastic[code] = rights.has_extras(*self.residents.gangs[code])
+            elastic[code] = rights.eligibility.has_extras(*self.residents.gangs[code])
             if not count % _GANGS_PER_STEP:
                 yield
         return elastic[gangs]

@@ -12,8 +12,9 @@ from schedsvc.placement.verify import apply_group
 from schedsvc.planning.demand import Shapes
 from schedsvc.planning.gangs import in_rank_order
 from schedsvc.planning.placer import Placer
+from schedsvc.planning.preemption.eligibility import Ground
 from schedsvc.planning.preemption.findings import STALE, TOO_YOUNG, NoRoom
-from schedsvc.planning.preemption.rights import Ground, Leeway, Rights, rights_of
+from schedsvc.planning.preemption.rights import Leeway, Rights, rights_of
 from schedsvc.planning.preemption.stability import could_be_undone
 from schedsvc.planning.preemption.victims import NOBODY, Holding, Victim, VictimSet
 from schedsvc.planning.preemption.way import Way
@@ -63,7 +64,7 @@ def preemption_of(rights: Rights, placer: Placer, way: Way, leeway: Leeway) -> S
                 message = f"moved for {name}"
             elif each.allocation.id in work.suspendable:
                 message = f"suspended for {name}"
-            elif rights.ground(each.tier) is Ground.BORROWED:
+            elif rights.eligibility.ground(each.tier) is Ground.BORROWED:
                 message = f"reclaimed for {name} of queue {work.terms.queue}"
             else:
                 message = f"preempted for {name}"
@@ -126,13 +127,15 @@ def _victims_now(
             if key in moved:
                 return STALE
         elif key not in taken.by_id:
-            victim = rights.victim(resident_of(cluster, allocation), key in moved, taken)
+            victim = rights.eligibility.victim(
+                resident_of(cluster, allocation), key in moved, taken
+            )
             if victim is None or any(e.allocation.id not in everyone for e in victim.members):
                 return STALE
-            if max(map(rights.protected_until_ms, victim.members)) > rights.now_ms:
+            if max(map(rights.eligibility.protected_until_ms, victim.members)) > rights.now_ms:
                 return TOO_YOUNG
             batch.append(victim)
-            if len(batch) == _VICTIMS_PER_STEP or rights.gang_of(
+            if len(batch) == _VICTIMS_PER_STEP or rights.eligibility.gang_of(
                 allocation.workload, allocation.manager
             ):
                 taken, batch = rights.adding(taken, batch), []

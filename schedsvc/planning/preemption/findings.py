@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from schedsvc.model.rejection import Rejection, Remedy, Unit
 from schedsvc.placement.entitlement import OWN_WORK
 from schedsvc.placement.quota import over_quota
-from schedsvc.planning.preemption.rights import Ground, Rights, token_charge
+from schedsvc.planning.preemption.eligibility import Ground
+from schedsvc.planning.preemption.rights import Rights, token_charge
 from schedsvc.planning.residents import Residents, Tier, resident_of
 from schedsvc.planning.shares import Division
 from schedsvc.state.queue_use import NO_USE
@@ -149,7 +150,7 @@ def _protections(rights: Rights, residents: Residents, queue: str, name: str) ->
 
 def _protection(rights: Rights, tier: Tier) -> str:
     """Of preemptible work. Its share is left out, as the figures show that."""
-    ground = rights.ground(tier)
+    ground = rights.eligibility.ground(tier)
     if ground is Ground.PRIORITY:
         return ""
     if tier.critical:

@@ -8,14 +8,15 @@ from typing import NamedTuple
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
 from schedsvc.placement.minimum import Standing
+from schedsvc.planning.preemption.eligibility import Ground, is_movable
 from schedsvc.planning.preemption.findings import Notes
-from schedsvc.planning.preemption.rights import Ground, Rights, Stance, is_movable, token_charge
+from schedsvc.planning.preemption.rights import Rights, Stance, token_charge
 from schedsvc.planning.residents import Residents
 from schedsvc.planning.shares import ROOT, FairShares
 from schedsvc.state.cluster import Cluster
 
 
-class Ranking(NamedTuple):
+class LenderOrder(NamedTuple):
     """Other queues come first, the furthest over its share before the others. Then comes the work's
     own queue, and last those that it may take from only beside victims of its own."""
 
@@ -36,12 +37,14 @@ class Borrowers(NamedTuple):
     """The queues with work that a higher priority may evict from anywhere."""
 
 
-def rank_queues(rights: Rights, residents: Residents, notes: Notes) -> Steps[Ranking]:
+def rank_queues(rights: Rights, residents: Residents, notes: Notes) -> Steps[LenderOrder]:
     own, present = rights.work.terms.queue, residents.tiers_by_queue
     if rights.work.terms.critical:
-        return Ranking(_in_order(rights, set(present)))
+        return LenderOrder(_in_order(rights, set(present)))
     elastic = tiers_with_extras(rights.cluster, residents, rights.shares, own)
-    grounds = ((rights.ground(residents.tiers[code]), code) for code in present.get(own, ()))
+    grounds = (
+        (rights.eligibility.ground(residents.tiers[code]), code) for code in present.get(own, ())
+    )
     has_own = bool(rights.work.suspendable) or any(
         g and (g is not Ground.EXTRA or code in elastic) for g, code in grounds
     )
@@ -52,7 +55,7 @@ def rank_queues(rights: Rights, residents: Residents, notes: Notes) -> Steps[Ran
     if has_own:
         standings[own] = own_standing
     standings |= dict.fromkeys(on_credit - standings.keys(), own_standing + 1)
-    return Ranking(standings, own_standing if is_helped else None)
+    return LenderOrder(standings, own_standing if is_helped else None)
 
 
 def _in_order(rights: Rights, queues: set[str]) -> dict[str, int]:

@@ -5,17 +5,16 @@ first with that victim and then without. A set that meets the arithmetic is trie
 a check still objects, those in its way are the next to choose from.
 """
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.placement.quota import Bound, bounds_of
-from schedsvc.placement.shortfall import Deficit, Lack
+from schedsvc.placement.shortfall import Lack
 from schedsvc.planning import demand
-from schedsvc.planning.preemption.harm import UNBOUNDED
+from schedsvc.planning.preemption.gaps import Choice, Gaps, Remainder
 from schedsvc.planning.preemption.stability import is_stable
 from schedsvc.planning.preemption.victims import Victim, VictimSet
 from schedsvc.planning.preemption.way import SearchContext, Way, allocations_of, completed, without
@@ -29,53 +28,7 @@ _SHARE_OF_BUDGET = 8
 _LEAST_UNITS = 200
 
 
-class _Giver(NamedTuple):
-    """A victim, as far as one deficit is concerned."""
-
-    number: int
-    gives: int
-    harm: int
-    """Its harm, split evenly among the options that it helps."""
-
-
-class _Gap(NamedTuple):
-    """A deficit, with those that could close it, the least harm for what they give first."""
-
-    deficit: Deficit
-    givers: list[_Giver]
-    moves_help: bool
-
-
-class _Need(NamedTuple):
-    """A lack, in gaps."""
-
-    options: list[list[_Gap]]
-    wanted: int
-
-
-class _Choice(NamedTuple):
-    """A point in the search."""
-
-    taken: VictimSet
-    passed_over: frozenset[int] = frozenset()
-    """By number. Nothing that goes on from here takes them."""
-
-
-class _Outlook(NamedTuple):
-    """What it would take to meet a need or to have one of its options."""
-
-    floor: int
-    """The least further harm. It is 0 if no more is needed."""
-    next: int = -1
-    """The victim to try."""
-    forced: tuple[int, ...] = ()
-    """The victims that it cannot do without."""
-
-
-_MET, _HOPELESS = _Outlook(0), _Outlook(UNBOUNDED)
-
-
-class _Misfit(NamedTuple):
+class _FailedTrial(NamedTuple):
     """A trial in which a member was rejected."""
 
     trial: Draft
@@ -89,7 +42,7 @@ class NodeSearch:
     def __init__(
         self, context: SearchContext, way: Way, node: str, members: Sequence[Assignment]
     ) -> None:
-        self._scope, self._way, self._node, self._members = context, way, node, members
+        self._context, self._way, self._node, self._members = context, way, node, members
         self._victims: list[Victim] = []
         self._numbers: dict[str, list[int]] = {}
         """By allocation id: the victims that it is a member of."""
@@ -97,15 +50,18 @@ class NodeSearch:
         self._row = cluster.table().rows[node]
         self._here = {e.allocation.id: e for e in context.candidates.residents.on_row[self._row]}
         checks, state = context.placer.compiled(members[0]).checks, cluster.nodes[node]
-        lacking = [each for c in checks for each in c.shortfalls(cluster, state, len(members))]
-        self._needs = [self._need(each, moves_help=True) for each in lacking]
-        self._needs += (self._need(each, moves_help=False) for each in self._over_limits())
+        self._gaps = Gaps(self._victims, self._numbers_by_id)
+        for check in checks:
+            for lack in check.shortfalls(cluster, state, len(members)):
+                self._gaps.add(lack, moves_help=True)
+        for lack in self._over_limits():
+            self._gaps.add(lack, moves_help=False)
 
     def best(self, limit: int, has_answer: bool, is_last: bool) -> Steps[Way | None]:
         """The way that adds the least harm, if that is under the limit. `is_last` says that it
         places all the members that are left."""
-        context, before, best = self._scope, self._way.taken.harm, None
-        units, stack = 1 + len(self._victims) // _VICTIMS_PER_UNIT, [_Choice(self._way.taken)]
+        context, before, best = self._context, self._way.taken.harm, None
+        units, stack = 1 + len(self._victims) // _VICTIMS_PER_UNIT, [Choice(self._way.taken)]
         allowed = max(context.placer.budget.left // _SHARE_OF_BUDGET, _LEAST_UNITS)
         stop_at = context.placer.budget.spent + allowed
         while stack and context.spend(units, has_answer or best is not None):
@@ -113,16 +69,16 @@ class NodeSearch:
                 context.candidates.notes.was_cut_short = True
                 break
             choice = stack.pop()
-            outlook = self._assess(choice)
+            remainder = self._gaps.assess(choice)
             yield
-            if choice.taken.harm - before + outlook.floor >= limit:
+            if choice.taken.harm - before + remainder.floor >= limit:
                 continue
-            if outlook.floor:
-                stack += self._branches(choice, outlook)
+            if remainder.floor:
+                stack += self._branches(choice, remainder)
                 continue
             context.spend(len(choice.taken.by_id) - len(self._way.taken.by_id), has_answer)
             result = yield from self._try(choice.taken)
-            if isinstance(result, _Misfit):
+            if isinstance(result, _FailedTrial):
                 stack += yield from self._past_the_obstacle(choice, result)
             elif result is None:
                 stack += self._with_one_move_less(choice)
@@ -134,7 +90,7 @@ class NodeSearch:
 
     def _over_limits(self) -> Iterator[Lack]:
         """Work on any node may be evicted to keep a queue's limits."""
-        cluster, member, context = self._way.trial.cluster, self._members[0], self._scope
+        cluster, member, context = self._way.trial.cluster, self._members[0], self._context
         bounds = [each for each in bounds_of(cluster, member.terms) if each.yields_to_eviction]
         if bounds:
             rules, node = context.placer.rules, cluster.nodes[self._node]
@@ -148,7 +104,7 @@ class NodeSearch:
 
     def _payers(self, bound: Bound, excess: int) -> dict[str, int]:
         """Those on the node, enough of the others, and some more to choose from."""
-        context, gives = self._scope, dict[str, int]()
+        context, gives = self._context, dict[str, int]()
 
         def add(resident: Resident) -> int:
             if not bound.is_eased_by(context.rights.cluster, resident.allocation.terms):
@@ -169,7 +125,7 @@ class NodeSearch:
 
     def _numbers_of(self, resident: Resident) -> list[int]:
         """The victims that it could be, each numbered when it is first seen."""
-        key, context, taken = resident.allocation.id, self._scope, self._way.taken
+        key, context, taken = resident.allocation.id, self._context, self._way.taken
         if key not in self._numbers:
             self._numbers[key] = []
             victims = context.candidates.victims(resident, context.ceiling, taken)
@@ -184,94 +140,36 @@ class NodeSearch:
             return self._numbers[key]
         if key in self._here:
             return self._numbers_of(self._here[key])
-        cluster = self._scope.rights.cluster
+        cluster = self._context.rights.cluster
         allocation = cluster.allocations.get(key)
         return self._numbers_of(resident_of(cluster, allocation)) if allocation else []
 
-    def _need(self, shortfall: Lack, moves_help: bool) -> _Need:
-        options = [
-            [(deficit, self._gives(deficit, moves_help)) for deficit in option]
-            for option in shortfall.options
-        ]
-        reach = Counter(n for option in options for n in {n for _, gives in option for n in gives})
-        return _Need(
-            [[self._gap(*each, reach, moves_help) for each in option] for option in options],
-            shortfall.wanted,
-        )
+    # The branches.
 
-    def _gives(self, deficit: Deficit, moves_help: bool) -> dict[int, int]:
-        gives: dict[int, int] = {}
-        for key, amount in sorted(deficit.gives.items()):
-            for number in self._numbers_by_id(key) if amount else ():
-                if moves_help or not self._victims[number].is_moved:
-                    gives[number] = gives.get(number, 0) + amount
-        return gives
-
-    def _gap(
-        self, deficit: Deficit, gives: Mapping[int, int], reach: Mapping[int, int], moves_help: bool
-    ) -> _Gap:
-        givers = [
-            _Giver(number, min(amount, deficit.amount), self._victims[number].harm // reach[number])
-            for number, amount in gives.items()
-        ]
-        givers.sort(key=lambda each: (each.harm << 64) // each.gives)
-        return _Gap(deficit, givers, moves_help)
-
-    # The arithmetic.
-
-    def _assess(self, choice: _Choice) -> _Outlook:
-        """Of the need that takes the most, with the victims that any need forces."""
-        hardest, forced = _MET, list[int]()
-        for need in self._needs:
-            options = sorted(self._option(gaps, choice) for gaps in need.options)
-            if len(options) < need.wanted or options[need.wanted - 1] is _HOPELESS:
-                return _HOPELESS
-            lacking = [each for each in options[: need.wanted] if each.floor]
-            if len(options) == need.wanted or options[need.wanted] is _HOPELESS:
-                forced += (number for each in lacking for number in each.forced)
-            if (floor := sum([each.floor for each in lacking])) > hardest.floor:
-                hardest = _Outlook(floor, lacking[0].next)
-        return hardest._replace(forced=tuple(dict.fromkeys(forced))) if forced else hardest
-
-    def _option(self, gaps: Sequence[_Gap], choice: _Choice) -> _Outlook:
-        hardest, gone, victims = _MET, choice.taken.by_id, self._victims
-        for (lacking, gives), givers, moves_help in gaps:
-            for key, amount in gives.items():
-                if key in gone and (moves_help or not gone[key].is_moved):
-                    lacking -= amount
-            if lacking > 0:
-                left = [
-                    each
-                    for each in givers
-                    if each.number not in choice.passed_over and victims[each.number].id not in gone
-                ]
-                hardest = max(hardest, _closing(lacking, left))
-        return hardest
-
-    def _branches(self, choice: _Choice, outlook: _Outlook) -> Iterator[_Choice]:
+    def _branches(self, choice: Choice, remainder: Remainder) -> Iterator[Choice]:
         """The one to be tried first comes last."""
-        if not outlook.forced:
+        if not remainder.forced:
             yield choice._replace(
-                passed_over=choice.passed_over | self._no_better_than(outlook.next)
+                passed_over=choice.passed_over | self._no_better_than(remainder.next)
             )
-        yield from self._taking(choice, outlook.forced or [outlook.next])
+        yield from self._taking(choice, remainder.forced or [remainder.next])
 
-    def _taking(self, choice: _Choice, numbers: Iterable[int]) -> Iterator[_Choice]:
+    def _taking(self, choice: Choice, numbers: Iterable[int]) -> Iterator[Choice]:
         victims = [self._victims[number] for number in numbers]
         are_distinct = len({each.id for each in victims}) == len(victims)  # Not moved and evicted.
-        if are_distinct and (taken := self._scope.taking(choice.taken, victims)):
+        if are_distinct and (taken := self._context.taking(choice.taken, victims)):
             yield choice._replace(taken=taken)
 
-    def _with_one_move_less(self, choice: _Choice) -> Iterator[_Choice]:
+    def _with_one_move_less(self, choice: Choice) -> Iterator[Choice]:
         """The same room, with the last of the moved evicted instead. The other branches would come
         to that too, but only after every set of more moves. Nothing goes on from it."""
-        context, before = self._scope, self._way.taken
+        context, before = self._context, self._way.taken
         fresh = list(choice.taken.victims[len(before.victims) :])
         if moves := [at for at, each in enumerate(fresh) if each.is_moved]:
             lead = fresh.pop(moves[-1]).members[0]
             evicted = context.candidates.victim(lead, False, context.ceiling, before)
             if evicted and (taken := context.taking(before, [*fresh, evicted])):
-                yield _Choice(taken, frozenset(range(len(self._victims))))
+                yield Choice(taken, frozenset(range(len(self._victims))))
 
     def _no_better_than(self, number: int) -> set[int]:
         """A victim, and those that would do exactly the same for no less harm."""
@@ -284,39 +182,43 @@ class NodeSearch:
 
     # Trials.
 
-    def _try(self, taken: VictimSet) -> Steps[Way | _Misfit | None]:
-        context, way, placed = self._scope, self._way, []
+    def _try(self, taken: VictimSet) -> Steps[Way | _FailedTrial | None]:
+        context, way, placed = self._context, self._way, []
         fresh = taken.victims[len(way.taken.victims) :]
         trial = yield from without(way.trial, allocations_of(fresh))
         for member in self._members:
             result = context.placer.put(trial, member, self._node)
             yield
             if isinstance(result, Rejection):
-                return _Misfit(trial, member, result) if result.remedy is Remedy.EVICTION else None
+                return (
+                    _FailedTrial(trial, member, result)
+                    if result.remedy is Remedy.EVICTION
+                    else None
+                )
             placed.append(result)
         return (yield from completed(context, way, trial, taken, placed))
 
-    def _past_the_obstacle(self, choice: _Choice, misfit: _Misfit) -> Steps[list[_Choice]]:
+    def _past_the_obstacle(self, choice: Choice, failed: _FailedTrial) -> Steps[list[Choice]]:
         """Finds victims that mend what the arithmetic did not foresee. Any other way does without
         at least one of them, so those are the other branches."""
         gone = choice.taken.by_id
-        numbers = {n for key in self._suspects(misfit) for n in self._numbers_by_id(key)}
+        numbers = {n for key in self._suspects(failed) for n in self._numbers_by_id(key)}
         suspects = [
             number
             for number in numbers - choice.passed_over
             if self._victims[number].id not in gone
         ]
         suspects.sort(key=lambda n: (self._victims[n].harm, self._victims[n].id))
-        culprits = yield from self._culprits(misfit, suspects)
-        branches: list[_Choice] = []
+        culprits = yield from self._culprits(failed, suspects)
+        branches: list[Choice] = []
         for count, spared in enumerate(culprits):
             sparing = choice._replace(passed_over=choice.passed_over | {spared})
             branches += self._taking(sparing, culprits[:count])
         return [*branches, *self._taking(choice, culprits)] if culprits else []
 
-    def _suspects(self, misfit: _Misfit) -> Iterator[str]:
-        trial, member, rejection = misfit
-        cluster, placer = trial.cluster, self._scope.placer
+    def _suspects(self, failed: _FailedTrial) -> Iterator[str]:
+        trial, member, rejection = failed
+        cluster, placer = trial.cluster, self._context.placer
         for check in placer.compiled(member).checks:
             if not check.passes(cluster, cluster.nodes[self._node]):
                 yield from sorted(
@@ -327,45 +229,30 @@ class NodeSearch:
             if bound.yields_to_eviction and bound.key == rejection.subject:
                 yield from self._payers(bound, max((rejection.needed or 0) - bound.left, 1))
 
-    def _culprits(self, misfit: _Misfit, suspects: list[int]) -> Steps[list[int]]:
+    def _culprits(self, failed: _FailedTrial, suspects: list[int]) -> Steps[list[int]]:
         """A set of the suspects that lifts the rejection and has none to spare, the earliest if
         there are several. Each is the last of the shortest run of suspects that would do."""
         culprits: list[int] = []
-        if not (suspects and (yield from self._lifts(misfit, suspects))):
+        if not (suspects and (yield from self._lifts(failed, suspects))):
             return []
-        while suspects and not (culprits and (yield from self._lifts(misfit, culprits))):
+        while suspects and not (culprits and (yield from self._lifts(failed, culprits))):
             low, high = 0, len(suspects) - 1
             while low < high:
                 middle = (low + high) // 2
-                if (yield from self._lifts(misfit, culprits + suspects[: middle + 1])):
+                if (yield from self._lifts(failed, culprits + suspects[: middle + 1])):
                     high = middle
                 else:
                     low = middle + 1
             culprits, suspects = [*culprits, suspects[low]], suspects[:low]
         return culprits
 
-    def _lifts(self, misfit: _Misfit, numbers: Sequence[int]) -> Steps[bool]:
+    def _lifts(self, failed: _FailedTrial, numbers: Sequence[int]) -> Steps[bool]:
         victims = allocations_of(self._victims[number] for number in numbers)
         present: dict[str, Allocation] = {each.id: each for each in victims}
-        self._scope.placer.budget.spend(len(present) // 2)
-        trial = yield from without(misfit.trial, present.values())
-        result = self._scope.placer.put(trial, misfit.member, self._node)
-        return not isinstance(result, Rejection) or result.general() != misfit.rejection.general()
-
-
-def _closing(lacking: int, givers: Sequence[_Giver]) -> _Outlook:
-    """The floor is what it would take if a victim could go in part, but no less than one whole."""
-    surplus = sum([each.gives for each in givers]) - lacking
-    if surplus < 0:
-        return _HOPELESS
-    floor, left = 0, lacking
-    for _, gives, harm in givers:
-        floor += harm if gives <= left else harm * left // gives
-        if (left := left - gives) <= 0:
-            break
-    best = min(givers, key=lambda each: each.harm // min(each.gives, lacking))
-    forced = tuple([each.number for each in givers if each.gives > surplus])
-    return _Outlook(max(floor, min([each.harm for each in givers]), 1), best.number, forced)
+        self._context.placer.budget.spend(len(present) // 2)
+        trial = yield from without(failed.trial, present.values())
+        result = self._context.placer.put(trial, failed.member, self._node)
+        return not isinstance(result, Rejection) or result.general() != failed.rejection.general()
 
 
 def _are_twins(one: Victim, other: Victim) -> bool:

@@ -1,45 +1,28 @@
-"""Whose work may be taken for some waiting work, and which sets of it."""
+"""Which sets of victims quotas, shares and budgets allow some waiting work to take."""
 
 import enum
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from schedsvc.model.allocation import Allocation, State
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
-from schedsvc.model.gang import tree_of
 from schedsvc.model.memo import memo
 from schedsvc.model.quota_key import amount_of, driver_of
 from schedsvc.model.rejection import Rejection
-from schedsvc.model.task import Terms
 from schedsvc.placement import disruption
 from schedsvc.placement.entitlement import OWN_WORK, Guarantee, guarantee_of
-from schedsvc.placement.gangs import record_of
-from schedsvc.placement.minimum import Standing
-from schedsvc.placement.quota import effective_priority
 from schedsvc.planning import demand
 from schedsvc.planning.demand import Shapes
+from schedsvc.planning.preemption.eligibility import Eligibility, Ground
 from schedsvc.planning.preemption.victims import Holding, Toll, Victim, VictimSet
-from schedsvc.planning.residents import NEVER_STARTED, Resident, Tier, resident_of
+from schedsvc.planning.residents import Resident, resident_of
 from schedsvc.planning.shares import Contest, FairShares
 from schedsvc.planning.work import Work
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import added
 from schedsvc.state.queue_use import NO_USE
-
-
-class Ground(enum.Enum):
-    """Why work may be evicted."""
-
-    PRIORITY = enum.auto()
-    """It has a lower priority: in the same queue, or in any if the waiting work is critical."""
-    EXTRA = enum.auto()
-    """It has the same queue and priority, so a minimum may take its extras, or suspend it."""
-    OUTRANKED = enum.auto()
-    """It is never reclaimed, but has a lower priority. Its quota still protects it."""
-    BORROWED = enum.auto()
-    """It is another queue's, and may be reclaimed as far as quotas and shares allow."""
 
 
 class Stance(enum.IntEnum):
@@ -76,116 +59,9 @@ class Rights:
         self.least_charge = demand.total_of((price.least(s), count) for price, s, count in prices)
         self.tree = shares.tree(cluster)
         self.path = self.tree.path(work.terms.queue)
-        self._priority = effective_priority(cluster, work.terms)
-        self._own_workloads = {member.workload for member in work.members} - {""}
-        # Only a rollout's budget decides when one replica makes way for another.
-        self._own_job_groups = {member.task.job_group for member in work.members} - {None}
-        self._grounds: dict[Tier, Ground | None] = {}
+        self.eligibility = Eligibility(cluster, work, shares)
         self._guarantees: dict[tuple[str, str], Guarantee] = {}
         self._hopes: dict[tuple[str, str, bool], Stance] = {}
-        self._gangs: dict[tuple[str, str], Standing] = {}
-        self._min_runtimes: dict[str, int] = {}
-
-    # Who may be a victim at all.
-
-    def priority_of(self, tier: Tier) -> int:
-        return effective_priority(self.cluster, Terms(tier.queue, tier.priority))
-
-    def ground(self, tier: Tier) -> Ground | None:
-        """On what ground such work could be evicted, if on any."""
-        if tier not in self._grounds:
-            self._grounds[tier] = self._ground(tier) if tier.is_evictable else None
-        return self._grounds[tier]
-
-    def _ground(self, tier: Tier) -> Ground | None:
-        terms, lead = self.work.terms, self._priority - self.priority_of(tier)
-        if lead > 0 and (terms.critical or tier.queue == terms.queue):
-            return Ground.PRIORITY
-        if tier.critical:
-            return None
-        if tier.never_reclaimed:
-            return Ground.OUTRANKED if lead > 0 else None
-        if tier.queue == terms.queue:
-            return Ground.EXTRA if lead == 0 and not self.work.is_extra else None
-        # Work of a higher priority could evict this again, whatever the quotas.
-        return None if terms.never_reclaimed and lead < 0 else Ground.BORROWED
-
-    def may_move(self, tier: Tier) -> bool:
-        lead = self._priority - self.priority_of(tier)
-        return (
-            tier.is_evictable
-            and tier.manager == self.work.manager
-            and lead >= (tier.critical or tier.never_reclaimed)
-            and is_movable(self.cluster, tier.queue)
-        )
-
-    def min_runtime_ms(self, queue: str) -> int:
-        if queue not in self._min_runtimes:
-            records = filter(None, map(self.cluster.queues.get, self.tree.path(queue)))
-            self._min_runtimes[queue] = max((e.min_runtime_ms for e in records), default=0)
-        return self._min_runtimes[queue]
-
-    def protected_until_ms(self, resident: Resident) -> int:
-        """By its minimum runtime, or because it has refused an eviction."""
-        runtime_ms, start_ms = self.min_runtime_ms(resident.tier.queue), resident.start_ms
-        until_ms = start_ms + runtime_ms if runtime_ms and start_ms != NEVER_STARTED else 0
-        return max(until_ms, resident.allocation.protected_until_ms)
-
-    def _is_off_limits(self, allocation: Allocation) -> bool:
-        return (
-            # What this very commit has placed has no id that a plan could name.
-            allocation.revision == self.cluster.revision
-            or allocation.workload in self._own_workloads
-            or allocation.id in self.work.spared
-            or (bool(self._own_job_groups) and allocation.task.job_group in self._own_job_groups)
-        )
-
-    def gang_of(self, workload: str, manager: str) -> Standing | None:
-        """None for a task that is alone."""
-        if len(self.cluster.members.get(workload, ())) < 2:
-            return None
-        if (workload, manager) not in self._gangs:
-            self._gangs[workload, manager] = Standing(self.cluster, workload, manager)
-        return self._gangs[workload, manager]
-
-    def has_extras(self, workload: str, manager: str) -> bool:
-        def look() -> bool:
-            return Standing(self.cluster, workload, manager).spare > 0
-
-        return self.shares.once(self.cluster, ("extras", workload, manager), look)
-
-    def victim(self, resident: Resident, is_moved: bool, after: VictimSet) -> Victim | None:
-        """The resident and all that must go with it, if each may. It may still be protected."""
-        allocation = resident.allocation
-        members, of_minimum = [resident], True
-        if gang := self.gang_of(allocation.workload, allocation.manager):
-            gone = after.by_gang.get((allocation.workload, allocation.manager), ())
-            if len(gone) < gang.spare and not (gang.record and gang.record.subgroups):
-                of_minimum = False
-            else:
-                lost, of_minimum = gang.loss(allocation, gone)
-                members += (resident_of(self.cluster, each) for each in lost[1:])
-                if len(lost) > 1 and any(after.by_id[e.id].is_moved != is_moved for e in gone):
-                    return None
-        for each in members:
-            if self._is_off_limits(each.allocation):
-                return None
-            if not (self._can_move(each) if is_moved else self._can_evict(each, of_minimum)):
-                return None
-        return Victim(tuple(members), of_minimum, is_moved)
-
-    def _can_evict(self, resident: Resident, of_minimum: bool) -> bool:
-        ground = self.ground(resident.tier)
-        if ground is Ground.EXTRA and of_minimum:
-            return resident.allocation.id in self.work.suspendable
-        return ground is not None
-
-    def _can_move(self, resident: Resident) -> bool:
-        allocation = resident.allocation
-        if allocation.state is State.WAITING or not self.may_move(resident.tier):
-            return False
-        record = record_of(self.cluster, allocation.workload, allocation.manager)
-        return not (record and tree_of(record.topology, record.subgroups).has_topology)
 
     # What a set takes.
 
@@ -208,7 +84,7 @@ class Rights:
             for each in allocations:
                 by_id[each.id] = victim
             gang = (allocations[0].workload, allocations[0].manager)
-            if gang in self._gangs:
+            if self.eligibility.gang_of(*gang):
                 by_gang = by_gang.set(gang, by_gang.get(gang, ()) + allocations)
             if self.cluster.disruption_budgets:
                 budgeted += tuple(e for e in allocations if disruption.budgets_of(self.cluster, e))
@@ -231,7 +107,7 @@ class Rights:
             credits[account] = Holding(
                 added(own.charge, charge.items(), 1), added(own.held, held.items(), 1)
             )
-        grounds = {self.ground(each.tier) for each in members}
+        grounds = {self.eligibility.ground(each.tier) for each in members}
         if grounds.isdisjoint((Ground.BORROWED, Ground.OUTRANKED)):
             return
         own_side, side = self.sides(queue)
@@ -250,7 +126,7 @@ class Rights:
     def _without_extras(self, victim: Victim, members: list[Resident]) -> list[Resident]:
         """A gang's extras go before its minimum, which must find its queue still over the line."""
         first = members[0].allocation
-        gang = self._gangs.get((first.workload, first.manager))
+        gang = self.eligibility.gang_of(first.workload, first.manager)
         if not (gang and victim.of_minimum and gang.spare):
             return members
         extras = {each.id for each in gang.extras()}
@@ -373,11 +249,6 @@ def rights_of(draft: Draft, work: Work, shapes: Shapes, shares: FairShares) -> S
         contest = yield from shares.contest(cluster, shapes)
         yield from contest.recount(cluster)
     return Rights(draft, work, shares, contest, shapes)
-
-
-def is_movable(cluster: Cluster, queue: str) -> bool:
-    records = filter(None, map(cluster.queues.get, cluster.lineage(queue)))
-    return any(record.movable for record in records)
 
 
 def charge_of(residents: Sequence[Resident]) -> Mapping[str, int]:

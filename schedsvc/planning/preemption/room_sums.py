@@ -50,7 +50,9 @@ class RoomSums:
         """Extras could take their whole gang along, if it has few to spare."""
         lead = victim.members[0].allocation
         gang = (
-            None if victim.of_minimum else self._context.rights.gang_of(lead.workload, lead.manager)
+            None
+            if victim.of_minimum
+            else self._context.rights.eligibility.gang_of(lead.workload, lead.manager)
         )
         peers = (each.members[0].allocation.workload == lead.workload for each in self._victims)
         return gang.members if gang and sum(peers) > gang.spare else allocations_of([victim])

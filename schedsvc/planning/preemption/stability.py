@@ -8,7 +8,8 @@ from schedsvc.model.base import Steps
 from schedsvc.model.task import Shape, Terms
 from schedsvc.placement.entitlement import quota_of
 from schedsvc.planning import demand
-from schedsvc.planning.preemption.rights import Ground, Leeway, Rights, Stance, charge_of
+from schedsvc.planning.preemption.eligibility import Ground
+from schedsvc.planning.preemption.rights import Leeway, Rights, Stance, charge_of
 from schedsvc.planning.preemption.victims import NOBODY, Holding, Victim, VictimSet
 from schedsvc.planning.preemption.way import (
     SearchContext,
@@ -64,7 +65,9 @@ def could_be_undone(
         return False
     for victim in taken.victims:
         first = victim.members[0]
-        is_reclaimed = not victim.is_moved and rights.ground(first.tier) is Ground.BORROWED
+        is_reclaimed = (
+            not victim.is_moved and rights.eligibility.ground(first.tier) is Ground.BORROWED
+        )
         if is_reclaimed and stances[rights.sides(first.tier.queue)[1]] is Stance.BORROWER:
             alike.setdefault(_request(victim), []).append(victim)
     for victims in alike.values():
@@ -119,7 +122,8 @@ def _could_evict(
     theirs = Rights(after, work, shares, plain, shapes)
     residents = tuple(resident_of(after.cluster, each) for each in members)
     could = (
-        any(contest.held_by(residents).values()) and theirs.ground(residents[0].tier) is not None
+        any(contest.held_by(residents).values())
+        and theirs.eligibility.ground(residents[0].tier) is not None
     )
     if could:
         taken = theirs.adding(NOBODY, [Victim(residents, of_minimum=True, is_moved=False)])

@@ -100,7 +100,10 @@ class SearchContext(NamedTuple):
         candidates, rights, batch = self.candidates, self.rights, list[Victim]()
         for wanted in victims:
             lead = wanted.members[0]
-            if rights.gang_of(lead.allocation.workload, lead.allocation.manager) is None:
+            if (
+                rights.eligibility.gang_of(lead.allocation.workload, lead.allocation.manager)
+                is None
+            ):
                 batch.append(wanted)
                 continue
             if wanted.id not in taken.by_id:
