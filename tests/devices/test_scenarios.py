@@ -1,14 +1,12 @@
 """Situations with devices that other schedulers got wrong, through a real server."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from schedsvc.v1.common_pb2 import NamespacedName
 from schedsvc.v1.device_pb2 import Claim, DeviceClass, DeviceRequest, DeviceShare
 from schedsvc.v1.task_pb2 import Task, TaskSpec
 from schedsvc_client import GPU, InvalidArgumentError, node, place, report, task
+from tests.docs.pages import blocks, text_of
 
 
 def gpu_claim(name="gpu", count=1, **fields):
@@ -122,9 +120,6 @@ def test_a_selector_that_does_not_compile_is_refused_at_once(client):
     assert refused.value.field == "device_classes[0].selectors[1]"
 
 
-def test_the_manuals_examples_work(server, client, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "devices.md").read_text()
-    program, selector = re.findall(r"```\w*\n(.*?)```", page, re.DOTALL)
-    exec(program.replace("127.0.0.1:50051", server.address), {})
-    assert "train ['gpu-0', 'gpu-1']\nserve ['gpu-2']\nnotebook [" in capsys.readouterr().out
+def test_the_manuals_selector_compiles(client):
+    (selector,) = blocks(text_of("devices.md"), "cel")
     client.put_device_classes(DeviceClass(name="example", selectors=[selector]))

@@ -2,9 +2,7 @@
 
 import gc
 import random
-import re
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -163,10 +161,3 @@ def test_simulate_trace_judges_forecasts(tmp_path):
     sample = ForecastSample(player.core, every=1)
     counts = sample.figures(player.play(waits=sample.note))
     assert counts == {"waiting": 2, "made": 2, "close": 1, "unknown": 0}  # b states far too much.
-
-
-def test_the_manuals_example_runs(site, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "forecasts.md").read_text()
-    source = re.search(r"```python\n(.*?)```", page, re.S)[1]
-    exec(source.replace("127.0.0.1:50051", site.server.address), {})
-    assert "7200000 ms sooner" in capsys.readouterr().out

@@ -1,14 +1,10 @@
 """Gangs with subgroups, through a real server."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from schedsvc_client import InvalidArgumentError, node, queue, subgroup, task, workload
+from tests.docs.pages import blocks, text_of
 from tests.planning.support import lone, where
-
-PAGE = (Path(__file__).parents[2] / "docs" / "gangs.md").read_text()
 
 
 def racks(client, **sizes):
@@ -28,8 +24,8 @@ def segments(count, size, **options):
 
 def test_the_manuals_example_starts_with_two_segments_and_grows_by_a_whole_one(site, client):
     racks(client, a1=4, b1=5, b2=4, b3=3)
-    source = re.search(r"```python\n(.*?)```", PAGE, re.S)[1]
-    exec(source.replace("127.0.0.1:50051", site.server.address), {})
+    (example,) = [each for each in blocks(text_of("gangs.md"), "python") if "subgroups=" in each]
+    exec(example, {"client": client, "task": task, "workload": workload})
     site.settle()
     assert len(site.names()) == 9
     assert "3 of 4 tasks found a place, short in subgroup segment-2" in site.reason("train")

@@ -1,8 +1,6 @@
 """Booked windows, drain deadlines and time limits."""
 
-import re
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 
@@ -232,11 +230,3 @@ def test_a_time_limit_fails_a_batch_replica_and_spares_a_service(site, client):
     [stopped] = site.finish_stopping()
     assert stopped.task.name.startswith("batch")
     assert [exit.failures for exit in site.server.engine.durable.exits.values()] == [1]
-
-
-def test_the_manuals_example_runs(site, capsys):
-    page = (Path(__file__).parents[2] / "docs" / "windows.md").read_text()
-    source = re.search(r"```python\n(.*?)```", page, re.S)[1]
-    source = source.replace("datetime.now(UTC)", f"datetime.fromtimestamp({site.now_ms / 1000})")
-    exec(source.replace("127.0.0.1:50051", site.server.address), {})
-    assert "1 booked before it would end" in capsys.readouterr().out

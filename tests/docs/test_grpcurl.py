@@ -1,18 +1,17 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[2] / "docs" / "grpcurl.md"
+from tests.docs.pages import text_of
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl on PATH")
 @pytest.mark.parametrize("options", [{"listen": "127.0.0.1:0"}, {}], ids=["tcp", "unix"])
 def test_the_pages_commands_print_what_it_shows(start_server, options):
     server = start_server(**options)
-    blocks = re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    blocks = re.findall(r"```(\w+)\n(.*?)```", text_of("grpcurl.md"), re.DOTALL)
     assert blocks[0] == ("sh", "ADDR=127.0.0.1:50051\n")
     script = [f"ADDR={server.address}\n"]
     script += [

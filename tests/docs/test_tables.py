@@ -4,7 +4,6 @@ import dataclasses
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -15,16 +14,8 @@ from schedsvc.server.credentials import Permissions, read_rights
 from schedsvc.server.methods import is_read
 from schedsvc.server.servicers import ServicerOptions
 from schedsvc.server.settings import Settings, flag_of
+from tests.docs.pages import blocks, rows, text_of
 from tests.server.test_random_messages import every_rpc
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def rows(page):
-    lines = (DOCS / page).read_text().splitlines()
-    return [
-        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if line[:2] == "| "
-    ]
 
 
 def number(text):
@@ -42,12 +33,12 @@ def defaults(*, of_limits):
 
 
 def test_every_setting_is_listed_with_its_default():
-    listed = {row[0]: row[1] for row in rows("settings.md") if row[0].startswith("--")}
+    listed = {row[0]: row[1] for row in rows(text_of("settings.md")) if row[0].startswith("--")}
     assert listed == {flag: str(value or "") for flag, value in defaults(of_limits=False).items()}
 
 
 def test_every_limit_is_listed_with_its_value():
-    table = [row for row in rows("settings.md") if len(row) == 4 and row[1][:1].isdigit()]
+    table = [row for row in rows(text_of("settings.md")) if len(row) == 4 and row[1][:1].isdigit()]
     fixed = {
         name: value
         for module in (limits, admission, load_shedding, settings, transport)
@@ -66,7 +57,7 @@ def test_settings_have_the_defaults_of_the_options_that_they_set(options):
 
 
 def test_the_read_only_role_allows_just_what_the_page_says():
-    (allowed,) = [row[1] for row in rows("security.md") if row[0] == "role=read-only"]
+    (allowed,) = [row[1] for row in rows(text_of("security.md")) if row[0] == "role=read-only"]
     words = set(re.findall(r"\w+", allowed))
     for rpc in every_rpc():
         if rpc.full_name.startswith("schedsvc."):
@@ -78,7 +69,7 @@ def test_the_read_only_role_allows_just_what_the_page_says():
 def test_the_pages_recipe_makes_a_valid_token_file(tmp_path):
     if not shutil.which("openssl"):
         pytest.skip("needs openssl on PATH")
-    recipe = re.search(r"```sh\n(.*?)```", (DOCS / "security.md").read_text(), re.DOTALL)[1]
+    recipe = blocks(text_of("security.md"), "sh")[0]
     subprocess.run(["sh", "-ec", recipe], cwd=tmp_path, check=True)
     rights = read_rights(tmp_path / "tokens", tokens=True)
     assert list(rights.values()) == [
