@@ -26,7 +26,7 @@ test faults: export PYTHONDONTWRITEBYTECODE =
 test: $(VENV)/.dev ## Run the tests
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "$(MARKS)" $(ARGS)
 
-bench: $(VENV)/.dev ## Measure beside kube-scheduler; ARGS=--help lists the benchmarks
+bench: $(VENV)/.dev ## Measure beside kube-scheduler and Nomad; ARGS=--help lists the benchmarks
 	$(BIN)/python -m schedsvc_tools.bench $(ARGS)
 
 faults: $(VENV)/.dev ## Run the long fault suite and the churn (half an hour)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -126,8 +126,15 @@ class LocalServer:
             self.wait_until_serving()
 
     def wait_until_serving(self) -> None:
+        self._wait_until(lambda: _is_serving(self.address))
+
+    def wait_until_standing_by(self) -> None:
+        """Until it has read the store for the first time, and found that another server leads."""
+        self._wait_until(lambda: "standing by" in self.log())
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self._start_timeout
-        while not _is_serving(self.address):
+        while not is_ready():
             if self._process is None or self._process.poll() is not None:
                 raise LocalServerError(f"the server exited: {self.log()[-2000:].strip()}")
             if time.monotonic() > deadline:

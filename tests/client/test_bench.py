@@ -12,6 +12,7 @@ from schedsvc_tools.bench import __main__ as bench
 from schedsvc_tools.bench import throughput
 from schedsvc_tools.bench.packing import arrivals
 from schedsvc_tools.bench.peer import Peer
+from schedsvc_tools.bench.rates import Rate
 from schedsvc_tools.bench.suite import BENCHMARKS
 from schedsvc_tools.errors import ToolError
 from schedsvc_tools.replay.trace import gpu_capacity, read_nodes, read_pods
@@ -24,24 +25,31 @@ def test_every_benchmark_is_there():
         assert callable(pkgutil.resolve_name(f"schedsvc_tools.bench.{target}"))
 
 
-@pytest.mark.parametrize(("name", "count"), [("cycle", 1), ("full", 4), ("tracing", 2)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("loops", 1), ("enqueue", 1), ("cycle", 1), ("full", 4), ("tracing", 2)]
+)
 def test_a_small_run(capsys, name, count):
     assert bench.main([name, "--scale", "0.001", "--no-peer", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)) == count
 
 
 def test_the_report_tells_met_missed_skipped_and_failed(capsys, monkeypatch):
-    def rate(run, scenario, *_):
-        if scenario == "anti-affinity":
+    def rate(run, load, *_):
+        if load.scenario == "anti-affinity":
             raise ToolError("drift")
-        return 3000
+        return Rate(3000, 250, 40)
 
     monkeypatch.setattr(throughput, "measure_rate", rate)
-    monkeypatch.setattr(throughput, "kube_scheduler", lambda _: Peer({"plain": 101, "spread": 100}))
+    monkeypatch.setattr(throughput, "kube_scheduler", lambda _: Peer({"plain": 31, "spread": 20}))
     assert bench.main(["plain", "spread", "anti-affinity", "packing"]) == 1
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     plain, spread, failed, skipped = ([c.strip() for c in row.split("|")[2:5]] for row in lines[2:])
-    assert plain == ["3,000/s; kube-scheduler plain 101/s (29.7x)", "30x", "MISSED"]
+    assert plain == [
+        "3,000/s; kube-scheduler plain 31/s (96.8x); "
+        "a task takes 250 µs in the server and 40 µs in the client",
+        "100x",
+        "MISSED",
+    ]
     assert (spread[2], failed[0], skipped[0][:8]) == ("met", "failed: drift", "skipped:")
 
 

@@ -1,1 +1,1 @@
-"""`make bench`: schedsvc beside kube-scheduler, and each figure beside its target."""
+"""`make bench`: schedsvc beside kube-scheduler and Nomad, and each figure beside its target."""

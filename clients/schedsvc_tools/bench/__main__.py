@@ -30,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with_peer=not given.no_peer,
         openb=given.openb,
         queueing=given.queueing,
+        released=given.released,
     )
     rows: list[Row] = []
     status = 0
@@ -57,7 +58,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--queueing", type=Path, default=Run.queueing, metavar="DIR", help="the job traces"
     )
-    parser.add_argument("--no-peer", action="store_true", help="leave kube-scheduler out")
+    parser.add_argument(
+        "--released", type=Path, default=Run.released, metavar="FILE", help="the release's source"
+    )
+    parser.add_argument(
+        "--no-peer", action="store_true", help="leave out kube-scheduler, Nomad and the release"
+    )
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args(arguments)
     if unknown := [name for name in given.names if name not in BENCHMARKS]:

@@ -4,11 +4,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from schedsvc.v1.task_pb2 import Task, Workload
 from schedsvc_client import GPU, Client, node, queue, report, task, workload
 from schedsvc_tools.bench.processor import busy_share
 from schedsvc_tools.bench.rates import audit
+from schedsvc_tools.bench.released import TODAY, Environment, beside_release
 from schedsvc_tools.bench.sidecar import sidecar
 from schedsvc_tools.bench.suite import Row, Run
 from schedsvc_tools.errors import ToolError
@@ -26,22 +28,39 @@ _PAUSE_NOTE = "The slowest of GetStatus calls made every 5 ms by another process
 
 
 def reclaim(run: Run) -> Iterator[Row]:
-    nodes, pauses = run.scaled(500, least=4) // 2 * 2, []
-    for gpus in (8, 1):
-        tasks = [_task(f"member-{index}", gpus) for index in range(4 * nodes // gpus)]
-        gang, seconds = workload("gang", tasks, queue="due"), []
-        for _ in range(_ROUNDS):
-            with _full_fleet(nodes) as (server, client), sidecar("probe", server.address) as probe:
-                started = time.perf_counter()
-                reply = client.schedule(gang, preempt=True)
-                seconds.append(time.perf_counter() - started)
-                pauses.append(1000 * float(probe.communicate()[0]))
-            if reply.unplaced or len(reply.evictions) != 4 * nodes:
-                raise ToolError(f"{len(reply.evictions)} evicted, {len(reply.unplaced)} unplaced")
-        took = statistics.median(seconds)
-        title = f"Reclaim half of {nodes} nodes for {len(tasks):,} tasks of {gpus} GPU"
-        yield Row(title, f"{took:.2f} s", "under 1 s", took < 1, _RECLAIM_NOTE)
-    yield _pause_row("Longest pause during a reclaim", max(pauses))
+    nodes = run.scaled(500, least=4) // 2 * 2
+    title = f"Reclaim half of {nodes} nodes for"
+    large, small = _reclaim(nodes, 8, TODAY), _reclaim(nodes, 1, TODAY)
+    yield beside_release(
+        run,
+        f"{title} {4 * nodes:,} tasks of 1 GPU",
+        small.seconds,
+        lambda env: _reclaim(nodes, 1, env).seconds,
+        share=1 / 2,
+        note=_RECLAIM_NOTE,
+    )
+    title, took = f"{title} {nodes // 2:,} tasks of 8 GPUs", large.seconds
+    yield Row(title, f"{took:.2f} s", "under 1 s", took < 1, _RECLAIM_NOTE)
+    yield _pause_row("Longest pause during a reclaim", max(large.pause_ms, small.pause_ms))
+
+
+class _Reclaim(NamedTuple):
+    seconds: float
+    pause_ms: float
+
+
+def _reclaim(nodes: int, gpus: int, env: Environment) -> _Reclaim:
+    tasks = [_task(f"member-{index}", gpus) for index in range(4 * nodes // gpus)]
+    gang, seconds, pauses = workload("gang", tasks, queue="due"), [], []
+    for _ in range(_ROUNDS):
+        with _full_fleet(nodes, env) as (server, client), sidecar("probe", server.address) as probe:
+            started = time.perf_counter()
+            reply = client.schedule(gang, preempt=True)
+            seconds.append(time.perf_counter() - started)
+            pauses.append(1000 * float(probe.communicate()[0]))
+        if reply.unplaced or len(reply.evictions) != 4 * nodes:
+            raise ToolError(f"{len(reply.evictions)} evicted, {len(reply.unplaced)} unplaced")
+    return _Reclaim(statistics.median(seconds), max(pauses))
 
 
 def backlog(run: Run) -> Iterator[Row]:
@@ -72,8 +91,8 @@ def _lone(name: str, extra_bytes: int = 0) -> Workload:
 
 
 @contextmanager
-def _full_fleet(nodes: int) -> Iterator[tuple[LocalServer, Client]]:
-    with LocalServer() as server, server.client(timeout=_PATIENCE_SECONDS) as client:
+def _full_fleet(nodes: int, env: Environment = TODAY) -> Iterator[tuple[LocalServer, Client]]:
+    with LocalServer(env=env) as server, server.client(timeout=_PATIENCE_SECONDS) as client:
         client.register_nodes(node(f"n{i}", cpu=64, memory="512Gi", gpus=8) for i in range(nodes))
         client.put_queues(queue(name, quota={GPU: 4 * nodes}) for name in ("greedy", "due"))
         _in_batches(client.schedule, [_lone(f"running-{index}") for index in range(8 * nodes)])

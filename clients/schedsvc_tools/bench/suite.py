@@ -9,21 +9,24 @@ T = TypeVar("T")
 
 # In the order that they run. Each is "module:function" in this package.
 BENCHMARKS = {
+    "loops": "throughput:loops",
+    "fractional": "throughput:fractional",
+    "single": "throughput:single",
     "plain": "throughput:plain",
+    "nomad": "throughput:beside_nomad",
     "spread": "throughput:spread",
     "anti-affinity": "throughput:anti_affinity",
-    "single": "throughput:single",
+    "shapes": "throughput:many_shapes",
+    "enqueue": "throughput:enqueue",
+    "full": "size:full",
+    "reclaim": "queues:reclaim",
+    "huge": "size:huge",
     "decision": "throughput:decision",
     "cycle": "calls:cycle",
     "stream": "calls:stream",
-    "full": "size:full",
-    "huge": "size:huge",
-    "fractional": "throughput:fractional",
-    "shapes": "throughput:many_shapes",
-    "rollout": "rollout:rollout",
     "postgres": "throughput:postgres",
     "tracing": "throughput:tracing",
-    "reclaim": "queues:reclaim",
+    "rollout": "rollout:rollout",
     "backlog": "queues:backlog",
     "stalls": "stalls:exit_waits",
     "growth": "growth:growth",
@@ -66,6 +69,7 @@ class Run:
     with_peer: bool = True
     openb: Path | None = None
     queueing: Path = Path("../shared/queueing")
+    released: Path = Path("tests/compat/released.tar.xz")
     _results: dict[Hashable, Any] = field(default_factory=dict)
 
     def scaled(self, full_size: int, least: int = 1) -> int:

@@ -1,25 +1,48 @@
-"""Placement rates and decision time, beside kube-scheduler's."""
+"""Placement rates and decision time, beside kube-scheduler's and Nomad's."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import grpc
 
+from schedsvc.v1.queue_pb2 import Queue
 from schedsvc.v1.scheduler_service_pb2 import SimulateRequest, SimulateResponse
 from schedsvc.v1.task_pb2 import Workload
+from schedsvc_tools.bench import nomad
 from schedsvc_tools.bench.peer import kube_scheduler
-from schedsvc_tools.bench.rates import BATCH, IN_FLIGHT, ROUNDS, fleet_server, median_rate
+from schedsvc_tools.bench.rates import (
+    BATCH,
+    IN_BATCHES,
+    IN_FLIGHT,
+    ROUNDS,
+    Driver,
+    Rate,
+    fleet_server,
+    median_rate,
+)
 from schedsvc_tools.bench.suite import CannotRunError, Row, Run
 from schedsvc_tools.errors import ToolError
+from schedsvc_tools.loadtest.drivers import compete, enqueue_and_watch, schedule_batches
 from schedsvc_tools.loadtest.workload import Load, Scenario
 from schedsvc_tools.local_postgres import LocalPostgres, find_postgres
 
+_CALLERS = 64
+_QUEUES = 100
+_NOMAD_TIMES = 40
+_ONE_BY_ONE: Driver = partial(schedule_batches, batch=1, in_flight=_CALLERS)
 _RATE_NOTE = (
     f"Durable placements, each task a workload of its own, with request ids; median of {ROUNDS} "
     "rounds on one server. kube-scheduler's bound pods/s include kube-apiserver and etcd on the "
-    "same cores, and more plugins; it scores only a sample of the nodes."
+    "same cores, and more plugins; it scores only a sample of the nodes. The times for a task are "
+    "processor time."
+)
+_NOMAD_NOTE = (
+    f"A Nomad server with its Raft log on disk, given as many tasks as all {ROUNDS} rounds, as "
+    f"batch jobs of {BATCH}. It scores two feasible nodes for a batch task."
 )
 _DECISION_NOTE = (
     f"schedsvc: the wall time of Simulate calls of {BATCH} tasks, one at a time, for each task, so "
@@ -27,35 +50,62 @@ _DECISION_NOTE = (
 )
 
 
-def plain(run: Run) -> Iterator[Row]:
-    yield _batches(run, "plain")
-
-
-def spread(run: Run) -> Iterator[Row]:
-    yield _batches(run, "spread")
-
-
-def anti_affinity(run: Run) -> Iterator[Row]:
-    yield _batches(run, "anti-affinity")
-
-
-def single(run: Run) -> Iterator[Row]:
-    rate = run.once(measure_rate, "plain", 1, 64)
-    yield _rate_row(run, "One task a request, 64 in flight, 6 shapes", rate, times=4)
+def loops(run: Run) -> Iterator[Row]:
+    rate = measure_rate(run, Load(run.nodes), partial(compete, loops=_CALLERS))
+    yield _rate_row(run, f"{_CALLERS} loops of PreFilter, Filter and SubmitPlan", rate, times=10)
 
 
 def fractional(run: Run) -> Iterator[Row]:
-    load = Load(run.nodes, fractional_gpus=True)
-    with fleet_server(load) as server:
-        rate = median_rate(server, load, run.pods)
-    yield _rate_row(run, f"Fractional GPUs, batches of {BATCH}, 6 shapes", rate)
+    rate = measure_rate(run, Load(run.nodes, fractional_gpus=True))
+    yield _rate_row(run, f"Fractional GPUs, batches of {BATCH}, 6 shapes", rate, times=30)
+
+
+def single(run: Run) -> Iterator[Row]:
+    rate = measure_rate(run, Load(run.nodes), _ONE_BY_ONE)
+    yield _rate_row(run, f"One task a request, {_CALLERS} in flight, 6 shapes", rate, times=20)
+
+
+def plain(run: Run) -> Iterator[Row]:
+    yield _batches(run, "plain", times=100)
+
+
+def beside_nomad(run: Run) -> Iterator[Row]:
+    if not run.with_peer:
+        raise CannotRunError("it is a comparison with Nomad")
+    theirs = nomad.placements_per_second(Load(run.nodes), ROUNDS * run.pods)
+    ours = run.once(_batch_rate, "plain").per_second
+    measured = f"{ours:,.0f}/s; Nomad {theirs:,.0f}/s ({ours / theirs:.1f}x)"
+    title, met = f"Plain, batches of {BATCH}, beside Nomad", ours >= _NOMAD_TIMES * theirs
+    yield Row(title, measured, f"{_NOMAD_TIMES}x", met, _NOMAD_NOTE)
+
+
+def spread(run: Run) -> Iterator[Row]:
+    yield _batches(run, "spread", times=150)
+
+
+def anti_affinity(run: Run) -> Iterator[Row]:
+    yield _batches(run, "anti-affinity", times=120)
 
 
 def many_shapes(run: Run) -> Iterator[Row]:
     load = Load(run.nodes, shapes=run.scaled(1000, least=12))
-    with fleet_server(load) as server:
-        rate = median_rate(server, load, run.pods)
-    yield _rate_row(run, f"Drawn from {load.shapes:,} shapes, batches of {BATCH}", rate)
+    title = f"Drawn from {load.shapes:,} shapes, batches of {BATCH}"
+    yield _rate_row(run, title, measure_rate(run, load), times=40)
+
+
+def enqueue(run: Run) -> Iterator[Row]:
+    """The queues take the tasks in turn, and each has an equal part of the fleet as its quota."""
+    load, names = Load(run.nodes), [f"team-{number}" for number in range(_QUEUES)]
+    total = sum((Counter(node.resources) for node in load.fleet()), Counter[str]())
+    quota = {resource: total[resource] // _QUEUES for resource in ("cpu", "memory")}
+    driver = partial(enqueue_and_watch, queues=names, batch=BATCH, in_flight=IN_FLIGHT)
+    with fleet_server(load) as server, server.client() as client:
+        client.put_queues(Queue(name=name, quota=quota) for name in names)
+        rate = median_rate(server, load, run.pods, driver)
+    title = (
+        f"Enqueue to a placement seen by Watch, batches of {BATCH}, {_QUEUES} queues with quotas"
+    )
+    yield _rate_row(run, title, rate, times=20)
 
 
 def postgres(run: Run) -> Iterator[Row]:
@@ -74,11 +124,11 @@ def tracing(run: Run) -> Iterator[Row]:
     load = Load(run.nodes)
     with _collector() as (env, exports), fleet_server(load, env=env) as server:
         batched = median_rate(server, load, run.pods)
-        singly = median_rate(server, load, run.pods, 1, 64)
+        singly = median_rate(server, load, run.pods, _ONE_BY_ONE)
     if not exports:
         raise ToolError("no span reached the collector")
     yield _rate_row(run, f"Every span exported, batches of {BATCH}, 6 shapes", batched)
-    yield _rate_row(run, "Every span exported, one task a request, 64 in flight", singly)
+    yield _rate_row(run, f"Every span exported, one task a request, {_CALLERS} in flight", singly)
 
 
 def decision(run: Run) -> Iterator[Row]:
@@ -97,27 +147,29 @@ def decision(run: Run) -> Iterator[Row]:
         yield Row(f"Decision, every node scored, {title}", measured, "5x", met, _DECISION_NOTE)
 
 
-def measure_rate(run: Run, scenario: Scenario, batch: int, in_flight: int) -> float:
-    load = Load(run.nodes, scenario)
+def measure_rate(run: Run, load: Load, driver: Driver = IN_BATCHES) -> Rate:
     with fleet_server(load) as server:
-        return median_rate(server, load, run.pods, batch, in_flight)
+        return median_rate(server, load, run.pods, driver)
 
 
-def _batches(run: Run, scenario: Scenario) -> Row:
-    rate = run.once(measure_rate, scenario, BATCH, IN_FLIGHT)
+def _batch_rate(run: Run, scenario: Scenario) -> Rate:
+    return measure_rate(run, Load(run.nodes, scenario))
+
+
+def _batches(run: Run, scenario: Scenario, times: int) -> Row:
     title = f"{scenario.capitalize()}, batches of {BATCH}, 6 shapes"
-    return _rate_row(run, title, rate, scenario, times=30)
+    return _rate_row(run, title, run.once(_batch_rate, scenario), scenario, times)
 
 
 def _rate_row(
-    run: Run, title: str, rate: float, scenario: Scenario = "plain", times: int | None = None
+    run: Run, title: str, rate: Rate, scenario: Scenario = "plain", times: int | None = None
 ) -> Row:
-    peer = kube_scheduler(run)
+    peer, ours = kube_scheduler(run), rate.per_second
     theirs, met = peer.absence, None
     if bound := peer.bound_per_second.get(scenario):
-        theirs = f"{scenario} {bound:,.0f}/s ({rate / bound:.1f}x)"
-        met = rate >= times * bound if times else None
-    measured = f"{rate:,.0f}/s; kube-scheduler {theirs}"
+        theirs = f"{scenario} {bound:,.0f}/s ({ours / bound:.1f}x)"
+        met = ours >= times * bound if times else None
+    measured = f"{ours:,.0f}/s; kube-scheduler {theirs}; {rate.cost}"
     return Row(title, measured, f"{times}x" if times else "", met, _RATE_NOTE)
 
 

@@ -1,1 +1,1 @@
-"""Load on a server through gRPC: a synthetic workload, and two ways to place it."""
+"""Load on a server through gRPC: a synthetic workload, and ways to place it."""

@@ -1,6 +1,7 @@
 """Places tasks as fast as a server answers, and keeps count."""
 
 import asyncio
+import itertools
 import math
 import secrets
 import time
@@ -9,11 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from schedsvc.v1.allocation_pb2 import Placement
+from schedsvc.v1.cluster_service_pb2 import KIND_ALLOCATION
+from schedsvc.v1.queue_service_pb2 import EnqueueRequest, EnqueueResponse
 from schedsvc.v1.scheduler_service_pb2 import FilterRequest, ScheduleRequest, ScheduleResponse
-from schedsvc.v1.task_pb2 import Task
-from schedsvc_client import AsyncClient, place
+from schedsvc.v1.task_pb2 import Task, Terms, Workload
+from schedsvc_client import AsyncClient, AsyncWatch, place
 
 T = TypeVar("T")
+
+_WATCH_SECONDS = 600
 
 
 @dataclass
@@ -87,6 +92,42 @@ async def compete(client: AsyncClient, tasks: Sequence[Task], loops: int) -> Tal
         tally.unplaced += 1
 
     return await _drive(client, cycle_and_submit, tasks, loops, tally)
+
+
+async def enqueue_and_watch(
+    client: AsyncClient, tasks: Sequence[Task], queues: Sequence[str], batch: int, in_flight: int
+) -> Tally:
+    """The queues take the tasks in turn. It ends when a watch has shown every task's allocation."""
+    workloads = [
+        Workload(name=task.name, tasks=[task], terms=Terms(queue=queue))
+        for task, queue in zip(tasks, itertools.cycle(queues))
+    ]
+    requests = [
+        EnqueueRequest(
+            request_id=secrets.token_hex(16),
+            caller=client.caller,
+            workloads=workloads[start : start + batch],
+        )
+        for start in range(0, len(workloads), batch)
+    ]
+    tally = Tally()
+
+    async def enqueue(request: EnqueueRequest) -> None:
+        await client.call(request, EnqueueResponse)
+
+    async def follow(watch: AsyncWatch) -> None:
+        async for message in watch:
+            seen = [event.allocation for event in message.events if not event.removed]
+            tally.batches.append([Placement(allocation_id=a.id, node=a.node) for a in seen])
+            if tally.placed >= len(tasks):
+                return
+
+    async with client.watch(kinds=[KIND_ALLOCATION], timeout=_WATCH_SECONDS) as watch:
+        started = time.perf_counter()
+        await asyncio.gather(_drive(client, enqueue, requests, in_flight, tally), follow(watch))
+        tally.seconds = time.perf_counter() - started
+    await client.get_status()  # gRPC finishes cancelling the watch while this loop still runs.
+    return tally
 
 
 async def _drive(
