@@ -13,9 +13,9 @@ from schedsvc.core.clock import ServiceClock
 from schedsvc.core.controller import Controller
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import PlanQueue, Ticket
-from schedsvc.core.searches import MAX_SEARCHES, Search, TablePool
+from schedsvc.core.searches import MAX_SEARCHES, Replay, Search, TablePool
 from schedsvc.core.supervisor import Supervisor
-from schedsvc.core.write import URGENT, Planner, StalePlanError, Write, check_caller
+from schedsvc.core.write import URGENT, AtomicPlanner, Planner, StalePlanError, Write, check_caller
 from schedsvc.model.base import Steps, finish
 from schedsvc.model.bookkeeping import Manager, Receipt
 from schedsvc.model.change import Change
@@ -28,6 +28,9 @@ Recorder: TypeAlias = Callable[[Cluster, Sequence[Change]], Steps[None]]
 """Is given each commit just before it becomes the head. If it raises, the commit is dropped."""
 
 _PLANNER_HOLDS_WRITER_MS = 10
+_MAX_CHANGES_REPLAYED_IN_WRITER = 200
+_REVISIONS_SKIPPED_PER_CHANGE = 4
+"""More than facts can use up in the time that a replay takes."""
 _MAX_REACTION_ROUNDS = 100
 _MAX_RESTLESS_ROUNDS = 100_000
 
@@ -59,6 +62,8 @@ class Core:
         self.searches: deque[Search] = deque()
         """Those that are under way outside the writer."""
         self._planned: dict[Ticket, Search] = {}
+        self._replay: Replay | None = None
+        """It has the right of way, so there is one at most."""
         self._is_writing = False
         self._record = record
         self._clock = ServiceClock(options.clock, cluster)
@@ -127,7 +132,7 @@ class Core:
                 return
             ticket.begin()
         elif self.queue.right_of_way is ticket:
-            self.queue.right_of_way = None
+            self.queue.right_of_way = self._replay = None
         self._is_writing = True
         try:
             has_ended = yield from self._carry_out(ticket, search)
@@ -144,7 +149,8 @@ class Core:
             self._planned[search.ticket] = search
             queue.push(search.ticket, URGENT + 1)  # Before anything else can make it stale.
             return
-        if queue.right_of_way is search.ticket and self._may_be_overtaken(search):
+        has_room = len(self.searches) < MAX_SEARCHES
+        if queue.right_of_way is search.ticket and search.may_be_overtaken and has_room:
             queue.right_of_way = None
         self.searches.append(search)
 
@@ -182,6 +188,9 @@ class Core:
             yield from self._commit(ticket, draft, (yield from write.act(draft)))
             return True
         while search := search or (yield from self._plan(ticket, write.act)):
+            if self._takes_long_to_replay(search):
+                self._replay_outside(search)
+                break
             try:
                 yield from self._commit(ticket, *(yield from self._verified(search)))
             except StalePlanError:
@@ -207,20 +216,37 @@ class Core:
                 raise
         return search
 
-    def _may_be_overtaken(self, search: Search) -> bool:
-        planner = search.planner
-        return planner.is_searching and not planner.insists and len(self.searches) < MAX_SEARCHES
+    def _takes_long_to_replay(self, search: Search) -> bool:
+        if search.error or search.base is self.head or isinstance(search, Replay):
+            return False
+        is_large = len(search.fork.changes) > _MAX_CHANGES_REPLAYED_IN_WRITER
+        return is_large and isinstance(search.planner, AtomicPlanner)
+
+    def _replay_outside(self, search: Search) -> None:
+        base = self.head.fork(search.table)
+        base.revision += _REVISIONS_SKIPPED_PER_CHANGE * len(search.fork.changes)
+        self._replay = Replay(search, self.head, self._draft(base, search.ticket.write))
+        self.queue.right_of_way = search.ticket
+        self.searches.append(self._replay)
 
     def _verified(self, search: Search) -> Steps[tuple[Draft, Any]]:
         """A draft of the head that holds the plan. A fork of this very head already is one."""
         self._tables.give_back(search.table)
         if search.error:
             raise search.error
-        if search.base is self.head:
-            search.fork.cluster = search.fork.cluster.fork(self._table)
-            return search.fork, search.result
+        fork, base = search.fork, search.base
+        fork.cluster = fork.cluster.fork(self._table)
+        if base is self.head:
+            return fork, search.result
+        if isinstance(search, Replay):
+            is_ahead, base = fork.revision > self.head.revision, search.planned_on
+            if is_ahead and (
+                yield from search.planner.carry_over(fork, search.result, search.overtaking)
+            ):
+                fork.now_ms = self.now_ms()
+                return fork, search.result
         draft = self._draft(self.head, search.ticket.write)
-        return draft, (yield from search.planner.replay(draft, search.base))
+        return draft, (yield from search.planner.replay(draft, base))
 
     def _draft(self, base: Cluster, write: Write) -> Draft:
         draft, caller = Draft(base, self.now_ms()), write.caller
@@ -248,6 +274,8 @@ class Core:
             draft.put(Receipt(manager, write.request_id, write.digest, reply, now_ms))
         yield from self._record(draft.cluster, draft.changes)
         self.head, ticket.reply = draft.cluster, reply
+        if self._replay:
+            self._replay.overtaking += draft.changes
         for supervisor in self._supervisors:
             supervisor.observe(self.head, draft.changes, draft.now_ms)
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from schedsvc.core.carry_over import PlanExtent, carry_over
 from schedsvc.core.plan_applier import ProposalApplier
-from schedsvc.core.write import Planner, StalePlanError
+from schedsvc.core.write import AtomicPlanner, StalePlanError
 from schedsvc.model.base import Steps
+from schedsvc.model.change import Change
 from schedsvc.model.plan import Outcome, Unplaced
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy, Summary
 from schedsvc.model.workload import WorkloadSpec
@@ -19,7 +21,7 @@ OVERTAKEN = Rejection(
 )
 
 
-class SchedulePlanner(Planner[Outcome]):
+class SchedulePlanner(AtomicPlanner[Outcome]):
     """A stale decision is mended in the writer if that takes no search. Otherwise the whole
     request is planned again, since it has one reply and so one commit."""
 
@@ -50,7 +52,19 @@ class SchedulePlanner(Planner[Outcome]):
             outcome.evicted += decision.evicted
             outcome.unplaced += decision.unplaced
             yield
+        self._extent = PlanExtent([each.name for each in self._workloads])
+        yield from self._extent.add(draft.changes)
         return outcome
+
+    def carry_over(
+        self, draft: Draft, result: Outcome, overtaking: Sequence[Change]
+    ) -> Steps[bool]:
+        stopping = draft.cluster.stopping
+        if not (yield from carry_over(draft, self._extent, overtaking)):
+            return False
+        left = draft.cluster.allocations
+        result.evicted = [e for e in result.evicted if e.id in left or e.id not in stopping]
+        return True
 
     def _mend(self, draft: Draft, spec: WorkloadSpec, stale: Decision) -> Steps[Decision]:
         quick = Proposal(search_units=0)

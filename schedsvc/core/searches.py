@@ -3,7 +3,9 @@
 from typing import Any
 
 from schedsvc.core.plan_queue import Ticket
-from schedsvc.core.write import Planner
+from schedsvc.core.write import AtomicPlanner, Planner
+from schedsvc.model.base import Steps
+from schedsvc.model.change import Change
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.table import NodeTable
@@ -36,7 +38,15 @@ class Search:
         self.table = fork.cluster.table_cache
         self.result: Any = None
         self.error: Exception | None = None
-        self._steps = planner.plan(fork)
+        self._steps = self._begin()
+
+    def _begin(self) -> Steps[Any]:
+        return self.planner.plan(self.fork)
+
+    @property
+    def may_be_overtaken(self) -> bool:
+        """By writes that take room."""
+        return self.planner.is_searching and not self.planner.insists
 
     def step(self) -> bool:
         """Works up to the planner's next pause. False once it has ended."""
@@ -48,4 +58,26 @@ class Search:
             self.error = error
         else:
             return True
+        return False
+
+
+class Replay(Search):
+    """A large plan that was overtaken, being replayed on a fork of a newer state.
+
+    Facts go on meanwhile, and take the next revisions. So its draft is given a later one.
+    """
+
+    planner: AtomicPlanner[Any]
+
+    def __init__(self, search: Search, head: Cluster, fork: Draft) -> None:
+        self.planned_on = search.base
+        self.overtaking: list[Change] = []
+        """What has been committed since it began."""
+        super().__init__(search.ticket, search.planner, head, fork)
+
+    def _begin(self) -> Steps[Any]:
+        return self.planner.replay(self.fork, self.planned_on)
+
+    @property
+    def may_be_overtaken(self) -> bool:
         return False

@@ -1,12 +1,13 @@
 """What the writer is asked to do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from schedsvc.model.base import Steps
 from schedsvc.model.bookkeeping import Caller
+from schedsvc.model.change import Change
 from schedsvc.model.errors import FailedPreconditionError
 from schedsvc.planning.proposal import Proposal
 from schedsvc.state.cluster import Cluster
@@ -53,6 +54,17 @@ class Planner(Generic[T]):
     def insists(self) -> bool:
         """Whether they wait all the same, so that it cannot starve."""
         return self.stale_plans >= _STALE_PLANS_BEFORE_INSISTING
+
+
+class AtomicPlanner(Planner[T]):
+    """A planner whose plan is one commit however large, and is then replayed outside the writer."""
+
+    def carry_over(self, draft: Draft, result: T, overtaking: Sequence[Change]) -> Steps[bool]:
+        """Brings the draft and the result of its last `replay` up to date with these changes.
+
+        If it cannot, the plan is replayed once more, in the writer.
+        """
+        raise NotImplementedError
 
 
 class Write(msgspec.Struct):

@@ -195,9 +195,7 @@ class Journal:
         last, events = commits[-1].cluster, [event for each in commits for event in each.events]
         history = await drive(rows_of(events))
         start = time.perf_counter()
-        await self._store.append(
-            LogRecord(commits[0].cluster.revision, last.revision, data, history)
-        )
+        await self._store.append(LogRecord(self.durable.revision + 1, last.revision, data, history))
         self._newest_event_ms = events[-1].time_ms if events else self._newest_event_ms
         for listener in self.on_commit:
             listener(time.perf_counter() - start)

@@ -1,5 +1,6 @@
 """A fork that remembers its changes. To roll back is to drop it."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -41,6 +42,12 @@ class Draft:
             raise ValueError("the draft has changed since the trial began")
         self.cluster = trial.cluster.fork()
         self.changes += trial.changes
+
+    def retract(self, is_superseded: Callable[[Record | None], bool]) -> None:
+        """Leaves the changes to these records out of its commit. The cluster is not changed."""
+        kept = [change for change in self.changes if not is_superseded(change[1] or change[0])]
+        self._inherited += len(self.changes) - len(kept)  # Their ids stay used.
+        self.changes = kept
 
     def next_id(self) -> str:
         """An id that no other commit, and no earlier change of this one, has used."""

@@ -1,23 +1,31 @@
 """Planners work on forks: no write waits for a search, and a stale plan does no harm."""
 
+import itertools
+
 import pytest
 
-from schedsvc.core import node_manager
+from schedsvc.core import core, node_manager
 from schedsvc.core.controller import Controller
 from schedsvc.core.controllers.jobs import Jobs
 from schedsvc.core.core import Core, RunawayError
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import Ticket
+from schedsvc.core.schedule_planner import SchedulePlanner
+from schedsvc.core.searches import Replay
 from schedsvc.core.write import Write
 from schedsvc.model.allocation import Event, State
 from schedsvc.model.base import DEFAULT, finish
 from schedsvc.model.bookkeeping import Watermark
+from schedsvc.model.change import edit_of
 from schedsvc.model.job import GroupSpec, JobSpec, Template
 from schedsvc.model.task import Shape, Terms
+from schedsvc.model.workload import Queue
 from schedsvc.planning.jobs import commands
 from schedsvc.planning.jobs.reconcile import Reconciler
 from schedsvc.planning.proposal import Proposal
+from schedsvc.planning.queues import put_queues
 from schedsvc.planning.workloads import cancel
+from schedsvc.state.audit import audit
 from schedsvc.state.cluster import Cluster
 from schedsvc_client import node, task, workload
 from tests.planning.support import World, gang, lone, names, several
@@ -254,3 +262,84 @@ def test_later_work_of_a_pass_does_not_take_what_a_stale_decision_now_needs():
     world.write(lambda draft: node_manager.set_flag(draft, ["a"], DEFAULT, cordoned=True))
     world.settle()
     assert names(world.allocations()) == ["hi0", "hi1"]
+
+
+def replaying():
+    """A large preempting batch that has been overtaken, and whose replay has just begun."""
+    world = PausingWorld([node(f"n{index}", cpu=4) for index in range(4)])
+    world.report(world.schedule(several("low", 16, cpu=1)).placed, Event.RUNNING)
+    batch = world.start(world.scheduling(several("up", 6, priority=9, cpu=1), True))
+    world.register([node("aside")])
+    while not isinstance(world.core.searches[0], Replay):
+        world.core.search_next()
+        world.take_turns()
+    victims = {e.id for each in batch.write.act.proposal.decisions for e in each.evicted}
+    return world, batch, [each for each in world.allocations() if each.id in victims]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Every plan counts as large. It lists each replay's revision."""
+    revisions, replay = [], SchedulePlanner.replay
+
+    def noted(self, draft, base):
+        revisions.append(draft.revision)
+        return replay(self, draft, base)
+
+    monkeypatch.setattr(core, "_MAX_CHANGES_REPLAYED_IN_WRITER", 0)
+    monkeypatch.setattr(SchedulePlanner, "replay", noted)
+    return revisions
+
+
+def assert_commits_add_up(world):
+    """As a standby or a watcher would follow them."""
+    follower = Cluster()
+    for change in itertools.chain(*world.commits):
+        assert follower.apply(edit_of(change))[0] == change[0]
+    assert set(follower.records()) == set(world.cluster.records())
+    world.audit()
+
+
+def test_exits_go_past_the_replay_of_a_large_plan_which_is_still_one_commit(replays):
+    world, batch, victims = replaying()
+    beside = next(e for e in world.allocations() if e.node == victims[-1].node and e not in victims)
+    rival = world.start(world.scheduling(lone("rival", cpu=1)))
+    world.report([victims[0], beside])
+    assert (len(world.allocations()), batch.result, rival.result) == (14, None, None)
+    world.resume()
+    assert {each.revision for each in batch.result.placed} == set(replays)
+    assert names(batch.result.evicted) == names(world.allocations(State.STOPPING))
+    assert names(batch.result.evicted) == names(victims[1:])
+    assert (len(world.allocations(State.ASSIGNED)), len(world.allocations(State.WAITING))) == (2, 4)
+    assert_commits_add_up(world)
+
+
+FACTS = {
+    "work found": lambda world, victim: world.adopt(task("x", cpu=4), victim.node),
+    "name taken": lambda world, _: world.adopt(task("up0"), "aside"),
+    "victim stopping": lambda world, victim: world.report([victim], Event.STOPPING),
+    "node gone": lambda world, victim: world.write(
+        lambda draft: node_manager.remove_all(draft, [victim.node], DEFAULT)
+    ),
+    "queue put": lambda world, _: world.write(lambda draft: put_queues(draft, [Queue("q")])),
+    "enqueued": lambda world, _: world.enqueue(lone("up0", cpu=1)),
+}
+
+
+@pytest.mark.parametrize("fact", FACTS)
+def test_a_plan_is_verified_again_after_a_fact_that_bears_on_it(replays, fact):
+    world, batch, victims = replaying()
+    FACTS[fact](world, victims[0])
+    revision = world.cluster.revision
+    world.resume()
+    assert (batch.error, replays[1]) == (None, revision + 1)
+    assert finish(audit(world.cluster)).drift == []
+
+
+def test_a_replay_whose_revision_has_been_used_meanwhile_gets_another(replays):
+    world, batch, _ = replaying()
+    while world.cluster.revision < replays[0]:
+        world.register([node(f"more{world.cluster.revision}")])
+    world.resume()
+    assert {each.revision for each in batch.result.placed} == {replays[0] + 1}
+    assert_commits_add_up(world)
