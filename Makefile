@@ -29,7 +29,7 @@ test: $(VENV)/.dev ## Run the tests
 bench: $(VENV)/.dev ## Measure beside kube-scheduler and Nomad; ARGS=--help lists the benchmarks
 	$(BIN)/python -m schedsvc_tools.bench $(ARGS)
 
-faults: $(VENV)/.dev ## Run the long fault suite and the churn (half an hour)
+faults: $(VENV)/.dev ## Run the long fault suite, the churn and 10,000 simulated faults (half an hour)
 	FAULTS_LONG=1 $(BIN)/python -m pytest tests/faults --capture=no --timeout=3600 $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and layers
