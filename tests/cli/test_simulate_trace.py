@@ -161,3 +161,8 @@ def test_easy_gives_the_waits_of_an_independent_simulator():
     trace = read_trace(QUEUEING / "kth-sp2.csv", 1000)
     measured = figures(trace, easy_schedule(trace))
     assert (measured["mean_wait_s"], measured["p99_wait_s"]) == (2575, 41830)
+
+
+def test_jobs_that_all_come_at_once_use_the_fleet_until_they_end(cli, write):
+    summary = cli("simulate-trace", write(BACKFILL), "--first", 1, "-o", "json").json()
+    assert summary["utilisation"] == 0.5

@@ -45,25 +45,30 @@ def wait_s(job: TraceJob, timetable: Timetable) -> float:
 
 
 def figures(trace: JobTrace, timetable: Timetable) -> dict[str, float]:
-    """Utilisation is measured between the first submission and the last."""
-    jobs, first_s, last_s = trace.jobs, trace.jobs[0].submit_s, trace.jobs[-1].submit_s
+    jobs = trace.jobs
     large = _p99([job.gpus for job in jobs])
     stints = [(job.gpus, stint) for job in jobs for stint in timetable[job]]
-    busy = sum(
-        gpus * (min(s.end_s, last_s) - s.start_s) for gpus, s in stints if s.start_s < last_s
-    )
     spent = sum(gpus * (stint.end_s - stint.start_s) for gpus, stint in stints)
     useful = sum(job.gpus * job.runtime_s for job in jobs)
-    capacity = trace.fleet.nodes * trace.fleet.gpus_per_node * max(last_s - first_s, 1)
     return {
         **_waits(jobs, timetable),
         "largest_mean_wait_s": round(_mean(wait_s(j, timetable) for j in jobs if j.gpus >= large)),
         "largest_from_gpus": large,
         "mean_bounded_slowdown": round(_mean(_slowdown(job, timetable) for job in jobs), 2),
-        "utilisation": round(busy / capacity, 4),
+        "utilisation": round(_utilisation(trace, stints), 4),
         "restarts": len(stints) - len(jobs),
         "wasted_share": round(abs(spent - useful) / (spent or 1), 5),
     }
+
+
+def _utilisation(trace: JobTrace, stints: Sequence[tuple[int, Stint]]) -> float:
+    """From the first submission to the last. If those are at one time, until all has ended."""
+    first_s = trace.jobs[0].submit_s
+    last_s: float = trace.jobs[-1].submit_s
+    if last_s == first_s:
+        last_s = max(stint.end_s for _, stint in stints)
+    busy = sum(gpus * max(min(each.end_s, last_s) - each.start_s, 0) for gpus, each in stints)
+    return busy / (trace.fleet.nodes * trace.fleet.gpus_per_node * (last_s - first_s or 1))
 
 
 def figures_by_queue(trace: JobTrace, timetable: Timetable) -> dict[str, dict[str, float]]:
