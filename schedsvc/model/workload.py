@@ -145,7 +145,9 @@ class Hold(Record, frozen=True):
     turn_ms: int = 0
     """The workload's place in its queue: see `placement.order`."""
     suspends_until_ms: int = 0
-    """Until then its queue's resumable work may use the room, as that can be suspended."""
+    """Until then work that its workload could suspend may use the room."""
+    suspends_after_turn_ms: int = 0
+    """That is its queue's resumable work whose turn is after this."""
     charge: Amounts = ()
     """What is kept under its queue's limits, by base name."""
     user: str = ""

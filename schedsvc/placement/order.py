@@ -36,10 +36,25 @@ SUSPENSION_LEAD_MS = _SUSPENDING.doubling_ms
 """How far ahead work must be of the work that it suspends."""
 
 
+class Turn(NamedTuple):
+    """Where a waiting workload stands in its queue."""
+
+    at_ms: int
+    suspends_after_ms: int
+    """It may suspend running work whose turn is after this."""
+
+
 def ordering_queue(cluster: Cluster, terms: Terms) -> Queue | None:
     """The work's queue, if that serves the shortest first."""
     queue = cluster.queues.get(terms.queue)
     return queue if queue is not None and queue.order is Order.SHORTEST else None
+
+
+def head_start_ms(cluster: Cluster, terms: Terms, served_ms: int) -> int:
+    """How far a waiting workload's turn is brought forward. Suspended work keeps the lead that it
+    had while it ran, so only work that could have suspended it takes the room that it left."""
+    queue = cluster.queues.get(terms.queue) if served_ms else None
+    return SUSPENSION_LEAD_MS if queue and queue.suspend_after_ms is not None else 0
 
 
 def handicap_ms(cluster: Cluster, shape: Shape, terms: Terms, served_ms: int = 0) -> int:

@@ -7,11 +7,10 @@ taken for as long as anything uses it. Stopping work counts as gone, and waiting
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from immutables import Map
 
 from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.base import Steps
@@ -19,15 +18,16 @@ from schedsvc.model.cards import partitions_of
 from schedsvc.model.device import WHOLE, DeviceKey
 from schedsvc.model.quota_key import amount_of, device_amounts
 from schedsvc.model.runtimes import NEVER_MS
-from schedsvc.model.workload import Queue
+from schedsvc.placement.forced_exits import ForcedExits, queues_under
 from schedsvc.placement.quota import Bound, BoundKind
 from schedsvc.placement.runtimes import end_of
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Ints, NodeTable, RowView
 
-_AT_ONCE = (0, NEVER_MS)
-"""As `end_of` would give it."""
+_AT_ONCE = (0, NEVER_MS, NEVER_MS)
+_TIMES = len(_AT_ONCE)
+"""An entry starts with the two times of `end_of`, and the time of a forced exit."""
 _MOST = 2**61
 _NODES_PER_STEP = 16
 
@@ -52,7 +52,7 @@ class Timeline:
         chunks = _room_entries(cluster, self.names).of(rows)
         times, amounts = _unpacked(chunks, len(names), now_ms)
         # A node's entries lie together: first what is free now, then what each exit will free.
-        counts = np.fromiter(map(len, chunks), np.int64, len(rows)) // (8 * (2 + len(names)))
+        counts = np.fromiter(map(len, chunks), np.int64, len(rows)) // (8 * (_TIMES + len(names)))
         self._firsts = counts.cumsum() - counts
         self._owners = np.arange(len(rows)).repeat(counts)
         order = np.lexsort((times, self._owners))
@@ -103,10 +103,15 @@ def slots_in(room: Ints, need: Ints) -> Ints:
     return slots
 
 
-def room_on(node: NodeState, names: tuple[str, ...], now_ms: int, time_ms: int) -> list[int]:
+def room_on(
+    cluster: Cluster, node: NodeState, names: tuple[str, ...], now_ms: int, time_ms: int
+) -> list[int]:
     """One node's line of `Timeline.room_at`."""
-    entries = _releases(names, node)
-    past = [each[2:] for each in entries if max(each[0], 2 * now_ms - each[1]) <= time_ms]
+    past = [
+        amounts
+        for due_ms, since_ms, stop_ms, *amounts in _releases(names, ForcedExits.of(cluster), node)
+        if min(max(due_ms, 2 * now_ms - since_ms), max(stop_ms, 2 * now_ms - stop_ms)) <= time_ms
+    ]
     return [sum(column) for column in zip(*past, strict=True)]
 
 
@@ -115,8 +120,10 @@ def staying(node: NodeState) -> Iterator[Allocation]:
     return (each for each in node.allocations.values() if each.presence & Presence.LATER)
 
 
-def _releases(names: tuple[str, ...], node: NodeState) -> list[tuple[int, ...]]:
-    """What is free now, then what each allocation will free, each after its `end_of`."""
+def _releases(
+    names: tuple[str, ...], forced: ForcedExits, node: NodeState
+) -> list[tuple[int, ...]]:
+    """What is free now, then what each allocation will free, each after its times."""
     load = node.later
     card_of = partitions_of(node.node.device_lists).card_key  # Partitions count as shares do.
     devices = set(map(card_of, _working_devices(node, names)))
@@ -125,14 +132,16 @@ def _releases(names: tuple[str, ...], node: NodeState) -> list[tuple[int, ...]]:
         node.capacity.get(n, 0) - load.resources.get(n, 0) + WHOLE * idle.count(n) for n in names
     ]
     entries = [(*_AT_ONCE, *[max(amount, -_MOST) for amount in free])]
-    ends = sorted([(end_of(each), each.id, each) for each in staying(node)], reverse=True)
+    forced = forced.on(node)
+    ends = [((*end_of(each), forced.stop_ms(node, each)), each.id, each) for each in staying(node)]
+    ends.sort(key=lambda each: (min(each[0][0], each[0][2]), each[:2]), reverse=True)
     for end, _, allocation in ends:  # The last to leave a shared device frees it.
         freed = dict(allocation.task.shape.resources)
         for grant in allocation.devices:
             if (key := card_of((grant.driver, grant.device_id))) in devices:
                 devices.remove(key)
                 freed[grant.driver] = freed.get(grant.driver, 0) + WHOLE
-        if end[0] != NEVER_MS:
+        if min(end) != NEVER_MS:
             entries.append((*end, *[freed.get(name, 0) for name in names]))
     return entries
 
@@ -175,22 +184,20 @@ class BoundTimeline:
         return int(self._times[order[enough.argmax()]]) if enough.any() else NEVER_MS
 
 
-@lru_cache(maxsize=64)
-def _queues_under(queues: "Map[str, Queue]", top: str) -> frozenset[str]:
-    found = {top}
-    while more := {name for name, each in queues.items() if each.parent in found} - found:
-        found |= more
-    return frozenset(found)
-
-
 def _charges(
-    queues: frozenset[str], user: str, pinned_only: bool, key: str, node: NodeState
+    queues: frozenset[str],
+    user: str,
+    pinned_only: bool,
+    key: str,
+    forced: ForcedExits,
+    node: NodeState,
 ) -> list[tuple[int, ...]]:
     entries: list[tuple[int, ...]] = [(*_AT_ONCE, 0)]  # So that a node that was read has bytes.
+    forced = forced.on(node)
     for each in staying(node):
-        terms, end = each.terms, end_of(each)
+        terms, end = each.terms, (*end_of(each), forced.stop_ms(node, each))
         counts = terms.queue in queues and user in ("", terms.user)
-        if counts and terms.non_preemptible >= pinned_only and end[0] != NEVER_MS:
+        if counts and terms.non_preemptible >= pinned_only and min(end) != NEVER_MS:
             charge = _summed((*each.task.shape.resources, *device_amounts(each.devices)))
             entries.append((*end, amount_of(key, charge)))
     return sorted(entries)
@@ -237,12 +244,13 @@ class _Entries(RowView):
 
 
 def _room_entries(cluster: Cluster, names: tuple[str, ...]) -> _Entries:
-    return cluster.table().view(("room", names), lambda: _Entries(partial(_releases, names)))
+    counted = names, ForcedExits.of(cluster)
+    return cluster.table().view(("room", counted), lambda: _Entries(partial(_releases, *counted)))
 
 
 def _charge_entries(cluster: Cluster, bound: Bound) -> _Entries:
-    queues = _queues_under(cluster.queues, bound.queue)
-    counted = (queues, bound.user, bound.kind is BoundKind.QUOTA, bound.key)
+    queues, forced = queues_under(cluster.queues, bound.queue), ForcedExits.of(cluster)
+    counted = (queues, bound.user, bound.kind is BoundKind.QUOTA, bound.key, forced)
     return cluster.table().view(("charges", counted), lambda: _Entries(partial(_charges, *counted)))
 
 
@@ -254,7 +262,9 @@ def _read_slowly(entries: Callable[[], _Entries], rows: Ints) -> Steps[None]:
 
 
 def _unpacked(chunks: Sequence[bytes], width: int, now_ms: int) -> tuple[Ints, Ints]:
-    """The entries' times, as `expected_end_ms` gives them, and their amounts."""
-    entries = np.frombuffer(b"".join(chunks), np.int64).reshape(-1, 2 + width)
-    times = np.maximum(entries[:, 0], 2 * now_ms - entries[:, 1])
-    return np.maximum(times, now_ms), entries[:, 2:]
+    """The entries' times, as `leaves_ms` gives them, and their amounts."""
+    entries = np.frombuffer(b"".join(chunks), np.int64).reshape(-1, _TIMES + width)
+    due_ms, since_ms, stop_ms = entries[:, :_TIMES].T
+    end_ms = np.maximum(due_ms, 2 * now_ms - since_ms)
+    times = np.minimum(end_ms, np.maximum(stop_ms, 2 * now_ms - stop_ms))
+    return np.maximum(times, now_ms), entries[:, _TIMES:]

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedsvc.model.allocation import Allocation, State
+from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Amounts, Steps
 from schedsvc.model.budget import Budget
 from schedsvc.model.task import Shape, Terms
-from schedsvc.placement.order import SUSPENSION_LEAD_MS, handicap_ms
+from schedsvc.placement.order import Turn, handicap_ms
+from schedsvc.placement.plugins.windows import could_come_back
 from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.runtimes import served_ms
+from schedsvc.placement.runtimes import expected_stay_ms, served_ms
 from schedsvc.planning import capacity_bounds
 from schedsvc.planning.demand import reach_of
 from schedsvc.planning.residents import residents_of
@@ -62,18 +63,26 @@ class Suspensions:
         self._rivals: dict[tuple[str, int], list[_Rival]] = {}
 
     def offer(
-        self, terms: Terms, turn_ms: int, shapes: Iterable[Shape], needed: int
+        self, member: Assignment, turn: Turn, shapes: Iterable[Shape], needed: int
     ) -> Steps[Suspendable]:
-        """For so many tasks of these shapes. Nobody, if all of them would free too little."""
+        """For so many tasks of these shapes, on the terms of this one. Nobody, if all of them
+        would free too little."""
         cluster, now_ms = self._draft.cluster, self._draft.now_ms
         behind, retries = list[_Rival](), list[int]()
-        for rival in (yield from self._rivals_of(terms)):
-            if rival.turn_ms <= turn_ms + SUSPENSION_LEAD_MS:
+        for rival in (yield from self._rivals_of(member.terms)):
+            if rival.turn_ms <= turn.suspends_after_ms:
                 break
             if rival.free_from_ms > now_ms:
                 retries.append(rival.free_from_ms)
             elif cluster.allocations.get(rival.members[0].id) is rival.members[0]:
                 behind.append(rival)
+        if cluster.windows:
+            back_ms = now_ms + expected_stay_ms(cluster, member.task, member.terms)
+            behind = [
+                rival
+                for rival in behind
+                if all(could_come_back(cluster, each, now_ms, back_ms) for each in rival.members)
+            ]
         self._budget.spend(len(behind) // _RESIDENTS_PER_UNIT)
         fewest = _Count(cluster, self._rules, shapes).fewest(behind, needed) if behind else None
         if fewest is None:

@@ -1,4 +1,4 @@
-"""Expected ends, the timeline, a queue's order and suspensions."""
+"""Expected ends, the timeline and a queue's order."""
 
 import random
 
@@ -6,18 +6,14 @@ import numpy as np
 import pytest
 
 from schedsvc.core.controllers import run_histories
-from schedsvc.model.allocation import Event, State
+from schedsvc.model.allocation import State
 from schedsvc.model.runtimes import NEVER_MS
 from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import Timeline
 from schedsvc.planning import attempt
 from schedsvc.planning.preemption.findings import NO_VICTIMS, NoRoom
-from schedsvc.v1.common_pb2 import NamespacedName
-from schedsvc.v1.queue_pb2 import QUEUE_ORDER_SHORTEST
 from schedsvc_client import (
     GPU,
-    InvalidArgumentError,
-    disruption_budget,
     job,
     job_group,
     node,
@@ -25,11 +21,9 @@ from schedsvc_client import (
     task,
 )
 from tests.planning.support import HOUR_MS, World, gang, lone, names
-from tests.planning.test_holds import MINUTE_MS, leave, nodes_of, run, stated, waiting
+from tests.planning.test_holds import MINUTE_MS, leave, nodes_of, run, stated
 
 SHORTEST = queue("q", order="shortest", skip_user_turns=True)
-SUSPENDING = queue("q", order="shortest", suspend_after_ms=5 * MINUTE_MS)
-RESUMES = {"resume_cost_ms": MINUTE_MS}
 
 
 def minutes_left(world, name):
@@ -145,83 +139,6 @@ def test_shortest_first_puts_work_beside_what_stays_longest():
     run(world, [stated("a", 10, gpus=6, node_name="a"), stated("b", 900, gpus=1, node_name="b")])
     run(world, [stated("new", 60, queue="q", gpus=1), stated("other", 60, gpus=1)])
     assert (nodes_of(world)["new"], nodes_of(world)["other"]) == ("b", "a")
-
-
-def test_resumable_work_is_suspended_whole_after_its_least_run_and_comes_back():
-    world = World([node(name, gpus=1) for name in "ab"], [SUSPENDING])
-    run(world, gang("g", 2, {"gpus": 1}, queue="q", max_runtime_ms=10 * HOUR_MS, **RESUMES))
-    run(world, stated("short", 2, queue="q", gpus=1), 5 * MINUTE_MS - 1)
-    assert not world.allocations(State.STOPPING)
-    world.advance(1)
-    assert {each.message for each in world.allocations(State.STOPPING)} == {"suspended for short"}
-    assert obey(world) == ["g0", "g1"]
-    assert (list(nodes_of(world)), waiting(world)) == (["short"], ["g"])
-    world.restart()
-    leave(world, "short")
-    assert minutes_left(world, "g0") == 600 - 5 + 1
-    world.audit()
-
-
-@pytest.mark.parametrize(
-    ("terms", "minutes", "fields"),
-    [
-        ({}, 2, {}),
-        (RESUMES, 500, {}),
-        (RESUMES | {"non_preemptible": True}, 2, {}),
-        (RESUMES | {"priority": 1}, 2, {}),
-        (RESUMES, 2, {"suspend_after_ms": None}),
-        (RESUMES, 2, {"min_runtime_ms": HOUR_MS}),
-    ],
-)
-def test_nothing_else_is_suspended(terms, minutes, fields):
-    settings = {"order": "shortest", "suspend_after_ms": 5 * MINUTE_MS} | fields
-    world = World([node("n", gpus=1)], [queue("q", **settings)])
-    run(world, gang("long", 1, {"gpus": 1}, queue="q", max_runtime_ms=10 * HOUR_MS, **terms))
-    run(world, stated("new", minutes, queue="q", gpus=1), 30 * MINUTE_MS)
-    assert not world.allocations(State.STOPPING)
-
-
-def test_a_suspension_obeys_disruption_budgets(site, client):
-    client.put_queues(SUSPENDING)
-    assert client.list_queues()[0].queue.order == QUEUE_ORDER_SHORTEST
-    client.register_nodes(node("n", gpus=3))
-    client.put_disruption_budgets(disruption_budget("b", {"app": "kept"}, max_unavailable=0))
-    hours = {"kept": 90, "longer": 30, "long": 10}
-    site.enqueue(
-        [
-            stated(name, 60 * length, queue="q", terms=RESUMES, gpus=1, labels={"app": name})
-            for name, length in hours.items()
-        ]
-    )
-    site.report("running", *hours)
-    site.advance(300)
-    site.enqueue(stated("short", 2, queue="q", gpus=1))
-    assert site.names("stopping") in (["long"], ["longer"])
-    client.remove_disruption_budgets(NamespacedName(name="b"))
-    site.finish_stopping()
-    site.enqueue(stated("shorter", 1, queue="q", gpus=1))
-    assert "kept" in site.names("stopping")
-
-
-def test_endless_work_does_not_take_turns_for_ever():
-    world = World([node("n", gpus=1)], [SUSPENDING])
-    run(world, [lone(name, "q", terms=RESUMES, gpus=1) for name in "ab"])
-    by_day = []
-    for _ in range(24):
-        by_day.append(0)
-        for _ in range(4):
-            world.report(world.allocations(State.ASSIGNED), Event.RUNNING)
-            world.advance(6 * HOUR_MS)
-            by_day[-1] += len(obey(world))
-    assert any(by_day[:3])
-    assert not any(by_day[-3:])
-
-
-def test_suspensions_need_the_order_and_jobs_cannot_resume(client):
-    with pytest.raises(InvalidArgumentError, match="suspend_after_ms"):
-        client.put_queues(queue("q", suspend_after_ms=MINUTE_MS))
-    with pytest.raises(InvalidArgumentError, match="resume_cost_ms"):
-        client.put_job(job("j", job_group("g", 1, task(), terms=RESUMES)))
 
 
 def test_long_searches_in_vain_back_off_but_free_room_is_taken_at_once(monkeypatch):

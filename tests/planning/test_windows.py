@@ -5,10 +5,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from schedsvc.codec.windows import read_window
+from schedsvc.core import node_manager
 from schedsvc.model.allocation import State
 from schedsvc.planning.windows import put_windows
 from schedsvc.v1.task_pb2 import Terms
 from schedsvc_client import (
+    GPU,
     FailedPreconditionError,
     InvalidArgumentError,
     job,
@@ -131,6 +133,32 @@ def test_a_hold_goes_where_no_window_is_in_its_way():
     world.enqueue(timed("big", 2, 8))
     world.advance(60_000)
     assert world.cluster.holds["big"].nodes == ("other",)
+
+
+def test_a_hold_expects_the_room_that_its_queues_window_will_clear():
+    world = World([node("n", gpus=8), node("other", gpus=8)], [queue("team")])
+    world.schedule([timed("a", 100, 7, node_name="n"), timed("b", 4, 7, node_name="other")])
+    book(world, 1, 9, queue="team", evict=True)
+    cleared_ms = world.now_ms + HOUR_MS
+    world.enqueue(timed("big", 2, 8, queue="team", terms={"never_preempts": True}))
+    world.advance(60_000)
+    hold = world.cluster.holds["big"]
+    assert (hold.nodes, hold.start_ms) == (("n",), cleared_ms)
+
+
+@pytest.mark.parametrize("cause", ["drain", "window"])
+def test_nothing_backfills_under_a_limit_past_a_forced_exit(cause):
+    world = World([node("n", gpus=8), node("other", gpus=8)], [queue("q", limit={GPU: 8})])
+    world.schedule(timed("old", 100, 6, queue="q", node_name="n"))
+    if cause == "drain":
+        world.write(lambda draft: node_manager.drain(draft, ["n"], "default", True, HOUR_MS))
+    else:
+        book(world, 1, 2, evict=True)
+    world.enqueue(timed("big", 2, 8, queue="q"))
+    world.advance(60_000)
+    world.enqueue([timed("long", 50, queue="q"), timed("short", 0.5, queue="q")])
+    world.settle()
+    assert sorted(world.cluster.pending_by_workload) == ["big", "long"]
 
 
 def test_a_window_that_evicts_clears_its_nodes_after_a_restart_too():

@@ -9,6 +9,7 @@ from schedsvc.model.change import Change
 from schedsvc.model.node import Node
 from schedsvc.model.window import Window
 from schedsvc.placement import lifecycle
+from schedsvc.placement.forced_exits import drain_deadline_ms
 from schedsvc.placement.plugins.windows import binding, booked_rows
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -94,10 +95,7 @@ class Clearances(Controller):
 
 def _cause(draft: Draft, node: NodeState, windows: set[Window], resident: Allocation) -> str:
     """Why it must go now, if it must."""
-    deadline_ms = node.node.drain_deadline_ms
-    # A node's manager has no say over other managers' work that may not be evicted.
-    may_stop = resident.manager == node.node.manager or not resident.terms.non_preemptible
-    if may_stop and deadline_ms is not None and deadline_ms <= draft.now_ms:
+    if drain_deadline_ms(node, resident) <= draft.now_ms:
         return f"the drain of node {node.name} has reached its deadline"
     met = windows and windows.intersection(binding(draft.cluster, resident.task, resident.terms))
     names = [window.name for window in met if draft.now_ms < window.end_ms]

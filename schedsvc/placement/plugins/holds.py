@@ -17,12 +17,13 @@ from schedsvc.model.task import Shape
 from schedsvc.model.workload import Hold, PendingTask
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask
 from schedsvc.placement.entitlement import is_entitled
+from schedsvc.placement.forced_exits import leaves_ms
 from schedsvc.placement.minimum import Standing
-from schedsvc.placement.order import handicap_ms, ordering_queue
+from schedsvc.placement.order import handicap_ms, head_start_ms, ordering_queue
 from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.quota import Bound, BoundKind, bounds_of, effective_priority, quota_charge
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.runtimes import expected_end_ms, expected_stay_ms
+from schedsvc.placement.runtimes import expected_stay_ms
 from schedsvc.placement.timeline import BoundTimeline, room_on, staying
 from schedsvc.placement.traits import ClusterEvent, Traits
 from schedsvc.state.cluster import Cluster
@@ -130,9 +131,7 @@ class HoldCheck(Check):
         priority = effective_priority(cluster, terms)
         if priority != hold.priority:
             return priority < hold.priority
-        if terms.resume_cost_ms is not None and self._now_ms < hold.suspends_until_ms:
-            return False
-        return not self._goes_before(cluster, hold)
+        return not self._passes_in_turn(cluster, hold)
 
     def _mends_a_gang(self, cluster: Cluster) -> bool:
         """Whether it replaces a member without which the others, which run, are of no use."""
@@ -141,13 +140,21 @@ class HoldCheck(Check):
         running = next((each for each in members if each.state is State.RUNNING), None)
         return running is not None and Standing(cluster, name, running.manager).is_broken
 
-    def _goes_before(self, cluster: Cluster, hold: Hold) -> bool:
-        """Whether it is so much shorter that its turn in their queue comes first."""
-        workload = cluster.workloads.get(self._member.workload)
-        if workload is None or not ordering_queue(cluster, self._terms):
+    def _passes_in_turn(self, cluster: Cluster, hold: Hold) -> bool:
+        """Whether it is so much shorter that its turn in their queue comes first, or so much
+        longer that the holder could suspend it."""
+        workload, terms = cluster.workloads.get(self._member.workload), self._terms
+        if workload is None or not ordering_queue(cluster, terms):
             return False
-        handicap = handicap_ms(cluster, self._shape, self._terms, self._served_ms)
-        return workload.enqueue_ms + handicap < hold.turn_ms
+        turn_ms = workload.enqueue_ms + handicap_ms(cluster, self._shape, terms, self._served_ms)
+        if turn_ms - head_start_ms(cluster, terms, self._served_ms) < hold.turn_ms:
+            return True
+        return (
+            terms.resume_cost_ms is not None
+            and not (terms.non_preemptible or terms.never_reclaimed)
+            and self._now_ms < hold.suspends_until_ms
+            and turn_ms > hold.suspends_after_turn_ms
+        )
 
     def _charge(self, cluster: Cluster, hold: Hold) -> Mapping[str, int]:
         """What its queue would pay on the held nodes, or else where the task could run."""
@@ -174,7 +181,7 @@ class HoldCheck(Check):
         ]
         if not contested:
             return False
-        room = room_on(node, tuple(name for name, _ in contested), self._now_ms, time_ms)
+        room = room_on(cluster, node, tuple(name for name, _ in contested), self._now_ms, time_ms)
         return any(needed > free for (_, needed), free in zip(contested, room, strict=True))
 
     def _leaves_nothing(self, node: NodeState, kept: Amounts) -> bool:
@@ -195,7 +202,7 @@ class HoldCheck(Check):
         for other in (
             staying(node) if not devices.isdisjoint(map(card_of, node.later.devices)) else ()
         ):
-            if expected_end_ms(other, self._now_ms) > time_ms:
+            if leaves_ms(cluster, other, self._now_ms) > time_ms:
                 devices.difference_update(card_of(grant.key) for grant in other.devices)
         for driver, _ in devices:
             taken[driver] = taken.get(driver, 0) + WHOLE

@@ -9,7 +9,7 @@ from schedsvc.model.window import Window
 from schedsvc.model.workload import PendingTask
 from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.plugins.node_affinity import selected_nodes
-from schedsvc.placement.runtimes import expected_stay_ms, longest_stay_ms
+from schedsvc.placement.runtimes import expected_stay_ms, longest_stay_ms, served_ms
 from schedsvc.placement.traits import OF_NODE_FACTS, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
@@ -35,6 +35,13 @@ def late_start(cluster: Cluster, members: Iterable[Allocation], now_ms: int) -> 
         if (node := cluster.nodes.get(each.node)) and (rejection := check.reject(cluster, node)):
             return rejection
     return None
+
+
+def could_come_back(cluster: Cluster, running: Allocation, now_ms: int, back_ms: int) -> bool:
+    """Whether the windows on its node would let work that is suspended now resume at that time."""
+    met = _met(cluster, running.task, running.terms, served_ms(running, now_ms), back_ms)
+    node = cluster.nodes.get(running.node)
+    return not (node and WindowCheck(met).reject(cluster, node))
 
 
 def binding(cluster: Cluster, task: Task, terms: Terms) -> list[Window]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from schedsvc.model.allocation import Assignment
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.workload import Hold, Workload
-from schedsvc.placement.order import handicap_ms
+from schedsvc.placement.order import SUSPENSION_LEAD_MS, Turn, handicap_ms, head_start_ms
 from schedsvc.placement.quota import effective_priority
 from schedsvc.placement.traits import ClusterEvent, Traits
 from schedsvc.planning import capacity_bounds
@@ -45,7 +45,7 @@ class EquivalenceClass:
         """The least room that could let one of its tasks in."""
         self._sample = min(samples, key=lambda each: each.key)
         self._terms = replace(workload.terms, min_tasks=workload.terms.min_tasks or len(waiting))
-        self._priority = self._handicap_ms = 0
+        self._priority = self._handicap_ms = self._head_start_ms = 0
         self.arrivals: dict[str, _Arrival] = {}
         self._order: list[_Arrival] = []
         self.take_place(cluster)
@@ -94,12 +94,14 @@ class EquivalenceClass:
         """Brings its rank up to date with its queue, and with what has been learnt."""
         self._priority = effective_priority(cluster, self._terms)
         shape, served_ms = self._sample.task.shape, self._sample.served_ms
+        self._head_start_ms = head_start_ms(cluster, self._terms, served_ms)
         self._handicap_ms = handicap_ms(cluster, shape, self._terms, served_ms)
 
     @property
-    def turn_ms(self) -> int:
+    def turn(self) -> Turn:
         """That of its first."""
-        return self.first()[-3]
+        turn_ms = self.first()[-3]
+        return Turn(turn_ms, turn_ms + self._head_start_ms + SUSPENSION_LEAD_MS)
 
     @property
     def served_ms(self) -> int:
@@ -109,7 +111,7 @@ class EquivalenceClass:
         while self.arrivals.get(self._order[0][2]) is not self._order[0]:
             heapq.heappop(self._order)
         ticket, enqueue_ms, name = self._order[0]
-        return -self._priority, enqueue_ms + self._handicap_ms, ticket, name
+        return -self._priority, enqueue_ms + self._handicap_ms - self._head_start_ms, ticket, name
 
     def fail(self, failure: Failure, traits: Traits) -> None:
         """Only the first hears of new counts: a long line would be rewritten at every exit."""

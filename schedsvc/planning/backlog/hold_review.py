@@ -14,7 +14,9 @@ from schedsvc.planning.holds import HoldKeeper
 from schedsvc.planning.placer import Placer
 from schedsvc.planning.proposal import Proposal
 from schedsvc.planning.work import pending_work
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
+from schedsvc.state.maps import EMPTY
 
 _NEW_HOLDS_TRIED_PER_QUEUE = 16
 _LIMIT_CODES = {LIMIT_HELD.code, *(kind.value for kind in BoundKind)}
@@ -39,7 +41,8 @@ class HoldReview:
         """Makes, renews or drops the hold of a line's first. Returns when to do so again."""
         draft, keeper = self._draft, self._keeper
         assert line.failure is not None
-        if not (line.needed and _lacks_room(line.failure.reason)):
+        is_stopping = workload.name in draft.cluster.members and _is_suspended(draft.cluster, line)
+        if not (line.needed and (is_stopping or _lacks_room(line.failure.reason))):
             keeper.release(workload.name)
             return None
         if workload.name not in draft.cluster.holds:
@@ -48,17 +51,27 @@ class HoldReview:
             if draft.now_ms < (due_ms := workload.enqueue_ms + keeper.times.after_ms):
                 return due_ms
             self._tried[line.queue] += 1
-        work, _ = pending_work(draft.cluster, workload, draft.now_ms)
-        placer = Placer(keeper.rules, work.manager, self._proposal.budget_for(work.needed))
-        hold = yield from keeper.renew(placer, workload, work, line.turn_ms)
+        hold = yield from self._renew(line, workload)
         return _next_change_ms(hold, draft.now_ms) if hold else None
+
+    def hold_before_other_users(self, line: EquivalenceClass) -> Steps[None]:
+        """For work that has just been suspended. Where users take turns, others may be served
+        before it, and would take the room that it left."""
+        cluster = self._draft.cluster
+        if _is_suspended(cluster, line) and not cluster.queues[line.queue].skip_user_turns:
+            yield from self._renew(line, cluster.workloads[line.first()[-1]])
+
+    def _renew(self, line: EquivalenceClass, workload: Workload) -> Steps[Hold | None]:
+        work, _ = pending_work(self._draft.cluster, workload, self._draft.now_ms)
+        placer = Placer(self._keeper.rules, work.manager, self._proposal.budget_for(work.needed))
+        return self._keeper.renew(placer, workload, work, line.turn)
 
     def _could_hold(self, line: EquivalenceClass, workload: Workload, reason: Summary) -> bool:
         """There is no need while nothing has overtaken it, and nothing could."""
         if self._tried[line.queue] >= _NEW_HOLDS_TRIED_PER_QUEUE:
             return False
         if scope := line.scope:
-            ahead = self._keeper.ahead_of(workload, line.turn_ms)
+            ahead = self._keeper.ahead_of(workload, line.turn.at_ms)
             if any(not scope.nodes.isdisjoint(hold.nodes) for hold in ahead):
                 return False
         if self._listeners.is_overtaken(line, workload):
@@ -71,6 +84,16 @@ class HoldReview:
 def names_a_hold(reason: Summary) -> bool:
     rejections = (reason.cause, *(rejection for rejection, _ in reason.counts))
     return any(each and each.plugin == HELD.plugin for each in rejections)
+
+
+def _is_suspended(cluster: Cluster, line: EquivalenceClass) -> bool:
+    """A gang counts from its first exit, or its room would be taken while the rest of it stops."""
+    queue, name = cluster.queues.get(line.queue), line.first()[-1]
+    if not (line.served_ms and queue and queue.suspend_after_ms is not None):
+        return False
+    members = cluster.members.get(name, EMPTY).values()
+    is_leaving = all(each.evicted and not each.overdue for each in members)
+    return is_leaving and name in cluster.pending_by_workload
 
 
 def _lacks_room(reason: Summary) -> bool:

@@ -74,6 +74,8 @@ class SchedulingPass:
         for awake in backlog.awake:
             awake.take_place(draft.cluster)
             yield
+        for suspended in [each for each in backlog.awake if each.served_ms and not each.failure]:
+            yield from self._hold_review.hold_before_other_users(suspended)
         rivals = {line.queue: line.shapes for line in backlog.awake}
         for shapes in dict.fromkeys(rivals.values()) if len(rivals) > 1 else ():
             yield from self._shares.contest_on_all(draft.cluster, shapes)  # The order cannot pause.
@@ -139,9 +141,8 @@ class SchedulingPass:
     def _find_suspendable(self, line: EquivalenceClass, workload: Workload) -> Steps[None]:
         terms, needed = workload.terms, line.needed
         if needed and least_run_ms(self._draft.cluster, terms) and line.served_ms < LONG_SERVED_MS:
-            self._offer = yield from self._suspensions.offer(
-                terms, line.turn_ms, line.shapes, needed
-            )
+            member = line.member_of(workload)
+            self._offer = yield from self._suspensions.offer(member, line.turn, line.shapes, needed)
 
     def _place_minimum(
         self, line: EquivalenceClass, work: Work, may_evict: bool

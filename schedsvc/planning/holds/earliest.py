@@ -18,8 +18,8 @@ from schedsvc.model.device import WHOLE, DeviceGrant, peak_use
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.runtimes import NEVER_MS
 from schedsvc.model.task import Shape
+from schedsvc.placement.forced_exits import leaves_ms
 from schedsvc.placement.quota import BoundKind, bounds_of, quota_charge
-from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import BoundTimeline, Openings, Timeline, slots_in, staying
 from schedsvc.planning import capacity_bounds, gangs, topology
 from schedsvc.planning.demand import reach_of
@@ -230,7 +230,8 @@ class EarliestRoom:
 
     def _leavers(self, residents: Iterable[Allocation]) -> list[Allocation]:
         others = (each for each in residents if each.workload != self._work.name)
-        mortal = (each for each in others if expected_end_ms(each, self._draft.now_ms) < NEVER_MS)
+        cluster, now_ms = self._draft.cluster, self._draft.now_ms
+        mortal = (each for each in others if leaves_ms(cluster, each, now_ms) < NEVER_MS)
         return sorted(mortal, key=lambda each: each.id)
 
     def _berth(
@@ -249,7 +250,9 @@ class EarliestRoom:
         for node in self._unexplained(timeline, kept):
             whole.add(node)  # Who is in the way is not known, but it takes at least one exit.
             leavers = self._leavers(staying(cluster.nodes[node]))
-            times.append(min((expected_end_ms(each, now_ms) for each in leavers), default=now_ms))
+            times.append(
+                min((leaves_ms(cluster, each, now_ms) for each in leavers), default=now_ms)
+            )
         if max(times) == NEVER_MS:
             return None
         return Berth(max(times), {n: None if n in whole else kept[n] for n in kept}, charge)

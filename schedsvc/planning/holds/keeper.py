@@ -11,9 +11,10 @@ from typing import NamedTuple
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Hold, Workload
 from schedsvc.placement.entitlement import is_entitled
+from schedsvc.placement.forced_exits import leaves_ms
+from schedsvc.placement.order import Turn
 from schedsvc.placement.plugins.windows import booked_rows, window_checks
 from schedsvc.placement.quota import effective_priority
-from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import staying
 from schedsvc.planning.holds.earliest import Berth, EarliestRoom
 from schedsvc.planning.placer import Placer
@@ -71,10 +72,10 @@ class HoldKeeper:
             self._draft.remove(hold)
 
     def renew(
-        self, placer: Placer, workload: Workload, work: Work, turn_ms: int
+        self, placer: Placer, workload: Workload, work: Work, turn: Turn
     ) -> Steps[Hold | None]:
         """Gives a workload that lacks room its hold as of now, or takes it away."""
-        hold = yield from self._planned(placer, workload, work, turn_ms)
+        hold = yield from self._planned(placer, workload, work, turn)
         if hold is None:
             self.release(workload.name)
             return None
@@ -85,11 +86,11 @@ class HoldKeeper:
         return hold
 
     def _planned(
-        self, placer: Placer, workload: Workload, work: Work, turn_ms: int
+        self, placer: Placer, workload: Workload, work: Work, turn: Turn
     ) -> Steps[Hold | None]:
         draft, name = self._draft, workload.name
         search, table = EarliestRoom(draft, placer, work), draft.cluster.table()
-        suitable, ahead = search.suitable, self.ahead_of(workload, turn_ms)
+        suitable, ahead = search.suitable, self.ahead_of(workload, turn.at_ms)
         if any((table.named(hold.nodes) & suitable).any() for hold in ahead):
             return None
         old = draft.cluster.holds.get(name)
@@ -109,7 +110,7 @@ class HoldKeeper:
             is_behind = other.workload != name and other not in ahead
             if is_behind and not berth.kept.keys().isdisjoint(other.nodes):
                 self.release(other.workload)
-        return self._record(workload, berth, turn_ms, old)
+        return self._record(workload, berth, turn, old)
 
     def _is_over_share(self, work: Work) -> Steps[bool]:
         """A queue that has more than its due is not starving."""
@@ -162,7 +163,7 @@ class HoldKeeper:
                     allowed[rows] = False
         return allowed
 
-    def _record(self, workload: Workload, berth: Berth, turn_ms: int, old: Hold | None) -> Hold:
+    def _record(self, workload: Workload, berth: Berth, turn: Turn, old: Hold | None) -> Hold:
         """`old` is the hold whose term goes on."""
         cluster, now_ms, terms = self._draft.cluster, self._draft.now_ms, workload.terms
         term_ms = max(self.times.least_ms, (now_ms - workload.enqueue_ms) // _WAITS_PER_TERM)
@@ -180,7 +181,8 @@ class HoldKeeper:
             start_ms=berth.start_ms,
             since_ms=old.since_ms if old else now_ms,
             soonest_ms=min(old.soonest_ms, berth.start_ms) if old else berth.start_ms,
-            turn_ms=turn_ms,
+            turn_ms=turn.at_ms,
+            suspends_after_turn_ms=turn.suspends_after_ms,
             suspends_until_ms=workload.enqueue_ms + _RELIES_ON_SUSPENSION_MS if can_suspend else 0,
             charge=berth.charge,
             user=terms.user,
@@ -192,5 +194,5 @@ class HoldKeeper:
             return berth.start_ms
         cluster, now_ms = self._draft.cluster, self._draft.now_ms
         residents = (each for node in berth.kept for each in staying(cluster.nodes[node]))
-        ends = (expected_end_ms(e, now_ms) for e in residents if e.start_ms <= old.since_ms)
+        ends = (leaves_ms(cluster, e, now_ms) for e in residents if e.start_ms <= old.since_ms)
         return max([old.backfill_until_ms, *(end for end in ends if end <= berth.start_ms)])

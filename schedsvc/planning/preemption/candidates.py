@@ -218,7 +218,8 @@ class Candidates:
         is_elastic = yield from self._elastic(gangs, in_gang)
         has_ground = is_elastic | (extras_only == 0)
         if suspendable := rights.work.suspendable:
-            has_ground |= [residents.at(at).allocation.id in suspendable for at in index.tolist()]
+            ids = (residents.at(at).allocation.id for at in index.tolist())
+            has_ground |= np.fromiter((each in suspendable for each in ids), np.bool_, len(index))
         evictable = (standing > 0) & (in_gang | (by_itself > 0)) & has_ground
         is_movable = (
             (may_move > 0) & self._fits_free_room(index) if may_move.any() else may_move > 0
