@@ -7,6 +7,7 @@ import pytest
 from schedsvc.core import core, node_manager
 from schedsvc.core.controller import Controller
 from schedsvc.core.controllers.jobs import Jobs
+from schedsvc.core.controllers.pending import PendingQueue
 from schedsvc.core.core import Core, RunawayError
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import Ticket
@@ -343,3 +344,14 @@ def test_a_replay_whose_revision_has_been_used_meanwhile_gets_another(replays):
     world.resume()
     assert {each.revision for each in batch.result.placed} == {replays[0] + 1}
     assert_commits_add_up(world)
+
+
+def test_urgent_new_work_waits_for_few_of_a_backlogs_preemptions():
+    world = World([node(f"n{index}", cpu=8) for index in range(8)])
+    world.schedule(several("low", 64, cpu=1))
+    world.enqueue(several("high", 60, priority=5, cpu=1))
+    world.run(PendingQueue)
+    world.enqueue(lone("urgent", priority=9, cpu=1))
+    world.run(PendingQueue)
+    assert "urgent" in world.cluster.members
+    assert len(world.cluster.pending) > 10

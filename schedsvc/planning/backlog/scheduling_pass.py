@@ -27,6 +27,8 @@ from schedsvc.planning.work import Failure, Work, pending_work
 from schedsvc.state.draft import Draft
 
 UNITS_PER_PASS = 1000
+_UNITS_PER_PREEMPTION = 40
+"""Towards the end of a pass, which new work waits for. Its trials are a small part of its cost."""
 _MAX_SHAPES_ASKED = 64
 _REASONS_PER_PASS = 2000
 _LINES_PASSED_OVER_PER_UNIT = 8
@@ -56,7 +58,7 @@ class SchedulingPass:
         self._draft, self._rules, self._backlog, self._on_fault = draft, rules, backlog, on_fault
         self._proposal, self._shares = proposal, FairShares(rules)
         self._rights = PreemptionOptions(self._shares, can_stay_pending=True)
-        self._passed_over = 0
+        self._passed_over = self._preemptions = 0
         self._under_way: dict[str, tuple[Attempt, int | None]] = {}
         """Workloads that have extras left, which take a turn each."""
         self._holds = HoldKeeper(draft, self._shares, times)
@@ -83,7 +85,9 @@ class SchedulingPass:
         yield from turns.line_up(draft.cluster, backlog.awake)
         budget, learner = self._proposal.budget, self._rules.learner(draft)
         limit = budget.spent + UNITS_PER_PASS + len(backlog.awake) // 4
-        while budget.spent < limit and (line := turns.next()):
+        while budget.spent < limit - _UNITS_PER_PREEMPTION * self._preemptions and (
+            line := turns.next()
+        ):
             name = line.first()[-1]
             yield from self._serve(line)
             if learner.is_due():
@@ -229,6 +233,7 @@ class SchedulingPass:
                 )
             )
             self._holds.release(name)
+        self._preemptions += len(self._proposal.decisions[-1].rooms)
         if attempt.extras:
             self._under_way[name] = attempt, ready_ms
             return None

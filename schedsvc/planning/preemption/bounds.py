@@ -97,7 +97,7 @@ class Bounds:
         return np.where(gangs > 0, totals, self._harm)
 
     def rows_with_candidates(self) -> list[int]:
-        rows: list[int] = np.unique(self._rows).tolist()
+        rows: list[int] = np.flatnonzero(np.bincount(self._rows)).tolist()
         return rows
 
     def most(self, shape: Shape, rows: Mask) -> Ints:

@@ -254,7 +254,7 @@ class Candidates:
     def _elastic(self, gangs: Ints, in_gang: Mask) -> Steps[Mask]:
         """Whose gang has extras."""
         rights, elastic = self.rights, np.zeros(len(self.residents.gangs), np.bool_)
-        for count, code in enumerate(np.unique(gangs[in_gang]).tolist(), 1):
+        for count, code in enumerate(np.flatnonzero(np.bincount(gangs[in_gang])).tolist(), 1):
             elastic[code] = rights.eligibility.has_extras(*self.residents.gangs[code])
             if not count % _GANGS_PER_STEP:
                 yield
