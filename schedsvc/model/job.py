@@ -26,7 +26,7 @@ class ReplicaName(NamedTuple):
 
     @staticmethod
     def parse(task_key: str) -> "ReplicaName | None":
-        match = _REPLICA_KEY.fullmatch(task_key) if task_key.endswith("]") else None
+        match = _REPLICA_KEY.fullmatch(task_key)
         return ReplicaName(match[1], match[2], int(match[3])) if match else None
 
 

@@ -11,7 +11,7 @@ from schedsvc.model.device import DeviceGrant
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices import DeviceCheck
-from schedsvc.placement.plugin import Check, Score
+from schedsvc.placement.plugin import Check, NodeFactCheck, Score
 from schedsvc.placement.traits import Traits, combined
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.ledger import Ledger
@@ -36,7 +36,9 @@ class CompiledTask:
         self.shape, self.horizon = shape, horizon
         self.made_from = shape
         self.checks, self.scores = tuple(checks), tuple(scores)
-        self._local_checks = [check for check in checks if check.local]
+        # Room first: in a busy fleet it is what most nodes lack.
+        local = (check for check in checks if check.local)
+        self._local_checks = sorted(local, key=lambda check: isinstance(check, NodeFactCheck))
         self._other_checks = tuple(check for check in checks if not check.local)
         self._local_scores = [score for score in scores if score.local]
         self._other_scores = [score for score in scores if not score.local]
@@ -99,12 +101,45 @@ class CompiledTask:
             rating += score.rate(cluster, node)
         return rating
 
+    def is_local(self, cluster: Cluster) -> bool:
+        """Whether `local_rating` is all that there is to say of a node."""
+        others = self._other_checks
+        return not self._other_scores and all([check.is_dormant(cluster) for check in others])
+
+    def local_rating(self, cluster: Cluster, node: NodeState) -> float:
+        """What the local checks and scores say of a node: its score, or UNFIT."""
+        for check in self._local_checks:
+            if not check.passes(cluster, node):
+                return UNFIT
+        rating = 0.0
+        for score in self._local_scores:
+            rating += score.rate(cluster, node)
+        return rating
+
+    def local_ratings(self, cluster: Cluster) -> Floats:
+        """`local_rating` for all the table's rows."""
+        size = len(cluster.nodes)
+        unfit = np.zeros(size, np.bool_)
+        for check in self._local_checks:
+            for mask in check.rejected_rows(cluster):
+                unfit |= mask
+        ratings, feasible = np.zeros(size), ~unfit
+        for score in self._local_scores:
+            ratings += score.rate_all(cluster, feasible)
+        ratings[unfit] = UNFIT
+        return ratings
+
+    def inputs(self, cluster: Cluster) -> object:
+        """The definitions that those ratings read."""
+        rules: list[Check | Score] = [*self._local_checks, *self._local_scores]
+        return [rule.inputs(cluster) for rule in rules]
+
     def ranking(self, cluster: Cluster, extra: tuple[Check, ...] = ()) -> Floats:
         """Each row's score, or UNFIT. The array may be the cache's own."""
         ratings: Floats = cluster.table().view(self, self._new_ranking).values
         unfit = None
         for check in self._other_checks + extra:
-            for _, mask in check.failures(cluster):
+            for mask in check.rejected_rows(cluster):
                 unfit = mask if unfit is None else unfit | mask
         if unfit is not None:
             ratings = np.where(unfit, UNFIT, ratings)
@@ -143,7 +178,7 @@ class CompiledTask:
         return summary_of(nodes, [(each, int(np.count_nonzero(mask))) for each, mask in failures])
 
     def _new_ranking(self) -> View:
-        return _Ranking(self._local_checks, self._local_scores)
+        return _Ranking(self)
 
 
 def summary_of(nodes: int, counts: Sequence[tuple[Rejection, int]]) -> Summary:
@@ -160,37 +195,23 @@ def summary_of(nodes: int, counts: Sequence[tuple[Rejection, int]]) -> Summary:
 class _Ranking(RowView):
     """What the local checks and scores say of every node."""
 
-    def __init__(self, checks: Sequence[Check], scores: Sequence[Score]) -> None:
-        self._checks, self._scores = checks, scores
+    def __init__(self, task: CompiledTask) -> None:
+        self._task = task
 
     def inputs(self, cluster: Ledger) -> object:
-        rules: list[Check | Score] = [*self._checks, *self._scores]
-        return [rule.inputs(cast(Cluster, cluster)) for rule in rules]
+        return self._task.inputs(cast(Cluster, cluster))
 
     def build(self, table: NodeTable) -> None:
-        cluster = cast(Cluster, table.cluster)
-        unfit = np.zeros(len(table), np.bool_)
-        for check in self._checks:
-            for _, mask in check.failures(cluster):
-                unfit |= mask
-        self.values, feasible = np.zeros(len(table)), ~unfit
-        for score in self._scores:
-            self.values += score.rate_all(cluster, feasible)
-        self.values[unfit] = UNFIT
+        self.values = self._task.local_ratings(cast(Cluster, table.cluster))
+
+    def nbytes(self) -> int:
+        return self.values.nbytes
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
-        if len(rows) > _MIN_SCALAR_UPDATES + len(table.states) // _ROWS_PER_SCALAR_UPDATE:
+        states = table.states
+        if len(rows) > _MIN_SCALAR_UPDATES + len(states) // _ROWS_PER_SCALAR_UPDATE:
             self.build(table)
             return
-        cluster = cast(Cluster, table.cluster)
+        cluster, rate = cast(Cluster, table.cluster), self._task.local_rating
         for row in rows:
-            self.values[row] = self._rate(cluster, table.states[row])
-
-    def _rate(self, cluster: Cluster, node: NodeState) -> float:
-        for check in self._checks:
-            if not check.passes(cluster, node):
-                return UNFIT
-        rating = 0.0
-        for score in self._scores:
-            rating += score.rate(cluster, node)
-        return rating
+            self.values[row] = rate(cluster, states[row])

@@ -57,6 +57,15 @@ class Check(ABC):
                 masks[rejection.general()][row] = True
         return masks.items()
 
+    def rejected_rows(self, cluster: Cluster) -> Iterable[Mask]:
+        """The rows of `failures`, without reasons. Override it if fewer masks can say as much."""
+        return [mask for _, mask in self.failures(cluster)]
+
+    def is_dormant(self, cluster: Cluster) -> bool:
+        """For a check that is not local: it passes every node, and will do so while the only work
+        that comes is work whose other checks are local or dormant too."""
+        return False
+
     def precheck(self, cluster: Cluster) -> Rejection | None:
         """A cause that rules out every node. `reject` must give it too."""
         return None

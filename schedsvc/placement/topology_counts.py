@@ -199,6 +199,12 @@ class TopologyCounts(View):
         count: int = self.totals.item(self.domains.item(row))
         return count
 
+    def above(self, most: int) -> Mask:
+        """The nodes whose domain counts more than this."""
+        if len(self.live_domains) == len(self.values):  # Each node is a domain.
+            return self.values > most
+        return (self.totals > most).take(self.domains)
+
     def near_each(self) -> Ints:
         return self.totals.take(self.domains)
 

@@ -1,4 +1,4 @@
-"""The applier's test of new work. Nothing is placed, by any planner, except through `place`."""
+"""The applier's test of new work. All is placed through `place`, or its bulk form, `TaskRun`."""
 
 from collections.abc import Sequence
 
@@ -63,7 +63,7 @@ def place(
         _allocate_claims(draft, task.shape, assignment.node, grants)
     return draft.put(
         Allocation(
-            _unused_id(draft),
+            unused_id(draft),
             task,
             assignment.node,
             state,
@@ -91,7 +91,7 @@ def _is_evicted_by(cluster: Cluster, task: Task, nomination: str) -> bool:
     return any(e.evicted and e.nomination == nomination for e in cluster.names.get(task.key, ()))
 
 
-def _unused_id(draft: Draft) -> str:
+def unused_id(draft: Draft) -> str:
     """The draft's next id, lengthened if a manager has reported work under that very id."""
     identifier = draft.next_id()
     while identifier in draft.cluster.allocations:

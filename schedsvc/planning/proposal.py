@@ -45,6 +45,12 @@ class Proposal:
         """Notes that so many more tasks are about to be placed."""
         self._tasks += tasks
 
+    def add_routine(self, decision: Decision) -> None:
+        """Of one task that was put on its best node."""
+        self.decisions.append(decision)
+        self._tasks += 1
+        self.budget.spend(2)
+
     def budget_for(self, tasks: int) -> Budget:
         """A workload's part. Its tasks bring an allowance, so a hard one starves no other."""
         self.expect(tasks)

@@ -11,6 +11,7 @@ from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import gangs
 from schedsvc.placement.node_choice import best_node
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.task_run import TaskRun
 from schedsvc.placement.time_checks import time_checks
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
@@ -21,6 +22,9 @@ from schedsvc.planning.shares import FairShares
 from schedsvc.planning.work import Failure, Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
+
+_SHORTEST_RUN = 4
+_LONE_TASKS_PER_STEP = 4
 
 
 def schedule(
@@ -36,15 +40,21 @@ def schedule(
     rights = PreemptionOptions(FairShares(rules, workloads)) if preempt else None
     proposal = proposal or Proposal()
     learner = rules.learner(draft)
+    run = TaskRun(draft, rules, manager) if len(workloads) >= _SHORTEST_RUN else None
     for index, spec in enumerate(workloads):
         if learner.is_due():
+            if run and draft.cluster.forecasts:  # Ratings may change with what is learnt.
+                run.end()
             yield from learner.catch_up()
-        if placed := _place_lone_task(draft, rules, spec, manager):
+        if not (placed := run and run.place(spec)):
+            if run:
+                run.end()
+            placed = _place_lone_task(draft, rules, spec, manager)
+        if placed:
             outcome.placed.append(placed)
-            proposal.decisions.append(Decision(spec.name, (placed,)))
-            proposal.expect(1)
-            proposal.budget.spend(2)
-            yield
+            proposal.add_routine(Decision(spec.name, (placed,)))
+            if not (index + 1) % _LONE_TASKS_PER_STEP:
+                yield
             continue
         trial, step = draft.trial(), Outcome()
         completed = yield from begin_gang(trial, spec, manager, index)
@@ -59,6 +69,8 @@ def schedule(
             Decision(spec.name, step.placed, step.evicted, step.unplaced, work, rooms)
         )
         outcome.add(step)
+    if run:
+        run.end()
     return outcome
 
 

@@ -1,11 +1,11 @@
 """The whole state, with the one function that changes it."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from immutables import Map
+from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Record, Steps
@@ -43,7 +43,7 @@ class Cluster(Ledger, eq=False):
 
         It shares this state's table, unless its owner brings one of its own.
         """
-        fork = copy.copy(self)
+        fork = replace(self)
         if table is not None:
             fork.table_cache = table
             table.join(self.table_cache)
@@ -85,6 +85,18 @@ class Cluster(Ledger, eq=False):
         assert not self.allocations
         self.allocations = Map(allocations)
         return derive.from_first_allocations(self, allocations.values())
+
+    def begin_adding(self, allocation: Allocation) -> None:
+        """The first half of `apply` for a new allocation with no claims, on a registered node.
+
+        Until `finish_adding`, only that node's state shows it.
+        """
+        derive.charge_node(self, allocation)
+
+    def finish_adding(self, by_name: Mapping[str, Allocation]) -> None:
+        """The second half, in bulk. Each has a task key that no other allocation has."""
+        self.allocations = self.allocations.update({each.id: each for each in by_name.values()})
+        derive.from_charged_allocations(self, by_name)
 
 
 LEDGERS: dict[type[Record], tuple[str, Callable[[Ledger, Any, Any], None] | None]] = {

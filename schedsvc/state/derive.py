@@ -28,6 +28,7 @@ from schedsvc.state.sorted_set import NO_ITEMS
 from schedsvc.state.trail import extend_trail
 
 _ID = attrgetter("id")
+_NODE = attrgetter("node")
 _CHARGE = attrgetter("task.shape", "devices", "terms", "state", "overdue")
 """All that an allocation's footprint depends on, apart from its node."""
 _Charge: TypeAlias = tuple[Any, ...]
@@ -57,20 +58,43 @@ def from_definition(cluster: Ledger, _old: Record | None, _new: Record | None) -
 
 
 def from_allocation(cluster: Ledger, old: Allocation | None, new: Allocation | None) -> None:
+    is_renamed = old is None or new is None or old.task is not new.task
     if old is not None:
-        _count_allocation(cluster, old, -1)
+        _count_allocation(cluster, old, -1, is_renamed)
     if new is not None:
-        _count_allocation(cluster, new, 1)
-    cluster.cohorts = gangs.recount_member(cluster.cohorts, old, new)
-    if old is None or new is None or old.task is not new.task:
-        if old is not None:
-            _count_replica_name(cluster, old.task.key, -1)
-        if new is not None:
-            _count_replica_name(cluster, new.task.key, 1)
+        _count_allocation(cluster, new, 1, is_renamed)
+    if (old and old.workload) or (new and new.workload):
+        cluster.cohorts = gangs.recount_member(cluster.cohorts, old, new)
     for allocation in (old, new):
         if allocation is not None and allocation.task.shape.claims:
             for key in allocation.task.shape.claim_keys:
                 _recharge_claim(cluster, key)
+
+
+def charge_node(cluster: Ledger, new: Allocation) -> None:
+    """The part of `from_allocation` that changes a registered node."""
+    state = cluster.nodes[new.node]
+    state = state.charged(allocation_footprint(new), 1, state.allocations.set(new.id, new))
+    cluster.nodes = cluster.nodes.set(new.node, state)
+    cluster.trail = extend_trail(cluster.trail, new.node)
+
+
+def from_charged_allocations(cluster: Ledger, by_name: Mapping[str, Allocation]) -> None:
+    """The rest of `from_allocation` after `charge_node`, for new allocations that have no claims
+    and no namesakes. Equal ones are summed once."""
+    alike: defaultdict[_Charge, list[Allocation]] = defaultdict(list)
+    for key, each in by_name.items():
+        alike[_CHARGE(each)].append(each)
+        _index_where_it_applies(cluster, each, 1)
+        _count_replica_name(cluster, key, 1)
+        if each.workload:
+            cluster.cohorts = gangs.recount_member(cluster.cohorts, None, each)
+    cluster.names = cluster.names.update({key: (each,) for key, each in by_name.items()})
+    for group in alike.values():
+        footprint, shape = allocation_footprint(group[0]), group[0].task.shape
+        _charge_payer(cluster, footprint, len(group))
+        for node, count in Counter(map(_NODE, group)).items():
+            _count_resident(cluster, shape, (node, footprint.presence), count)
 
 
 def from_first_allocations(cluster: Ledger, allocations: Collection[Allocation]) -> Steps[None]:
@@ -149,7 +173,8 @@ def from_queue(cluster: Ledger, old: Queue | None, new: Queue | None) -> None:
     for queue, sign in ((old, -1), (new, 1)):
         if queue is not None and queue.parent:
             use = cluster.queue_use.get(queue.name, NO_USE)
-            _charge_queue(cluster, queue.parent, use, sign)
+            for name in cluster.lineage(queue.parent):
+                _put_queue_use(cluster, name, cluster.queue_use.get(name, NO_USE).plus(use, sign))
 
 
 def from_pending_task(cluster: Ledger, old: PendingTask | None, new: PendingTask | None) -> None:
@@ -202,13 +227,14 @@ def from_hold(cluster: Ledger, old: Hold | None, new: Hold | None) -> None:
             cluster.held_nodes = link(cluster.held_nodes, node, new.workload, new)
 
 
-def _count_allocation(cluster: Ledger, allocation: Allocation, sign: int) -> None:
-    footprint = allocation_footprint(allocation)
-    shape = allocation.task.shape
+def _count_allocation(cluster: Ledger, allocation: Allocation, sign: int, is_renamed: bool) -> None:
+    footprint, task = allocation_footprint(allocation), allocation.task
     _charge(cluster, footprint, sign, allocation)
-    _count_resident(cluster, shape, (allocation.node, footprint.presence), sign)
-    _index_name(cluster, allocation, sign)
+    _count_resident(cluster, task.shape, (allocation.node, footprint.presence), sign)
+    _index_name(cluster, key := task.key, allocation, sign)
     _index_where_it_applies(cluster, allocation, sign)
+    if is_renamed:
+        _count_replica_name(cluster, key, sign)
 
 
 def _index_where_it_applies(cluster: Ledger, allocation: Allocation, sign: int) -> None:
@@ -255,10 +281,11 @@ def _index_state(cluster: Ledger, allocation: Allocation, sign: int) -> None:
     setattr(cluster, field, index)
 
 
-def _index_name(cluster: Ledger, allocation: Allocation, sign: int) -> None:
-    key = allocation.task.key
-    namesakes = cluster.names.get(key, ())
-    at = bisect_left(namesakes, allocation.id, key=_ID) if namesakes else 0
+def _index_name(cluster: Ledger, key: str, allocation: Allocation, sign: int) -> None:
+    if (namesakes := cluster.names.get(key)) is None:
+        cluster.names = cluster.names.set(key, (allocation,))
+        return
+    at = bisect_left(namesakes, allocation.id, key=_ID)
     if sign > 0:
         namesakes = (*namesakes[:at], allocation, *namesakes[at:])
     else:
@@ -268,7 +295,7 @@ def _index_name(cluster: Ledger, allocation: Allocation, sign: int) -> None:
 
 def _count_replica_name(cluster: Ledger, task_key: str, sign: int) -> None:
     """Index any task that is named like a replica, so that a job also finds reported work."""
-    if name := ReplicaName.parse(task_key):
+    if task_key[-1] == "]" and (name := ReplicaName.parse(task_key)):
         index, seat = cluster.replica_names, (name.group, name.number)
         count = index.get(name.job, EMPTY).get(seat, 0) + sign
         cluster.replica_names = (
@@ -316,14 +343,14 @@ def _put_node_state(cluster: Ledger, name: str, state: NodeState) -> None:
 
 def _charge_payer(cluster: Ledger, footprint: Footprint, times: int) -> None:
     if footprint.queue is not None and footprint.presence is not Presence.NOW:
-        _charge_queue(cluster, footprint.queue, QueueUse.of(footprint), times)
+        for name in cluster.lineage(footprint.queue):
+            use = cluster.queue_use.get(name, NO_USE)
+            _put_queue_use(cluster, name, use.charged(footprint, times))
 
 
-def _charge_queue(cluster: Ledger, queue: str, charge: QueueUse, sign: int) -> None:
-    for name in cluster.lineage(queue):
-        use = cluster.queue_use.get(name, NO_USE).plus(charge, sign)
-        uses = cluster.queue_use.set(name, use)
-        cluster.queue_use = uses if use.used else uses.delete(name)
+def _put_queue_use(cluster: Ledger, name: str, use: QueueUse) -> None:
+    uses = cluster.queue_use.set(name, use)
+    cluster.queue_use = uses if use.used else uses.delete(name)
 
 
 def _count_resident(cluster: Ledger, shape: Shape, place: tuple[str, Presence], sign: int) -> None:

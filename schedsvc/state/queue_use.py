@@ -1,6 +1,6 @@
 """What a queue is charged."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 from immutables import Map
@@ -20,23 +20,31 @@ class QueueUse(msgspec.Struct, frozen=True, gc=False):
     by_user: "Map[str, Mapping[str, int]]"
     """Work that names no user is not in it."""
 
-    @staticmethod
-    def of(footprint: Footprint) -> "QueueUse":
-        used = added(_NOTHING, footprint.quota_amounts, 1)
-        return QueueUse(
-            used,
-            used if footprint.non_preemptible else _NOTHING,
-            Map({footprint.user: used}) if footprint.user and used else EMPTY,
-        )
+    def charged(self, footprint: Footprint, times: int) -> "QueueUse":
+        amounts, kept, by_user = footprint.quota_amounts, self.non_preemptible, self.by_user
+        if footprint.non_preemptible:
+            kept = added(kept, amounts, times)
+        if footprint.user:
+            by_user = _with_user(by_user, footprint.user, amounts, times)
+        return QueueUse(added(self.used, amounts, times), kept, by_user)
 
     def plus(self, other: "QueueUse", sign: int) -> "QueueUse":
-        non_preemptible, by_user = self.non_preemptible, self.by_user
-        if other.non_preemptible:
-            non_preemptible = added(non_preemptible, other.non_preemptible.items(), sign)
-        for user, amounts in other.by_user.items() if other.by_user else ():
-            total = added(by_user.get(user, _NOTHING), amounts.items(), sign)
-            by_user = by_user.set(user, total) if total else by_user.delete(user)
-        return QueueUse(added(self.used, other.used.items(), sign), non_preemptible, by_user)
+        kept = added(self.non_preemptible, other.non_preemptible.items(), sign)
+        by_user = self.by_user
+        for user, amounts in other.by_user.items():
+            by_user = _with_user(by_user, user, amounts.items(), sign)
+        return QueueUse(added(self.used, other.used.items(), sign), kept, by_user)
+
+
+def _with_user(
+    by_user: "Map[str, Mapping[str, int]]",
+    user: str,
+    amounts: Iterable[tuple[str, int]],
+    times: int,
+) -> "Map[str, Mapping[str, int]]":
+    if total := added(by_user.get(user, _NOTHING), amounts, times):
+        return by_user.set(user, total)
+    return by_user.delete(user) if user in by_user else by_user
 
 
 NO_USE = QueueUse(_NOTHING, _NOTHING, EMPTY)

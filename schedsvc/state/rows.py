@@ -49,7 +49,7 @@ class DirtyRows:
         behind = self.clock - clock
         if behind <= len(self._recent):
             return set(self._recent[-behind:]) if behind else ()
-        rows: list[int] = np.flatnonzero(self._changed_at > clock).tolist()
+        rows: list[int] = (self._changed_at > clock).nonzero()[0].tolist()
         return rows
 
 
@@ -93,7 +93,9 @@ class NodeRows:
         return mask
 
     def _follow_nodes(self, nodes: Mapping[str, NodeState], trail: Trail) -> None:
-        changed = nodes_between(self.trail, trail, 64 + len(self.states) // 2)
+        changed: Iterable[str] | None = (trail.node,)
+        if trail.before is not self.trail or trail.before is None:
+            changed = nodes_between(self.trail, trail, 64 + len(self.states) // 2)
         self.trail = trail
         names, states = self.names, self.states
         come, gone = [], []

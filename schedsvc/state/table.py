@@ -267,8 +267,9 @@ class NodeTable(NodeRows):
         view.update(self, rows)
         before, entry.clock = entry.clock, entry.log.clock
         if before // _CHANGES_PER_MEASURING != entry.clock // _CHANGES_PER_MEASURING:
-            self._drop(key)
-            return self._add(key, view, entry.key_bytes)
+            if entry.key_bytes + view.nbytes() != entry.size:
+                self._drop(key)
+                return self._add(key, view, entry.key_bytes)
         return entry
 
     def _copied(self, key: Hashable, rows_to_read: int) -> View | None:

@@ -28,6 +28,11 @@ class Availability(NodeFactCheck):
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:
         self._tolerated = CORDONED if shape.tolerates_cordon else None
 
+    def passes(self, cluster: Cluster, node: NodeState) -> bool:
+        facts = node.node
+        is_cordoned = facts.cordoned and not self._tolerated
+        return not (facts.unreachable or facts.draining or is_cordoned)
+
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         reason = closure(node)
         return None if reason is self._tolerated else reason

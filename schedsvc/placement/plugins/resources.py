@@ -15,7 +15,7 @@ from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Ints, NodeTable
+from schedsvc.state.table import Ints, Mask, NodeTable
 
 
 def resources(shape: Shape, horizon: Horizon) -> Check | None:
@@ -96,6 +96,10 @@ class _Resources(RoomCheck):
         for horizon, remedy in self._stages:
             for name, needed in self._amounts:
                 yield _insufficient(name, remedy), free_column(table, name, horizon) < needed
+
+    def rejected_rows(self, cluster: Cluster) -> Iterable[Mask]:
+        table, horizon = cluster.table(), self._horizon
+        return [free_column(table, name, horizon) < needed for name, needed in self._amounts]
 
     def planning_traits(self, cluster: Cluster) -> Traits:
         return OF_NODE_FACTS if self._horizon is Horizon.EMPTY else OF_ROOM

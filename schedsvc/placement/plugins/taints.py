@@ -43,6 +43,9 @@ class Taints(NodeFactCheck):
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:
         self._tolerations = shape.tolerations
 
+    def passes(self, cluster: Cluster, node: NodeState) -> bool:
+        return not (node.node.taints and _blocker(node.node.taints, self._tolerations))
+
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         if node.node.taints and (taint := _blocker(node.node.taints, self._tolerations)):
             return UNTOLERATED.because(f"{taint.key}={taint.value}" if taint.value else taint.key)

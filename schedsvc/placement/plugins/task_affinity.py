@@ -126,10 +126,8 @@ class _AntiAffinity(Check):
         return self._all
 
     def _counts(self, cluster: Cluster) -> list[tuple[Rejection, TopologyCounts]]:
-        return [
-            (reason, count_key.of(cluster.table()))
-            for reason, count_key in self.count_keys(cluster)
-        ]
+        table = cluster.table()
+        return [(reason, count_key.of(table)) for reason, count_key in self.count_keys(cluster)]
 
     def _residents_terms(self, cluster: Cluster) -> list[tuple[Rejection, CountKey]]:
         return [
@@ -148,25 +146,22 @@ class _AntiAffinity(Check):
 
     def reject(self, cluster: Cluster, node: NodeState) -> Rejection | None:
         if self._own or cluster.repelling_terms:
-            for reason, counts in self._counts(cluster):
-                if counts.near(cluster.table().rows[node.name]):
+            table = cluster.table()
+            for reason, count_key in self.count_keys(cluster):
+                if count_key.of(table).near(table.rows[node.node.name]):
                     return reason
         return None
 
     def failures(self, cluster: Cluster) -> Failures:
         if not (self._own or cluster.repelling_terms):
             return ()
-        all_counts = self._counts(cluster)
-        return [
-            (reason, (each.totals > 0).take(each.domains))
-            for reason, each in all_counts
-            if each.total
-        ]
+        return [(reason, each.above(0)) for reason, each in self._counts(cluster) if each.total]
+
+    def is_dormant(self, cluster: Cluster) -> bool:
+        return not (self._own or (cluster.repelling_terms and self.count_keys(cluster)))
 
     def planning_traits(self, cluster: Cluster) -> Traits:
-        if self._own or (cluster.repelling_terms and self.count_keys(cluster)):
-            return Traits(relents_on=ClusterEvent.DEPARTURE)
-        return OF_ROOM
+        return OF_ROOM if self.is_dormant(cluster) else Traits(relents_on=ClusterEvent.DEPARTURE)
 
     def labels_read(self, cluster: Cluster) -> Iterable[str]:
         return _keys_in((*self._shape.anti_affinity, *self._repelling(cluster)))

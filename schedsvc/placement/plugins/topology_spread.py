@@ -103,10 +103,7 @@ class _Spread(Check):
         for constraint, counts in zip(self._constraints, all_counts, strict=True):
             yield constraint.unlabelled, counts.unlabelled
         for constraint, counts in zip(self._counted, all_counts, strict=False):
-            yield (
-                constraint.skewed,
-                (counts.totals > constraint.ceiling(counts)).take(counts.domains),
-            )
+            yield constraint.skewed, counts.above(constraint.ceiling(counts))
 
     def inputs(self, cluster: Cluster) -> object:
         return None

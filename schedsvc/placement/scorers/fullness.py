@@ -81,10 +81,13 @@ class _Fullness(DeviceScore):
 
     def rate_all(self, cluster: Cluster, feasible: Mask) -> Floats:
         table, horizon = cluster.table(), self._horizon
-        free = np.zeros(len(table))
+        ratings = np.zeros(len(table))
         for name, needed in self._amounts:
-            free += (free_column(table, name, horizon) - needed) * _per_unit(table, name)
-        ratings = free * self._weight + self._base
+            part = (free_column(table, name, horizon) - needed).astype(np.float64)
+            part *= _per_unit(table, name)
+            ratings += part
+        ratings *= self._weight
+        ratings += self._base
         if self._device_weight:
             idle = table.column(
                 ("free device milli", horizon),
