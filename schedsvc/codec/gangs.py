@@ -46,6 +46,9 @@ def _holds_in_order(levels: tuple[str, ...], named: tuple[str, ...]) -> bool:
 
 
 def read_subgroups(message: pb.Workload, topology: Topology | None) -> Subgroups | None:
+    if not (message.subgroups or message.HasField("min_subgroups")):
+        return None
+
     def read(group: pb.Subgroup) -> Subgroup:
         return Subgroup(
             fields.optional_name(fields.name(group.name, "name"), "name"),
@@ -59,8 +62,6 @@ def read_subgroups(message: pb.Workload, topology: Topology | None) -> Subgroups
 
     groups = fields.each(message.subgroups, "subgroups", read, limits.MAX_SUBGROUPS)
     least = message.min_subgroups if message.HasField("min_subgroups") else None
-    if not groups and least is None:
-        return None
     fields.unique((group.name for group in groups), "subgroups")
     parents = {group.name: group.parent for group in groups}
     children = Counter(parents.values())

@@ -16,7 +16,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec.structs import force_setattr, replace
@@ -35,7 +35,6 @@ from schedsvc.state.cluster import LEDGERS
 _FORMAT_1, _FORMAT_2 = b"\x01", b"\x02"
 _EDITS_PER_RUN = 500
 _BYTES_PER_RUN = 2**20
-_LARGE_SHAPE_BYTES = 4096
 
 _Key: TypeAlias = bytes
 """The digest of a shared value's bytes."""
@@ -138,18 +137,13 @@ def encode_runs(edits: Iterable[Edit]) -> Iterator[EncodedRun]:
         yield builder.run()
 
 
-_large_shapes: WeakKeyDictionary[Shape, tuple[_Key, bytes]] = WeakKeyDictionary()
-"""Spares every commit that touches one of these from encoding it again."""
-
-
 def _keyed(value: object) -> tuple[_Key, bytes]:
-    if type(value) is Shape and (known := _large_shapes.get(value)):
-        return known
     data = _encode(value)
-    keyed = _key_of(data), data
-    if type(value) is Shape and len(data) > _LARGE_SHAPE_BYTES:
-        _large_shapes[value] = keyed
-    return keyed
+    return _key_of(data), data
+
+
+_keyed_shape = memo(16)(_keyed)
+"""Spares every commit that touches a shape from encoding it again."""
 
 
 class _RunBuilder:
@@ -173,7 +167,7 @@ class _RunBuilder:
 
     def _take_out(self, value: object) -> object:
         if (met := self._met.get(id(value))) is None:
-            key, data = _keyed(value)
+            key, data = _keyed_shape(value) if type(value) is Shape else _keyed(value)
             met = self._met[id(value)] = key, value
             self._values[key] = data
             self._size += len(data)

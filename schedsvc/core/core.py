@@ -73,6 +73,11 @@ class Core:
         self._supervisors = [
             Supervisor(each, self._deadlines, self.now_ms, options.on_fault) for each in controllers
         ]
+        self._observing = [
+            each
+            for each in self._supervisors
+            if type(each.controller).observe is not Controller.observe
+        ]
         for supervisor in self._supervisors:
             supervisor.revive(self.head)
 
@@ -276,7 +281,7 @@ class Core:
         self.head, ticket.reply = draft.cluster, reply
         if self._replay:
             self._replay.overtaking += draft.changes
-        for supervisor in self._supervisors:
+        for supervisor in self._observing:
             supervisor.observe(self.head, draft.changes, draft.now_ms)
 
     def _react(self, draft: Draft) -> Steps[None]:

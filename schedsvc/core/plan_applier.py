@@ -34,7 +34,7 @@ def apply_plan(
     draft: Draft, rules: Rules, plan: Plan, manager: str
 ) -> Steps[tuple[list[Allocation], dict[int, Refusal]]]:
     """Commits a caller's plan. Returns the placements, and the refusals by group."""
-    trial = draft.trial()
+    trial = draft.trial() if plan.all_at_once else draft
     placed: list[Allocation] = []
     refused: dict[int, Refusal] = {}
     for index, group in enumerate(plan.groups):
@@ -49,7 +49,8 @@ def apply_plan(
     if refused and plan.all_at_once:
         innocent = Refusal(0, PLAN_REJECTED)
         return [], {index: refused.get(index, innocent) for index in range(len(plan.groups))}
-    draft.adopt(trial)
+    if trial is not draft:
+        draft.adopt(trial)
     return placed, refused
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from schedsvc.core.controllers import standard_controllers
@@ -124,5 +124,5 @@ class Engine:
         for node in nodes:
             self._heartbeats.heard_from(node, now_ms)
 
-    async def write(self, write: Write) -> bytes:
-        return await self._serving_writer().submit(write)
+    def write(self, write: Write) -> Awaitable[bytes]:
+        return self._serving_writer().submit(write)

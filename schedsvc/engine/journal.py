@@ -27,6 +27,8 @@ from schedsvc.store import Chunk, Item, LogRecord, Position, Store, StoreError, 
 log = structlog.get_logger()
 
 _CHUNK_BYTES = 2**20
+_GROUP_SECONDS = 0.008
+"""A trip to the store costs as much as several writes, so a busy writer fills a group first."""
 _TRIM_HISTORY_MS = 600_000
 
 
@@ -77,6 +79,7 @@ class Journal:
         self._waiting: list[Commit] = []
         self._callbacks: deque[tuple[int, Callable[[], None]]] = deque()
         self._work = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
         self._log_bytes = self._snapshot_bytes = self._newest_event_ms = 0
 
     async def recover(self) -> None:
@@ -155,8 +158,16 @@ class Journal:
             self.feed.add(revision, changes)
 
     def append(self, commit: Commit) -> None:
+        """It is stored at the next `flush`, or after a few milliseconds."""
         self._waiting.append(commit)
-        self._work.set()
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_GROUP_SECONDS, self.flush)
+
+    def flush(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+            self._work.set()
 
     def when_durable(self, revision: int, callback: Callable[[], None]) -> None:
         """Revisions must be asked for in order."""

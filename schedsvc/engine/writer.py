@@ -133,6 +133,7 @@ class Writer:
             if was_long or count % _WRITES_BETWEEN_WAKES == 0 or not queue.has_ready:
                 core.wake()
             if not queue.has_ready:
+                self._journal.flush()
                 return
             count, started = count + 1, pacing.perf_counter()
             yield from core.write_next()

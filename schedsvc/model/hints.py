@@ -19,4 +19,5 @@ def hints_for(shapes: Iterable[Shape]) -> list[str]:
 
 
 def hints_for_work(workloads: Iterable[WorkloadSpec]) -> list[str]:
-    return hints_for({task.shape for each in workloads for task in each.tasks})
+    shapes = {task.shape for each in workloads for task in each.tasks if task.shape.devices}
+    return hints_for(shapes) if shapes else []

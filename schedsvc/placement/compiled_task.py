@@ -20,7 +20,7 @@ from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Mask, NodeTable, RowView, View
 
 UNFIT = -math.inf
-_ROWS_PER_SCALAR_UPDATE = 400
+_ROWS_PER_SCALAR_UPDATE = 150
 _MIN_SCALAR_UPDATES = 12
 
 
@@ -104,7 +104,7 @@ class CompiledTask:
     def is_local(self, cluster: Cluster) -> bool:
         """Whether `local_rating` is all that there is to say of a node."""
         others = self._other_checks
-        return not self._other_scores and all([check.is_dormant(cluster) for check in others])
+        return not self._other_scores and all(check.is_dormant(cluster) for check in others)
 
     def local_rating(self, cluster: Cluster, node: NodeState) -> float:
         """What the local checks and scores say of a node: its score, or UNFIT."""

@@ -22,6 +22,7 @@ from schedsvc.state.table import Floats
 
 _MAX_SCALAR_NODES = 16
 _MISSES_COMPARED = 2000
+_SAMPLE_PER_WANTED = 4
 
 
 class Question(NamedTuple):
@@ -111,21 +112,29 @@ def _best(ratings: Floats, feasible_count: int, question: Question) -> list[int]
     )
     if not wanted:
         return []
-    # Sorting is quicker than partitioning when most values are equal, as they are here.
-    ordered = np.sort(ratings)
+    if wanted == 1 and not tied:
+        return [int(ratings.argmax())]
     best: list[int] = []
     below = np.inf
     if tied:
-        below = ordered[-tied]
-        equals = np.flatnonzero(ratings >= below)
+        below = _nth_highest(ratings, tied)
+        equals = (ratings >= below).nonzero()[0]
         first = int.from_bytes(hashlib.blake2b(question.task_key.encode(), digest_size=8).digest())
         best = [
             equals.item((first + step) % len(equals)) for step in range(min(wanted, len(equals)))
         ]
     if len(best) < wanted:
-        rest = np.flatnonzero((ratings >= ordered[-wanted]) & (ratings < below))
+        rest = np.flatnonzero((ratings >= _nth_highest(ratings, wanted)) & (ratings < below))
         best += rest[np.argsort(-ratings[rest], kind="stable")[: wanted - len(best)]].tolist()
     return best
+
+
+def _nth_highest(ratings: Floats, n: int) -> float:
+    """Sorts a sample, and then only what beats that. Partitioning is slow on many equal values."""
+    sample = np.sort(ratings[:: max(len(ratings) // (_SAMPLE_PER_WANTED * n), 1)])
+    floor: float = sample.item(-n)
+    higher = ratings[ratings > floor]
+    return floor if len(higher) < n else float(np.sort(higher)[-n])
 
 
 def queue_may_refuse(cluster: Cluster, terms: Terms) -> bool:

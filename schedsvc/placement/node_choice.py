@@ -29,11 +29,12 @@ def best_node(
     now_ms: int,
 ) -> NodeState | None:
     """The best node that passes the checks, with a model of device that quotas prefer."""
-
-    def best(more: tuple[Check, ...]) -> NodeState | None:
-        return _best_in_time(cluster, compiled, checks + more, member, now_ms)
-
-    return preferred_node(cluster, compiled, member.terms, best)
+    return preferred_node(
+        cluster,
+        compiled,
+        member.terms,
+        lambda more: _best_in_time(cluster, compiled, checks + more, member, now_ms),
+    )
 
 
 def _best_in_time(

@@ -141,7 +141,7 @@ def apply_group(
 
     With `joining`, its placements wait as part of that nomination.
     """
-    stops = any(isinstance(operation, Stop) for operation in group.operations)
+    stops = Stop in map(type, group.operations)
     if group.reserve_ms is not None:
         states = [State.RESERVED]
     elif joining:
@@ -169,7 +169,8 @@ def _place_all(
     trial: Draft, rules: Rules, group: Group, manager: str, state: State, nomination: str
 ) -> Steps[list[Allocation] | Refusal]:
     lapse_ms = None if group.reserve_ms is None else trial.now_ms + group.reserve_ms
-    yield from _begin_gangs(trial, group, manager)
+    if group.gangs:
+        yield from _begin_gangs(trial, group, manager)
     placed = []
     for index, operation in enumerate(group.operations):
         if isinstance(operation, Assignment):
@@ -183,7 +184,7 @@ def _place_all(
 
 def _begin_gangs(trial: Draft, group: Group, manager: str) -> Steps[None]:
     tasks: dict[str, list[Task]] = {gang.name: [] for gang in group.gangs}
-    for operation in group.operations if tasks else ():
+    for operation in group.operations:
         if isinstance(operation, Assignment) and operation.workload in tasks:
             tasks[operation.workload].append(operation.task)
     for index, gang in enumerate(group.gangs):

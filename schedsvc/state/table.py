@@ -266,10 +266,10 @@ class NodeTable(NodeRows):
             return self._add(key, view, entry.key_bytes)
         view.update(self, rows)
         before, entry.clock = entry.clock, entry.log.clock
-        if before // _CHANGES_PER_MEASURING != entry.clock // _CHANGES_PER_MEASURING:
-            if entry.key_bytes + view.nbytes() != entry.size:
-                self._drop(key)
-                return self._add(key, view, entry.key_bytes)
+        is_measured = before // _CHANGES_PER_MEASURING != entry.clock // _CHANGES_PER_MEASURING
+        if is_measured and entry.key_bytes + view.nbytes() != entry.size:
+            self._drop(key)
+            return self._add(key, view, entry.key_bytes)
         return entry
 
     def _copied(self, key: Hashable, rows_to_read: int) -> View | None:

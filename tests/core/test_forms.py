@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from schedsvc.codec import stored
@@ -11,7 +12,9 @@ from schedsvc.model.base import finish
 from schedsvc.model.node import Namespace, Node, Taint, TaintEffect
 from schedsvc.model.selector import Operator, Requirement, Selector
 from schedsvc.model.task import AffinityTerm, HostPort, NodeTerm, Shape, Spread, Task, Toleration
+from schedsvc.placement import filtering
 from schedsvc.placement.compiled_task import UNFIT
+from schedsvc.placement.filtering import Question
 from schedsvc.placement.rules import Rules
 from schedsvc.state import rows, trail
 from schedsvc.state.audit import audit
@@ -156,3 +159,14 @@ def test_the_audit_finds_a_wrong_total_index_or_column():
     assert "queue_use" in drift(queue_use=sound.queue_use.delete("default"))
     sound.table().column("cpu", lambda node: node.capacity["cpu"])[0] = 5
     assert "cached view" in drift()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_best_ratings_are_those_that_a_full_sort_gives(seed):
+    pick = np.random.default_rng(seed)
+    for size, distinct in [(3, 2), (40, 5), (900, 3), (900, 900)]:
+        ratings = pick.choice([UNFIT, *pick.random(distinct)], size)
+        feasible = int(np.count_nonzero(ratings > UNFIT))
+        for wanted in (1, 2, 30, 1000):
+            expected = sorted(range(size), key=lambda row: -ratings[row])[: min(wanted, feasible)]
+            assert filtering._best(ratings, feasible, Question(max_fits=wanted)) == expected

@@ -33,6 +33,9 @@ class _Receipts:
         self._kept: deque[Receipt] = deque()
         self._bytes = 0
 
+    def __len__(self) -> int:
+        return len(self._kept)
+
     def add(self, receipt: Receipt) -> None:
         self._kept.append(receipt)
         self._bytes += len(receipt.reply)
@@ -79,14 +82,22 @@ class Retention(Controller):
             if type(new) is Tombstone:
                 self._tombstones.append(new)
             elif type(new) is Receipt:
-                self._keep(new)
-        self._set_alarm()
+                receipts = self._keep(new)
+                if len(receipts) == 1 or receipts.are_too_many(_SLACK):
+                    self._set_alarm()
+        if self._has_too_many_tombstones():
+            self.alarms.ring()
 
-    def _keep(self, receipt: Receipt) -> None:
-        (self._large if len(receipt.reply) > _LARGE_REPLY_BYTES else self._small).add(receipt)
+    def _keep(self, receipt: Receipt) -> _Receipts:
+        receipts = self._large if len(receipt.reply) > _LARGE_REPLY_BYTES else self._small
+        receipts.add(receipt)
+        return receipts
+
+    def _has_too_many_tombstones(self) -> bool:
+        return len(self._tombstones) > _SLACK * self._options.max_tombstones
 
     def _set_alarm(self) -> None:
-        if len(self._tombstones) > _SLACK * self._options.max_tombstones:
+        if self._has_too_many_tombstones():
             self.alarms.ring()
         for receipts in (self._small, self._large):
             if receipts.are_too_many(_SLACK):

@@ -42,13 +42,16 @@ def _following(grant: DeviceGrant, device: Device) -> DeviceGrant:
 
 def follow_models(draft: Draft, changes: Sequence[Change]) -> Steps[None]:
     """Corrects the grants on nodes that have reported another model or size for a device in use."""
-    cluster = draft.cluster.fork()
+    cluster = draft.cluster
     nodes = {new.name for old, new in changes if type(new) is Node and _renames(cluster, old, new)}
+    if not nodes:
+        return
+    cluster = cluster.fork()
     for name in sorted(nodes):
         for _, allocation in sorted(cluster.nodes[name].allocations.items()):
             draft.put_if_changed(with_models(cluster, allocation))
         yield
-    claims = [claim for claim in cluster.claims.values() if claim.node in nodes] if nodes else []
+    claims = [claim for claim in cluster.claims.values() if claim.node in nodes]
     for claim in sorted(claims, key=lambda claim: claim.key):
         draft.put_if_changed(with_models(cluster, claim))
         yield

@@ -1,6 +1,6 @@
 """Reads a commit's changes as events in workloads' stories."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from schedsvc.model.allocation import Allocation, EndReason, State
@@ -14,6 +14,7 @@ from schedsvc.state.cluster import Cluster
 _NODES_NAMED = 8
 _MESSAGE_LENGTH = 500
 _CHANGES_PER_STEP = 200
+_WORKLOAD_OR_NONE = (Workload, type(None))
 
 
 def events_of(
@@ -25,7 +26,7 @@ def events_of(
         if type(new) is Allocation:
             if old is not None or new.workload:  # The commonest change has no story yet.
                 narrator.allocation(old if isinstance(old, Allocation) else None, new)
-        elif isinstance(old, Workload | None) and isinstance(new, Workload | None):
+        elif isinstance(old, _WORKLOAD_OR_NONE) and isinstance(new, _WORKLOAD_OR_NONE):
             narrator.workload(old, new)
         elif new is None and type(old) is PendingTask:
             narrator.left_pending[old.workload] += 1
@@ -70,7 +71,7 @@ class _Narrator:
 
     def __init__(self, cluster: Cluster, now_ms: int) -> None:
         self._cluster, self._now_ms = cluster, now_ms
-        self.left_pending: Counter[str] = Counter()
+        self.left_pending: defaultdict[str, int] = defaultdict(int)
         """By workload: tasks that no longer wait, less those that have got an allocation."""
         self._events: list[HistoryEvent] = []
         self._groups: dict[tuple[Happening, str, str], list[Allocation]] = {}
@@ -110,7 +111,8 @@ class _Narrator:
         for name, count in self.left_pending.items():
             if count > 0 and (workload := self._workload(name)):
                 self._tell(Happening.CANCELLED, workload, task_count=count)
-        self._tell_ends()
+        if self._ended:
+            self._tell_ends()
         for workload in self._removed.values():
             self._tell(Happening.ENDED, workload)
         return self._events

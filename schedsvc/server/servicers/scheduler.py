@@ -60,6 +60,7 @@ _HORIZONS = {
     pb.PHASE_RESERVE: Horizon.EMPTY,
 }
 _Applied = tuple[list[Allocation], dict[int, Refusal]]
+_Applying = Steps[_Applied]
 
 
 class SchedulerServicer(BaseServicer):
@@ -93,7 +94,8 @@ class SchedulerServicer(BaseServicer):
         else:
             reply.node_set.SetInParent()
             reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
-        reply.hints.extend(hints_for([shape]))
+        if shape.devices:
+            reply.hints.extend(hints_for([shape]))
         subgroup = fields.optional_name(request.task.subgroup, "task.subgroup")
         task_key = f"{shape.namespace}/{request.task.name}"
         opened = OpenCycle(compiled, workload, terms, supposed, subgroup, task_key)
@@ -174,7 +176,7 @@ class SchedulerServicer(BaseServicer):
         fields.bounded(request.end_cycle_ids, "end_cycle_ids", limits.MAX_BATCH)
         refused: dict[int, Refusal] = {}
 
-        def act(draft: Draft, manager: str) -> Steps[_Applied]:
+        def act(draft: Draft, manager: str) -> _Applying:
             check_epoch(draft.cluster, plan.based_on.epoch if plan.based_on else "")
             applied = yield from apply_plan(draft, self.engine.rules, plan, manager)
             refused.update(applied[1])
@@ -202,7 +204,8 @@ class SchedulerServicer(BaseServicer):
         def fill(reply: pb.ScheduleResponse, outcome: Outcome, cluster: Cluster) -> None:
             outcome.placed = as_committed(outcome.placed, cluster)
             write_outcome(reply, outcome)
-            reply.hints.extend(hints_for_work(workloads))
+            if hints := hints_for_work(workloads):
+                reply.hints.extend(hints)
             unplaced.extend(outcome.unplaced)
 
         reply = await self.write(request, (workloads, preempt), planner, pb.ScheduleResponse, fill)
