@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from schedsvc_client import Client
 from schedsvc_kube import objects
 from schedsvc_kube.dialects.known import Known
-from schedsvc_kube.dialects.reader import Reader, gang_of
+from schedsvc_kube.dialects.reader import Reader, kin_of
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.file_storage import FileStorage
 from schedsvc_kube.manifests import Manifests
@@ -45,7 +45,7 @@ class Admission:
     def expect(self, pods: Iterable[Pod]) -> None:
         """One pod may say what holds for its whole gang, so all are named before any is read."""
         for pod in pods:
-            if not pod.finished and (gang := gang_of(pod)):
+            if not pod.finished and (gang := kin_of(pod)):
                 self.around.reader.known.members.setdefault(gang, {})[pod.key] = pod
 
     def admit(self, pod: Pod) -> Pod:

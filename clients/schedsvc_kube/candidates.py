@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from schedsvc.v1.task_pb2 import Task, Terms, Workload
 from schedsvc_kube.admission import Admission
-from schedsvc_kube.dialects.reader import Reader, gang_of, gang_of_workload
+from schedsvc_kube.dialects.reader import Reader, gang_of_workload, kin_of
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.loading import Sourced
 from schedsvc_kube.manifests import Manifests
@@ -82,7 +82,7 @@ def workloads(candidates: Iterable[Candidate], reader: Reader) -> list[Sourced[W
         members.setdefault(each.workload, []).append(each)
     succeeded: dict[str, list[Pod]] = {}
     for pod in filter(gangs.has_succeeded, reader.known.of(Pod).values()):
-        succeeded.setdefault(gang_of(pod), []).append(pod)
+        succeeded.setdefault(kin_of(pod), []).append(pod)
     found = []
     for name, group in members.items():
         workload = pods.workload(name, [each.member for each in group])

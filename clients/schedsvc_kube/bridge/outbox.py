@@ -3,12 +3,11 @@
 import dataclasses
 
 from schedsvc.v1.allocation_pb2 import AllocationReport
+from schedsvc.v1.task_pb2 import Workload
 from schedsvc_client import AsyncClient
 from schedsvc_kube.batches import batches
 from schedsvc_kube.bridge.feed import namespaced_name
-from schedsvc_kube.bridge.gangs import Gangs
 from schedsvc_kube.bridge.sending import send_each
-from schedsvc_kube.translate import pods
 
 
 @dataclasses.dataclass
@@ -29,9 +28,9 @@ class Outbox:
     refused_evictions: dict[str, AllocationReport] = dataclasses.field(default_factory=dict)
     """Apart from `reports`, where other news of the same allocation would replace them."""
     reports: dict[str, AllocationReport] = dataclasses.field(default_factory=dict)
-    workloads: dict[str, list[pods.Member]] = dataclasses.field(default_factory=dict)
+    workloads: dict[str, Workload] = dataclasses.field(default_factory=dict)
 
-    async def send(self, client: AsyncClient, gangs: Gangs) -> Receipt:
+    async def send(self, client: AsyncClient) -> Receipt:
         """Cancels go by name, so they come first: the name may be about to get a new holder."""
         receipt = Receipt()
         for keys in batches(self.cancels, len):
@@ -41,11 +40,7 @@ class Outbox:
         # Room that is taken goes before room that is freed, lest it be given away in between.
         reports = dict(sorted(self.reports.items(), key=lambda item: _frees_room(item[1])))
         receipt.refused_reports = await send_each(reports, client.report_allocations)
-        workloads = {
-            name: gangs.workload(name, members) for name, members in self.workloads.items()
-        }
-        workloads = {each.name: each for each in gangs.take_news()} | workloads
-        receipt.refused_workloads = await send_each(workloads, client.enqueue)
+        receipt.refused_workloads = await send_each(self.workloads, client.enqueue)
         return receipt
 
 

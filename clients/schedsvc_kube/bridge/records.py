@@ -69,6 +69,8 @@ class Queued:
     pod: Pod | None = None
     message: Member | None = None
     """None if the service may have dropped it, or may hold another version."""
+    reclaimable: bool = True
+    """If it is not, a full report must follow the bind: only that can say so."""
 
 
 @dataclasses.dataclass(slots=True)

@@ -22,11 +22,13 @@ from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.evictions import Evictions
 from schedsvc_kube.bridge.gangs import Gangs
 from schedsvc_kube.bridge.inventory import Inventory
+from schedsvc_kube.bridge.mirror import Mirror
 from schedsvc_kube.bridge.queues import Queues
 from schedsvc_kube.bridge.reporter import Reporter
 from schedsvc_kube.bridge.sending import is_refusal, send_each
 from schedsvc_kube.bridge.statuses import Statuses
 from schedsvc_kube.bridge.tracker import Tracker
+from schedsvc_kube.bridge.waiting import Waiting
 from schedsvc_kube.objects import Pod
 
 # What is not urgent waits this long at most, and what is gathers for the shorter time.
@@ -61,8 +63,10 @@ class _Session:
         claims, gangs = self._inventory.claims, Gangs(cluster)
         self._queues = Queues(cluster, client, self._woken.set)
         self._statuses = Statuses(api, cluster, client, gangs, self._queues)
+        self._mirror = mirror = Mirror(self._woken.set)
+        self._waiting = waiting = Waiting(cluster, gangs, claims, mirror, self._reporter)
         self._tracker = Tracker(
-            cluster, gangs, claims, actions, evictions, self._reporter, tasks, self._woken.set
+            cluster, gangs, mirror, waiting, actions, evictions, self._reporter, tasks
         )
 
     async def run(self, on_synced: Callable[[Cluster], None]) -> None:
@@ -102,8 +106,18 @@ class _Session:
             events += message.events
             if message.end_of_commit:
                 for event in events:
-                    self._tracker.hear(event)
+                    self._hear(event)
                 events.clear()
+
+    def _hear(self, event: pb.Event) -> None:
+        if not event.HasField("allocation"):
+            self._waiting.hear(event.workload, event.removed)
+            return
+        self._mirror.hear(event.allocation, event.removed)
+        if event.removed:  # The service has freed its claims' devices, but Kubernetes may not have.
+            spec = event.allocation.task.spec
+            claims = (f"{spec.namespace}/{name}" for name in spec.claims)
+            self._inventory.claims.touch(claims, even_if_unchanged=True)
 
     async def _write_changes(self) -> None:
         """The session's one writer, so the service hears of things in the order decided."""
@@ -112,7 +126,7 @@ class _Session:
             self._woken.clear()
             await self._inventory.flush()
             if await self._queues.flush():
-                self._tracker.reconsider()
+                self._waiting.reconsider()
             await self._tracker.flush(self._client)
             with contextlib.suppress(TimeoutError):
                 # Python 3.11's wait_for loses a cancellation that comes with the wake-up.
@@ -122,7 +136,7 @@ class _Session:
             if time.monotonic() - retried > _RETRY_REFUSED_SECONDS:
                 retried = time.monotonic()
                 self._queues.retry()
-                self._tracker.retry_refused()
+                self._waiting.retry_refused()
 
     async def _sync(self, as_of: Revision) -> tuple[dict[str, Pod], set[str]]:
         """Returns the pods reported, by allocation id, and the nodes that had changed unseen."""

@@ -16,7 +16,6 @@ from schedsvc_kube.bridge.queues import Queues
 from schedsvc_kube.dialects import native, values
 from schedsvc_kube.dialects.base import Group, Operated, Progress
 from schedsvc_kube.dialects.ownership import owners_of
-from schedsvc_kube.dialects.reader import gang_of
 from schedsvc_kube.dialects.registry import GANG_PREFIXES, structs_of
 from schedsvc_kube.objects import Object, Pod
 
@@ -38,8 +37,7 @@ class Statuses:
         self._written: dict[str, dict[str, Any]] = {}
         self._queues_due = 0.0
         self._forbidden: set[type[Object]] = set()
-        cluster.pods.listeners.append(self._pod_changed)
-        cluster.succeeded.listeners.append(self._pod_changed)
+        gangs.listeners.append(lambda gang: self._stale.add(gang))
         for prefix, kind in _GROUP_KINDS.items():
             cluster.views[kind].listeners.append(functools.partial(self._group_changed, prefix))
 
@@ -53,9 +51,6 @@ class Statuses:
                 await self._write_queues()
                 self._queues_due = time.monotonic() + _QUEUE_SECONDS
             await asyncio.sleep(_ROUND_SECONDS)
-
-    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        self._stale.update(filter(None, (gang_of(pod) for pod in (old, new) if pod)))
 
     def _group_changed(self, prefix: str, old: Group | None, new: Group | None) -> None:
         """Another writer's status is not answered, or the two could go on for ever."""

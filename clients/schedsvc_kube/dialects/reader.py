@@ -9,7 +9,7 @@ from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.layout import OTHERS
 from schedsvc_kube.dialects.ownership import owners_of
 from schedsvc_kube.dialects.queues import DeclaredQueues
-from schedsvc_kube.dialects.reading import Reading
+from schedsvc_kube.dialects.reading import Reading, siblings_name
 from schedsvc_kube.dialects.registry import DIALECTS, OWNERS, SCHEDULERS, structs_of
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Namespace, Node, Object, Pod
@@ -25,6 +25,11 @@ def gang_of(pod: Pod) -> str:
         if name := dialect.gang_name(pod):
             return f"{dialect.gang_prefix}/{pod.metadata.namespace}/{name}"
     return ""
+
+
+def kin_of(pod: Pod) -> str:
+    """Its gang, or else the one that its Job's pods would form: some of those may have ended."""
+    return gang_of(pod) or (siblings_name(pod) if pod.job_key else "")
 
 
 def gang_of_workload(workload: str) -> str:
@@ -120,9 +125,8 @@ def _settle_subgroup(reading: Reading) -> None:
 def _settle_locality(reading: Reading) -> None:
     """A controller's pods that are no gang still keep together, if they ask to."""
     reading.locality = reading.locality or reading.layout.locality
-    owner, namespace = reading.pod.owner, reading.pod.metadata.namespace
-    if reading.locality and not reading.workload and owner:
-        reading.workload = f"together/{namespace}/{owner.kind.lower()}.{owner.name}"
+    if reading.locality and not reading.workload:
+        reading.workload = siblings_name(reading.pod)
 
 
 def _keys_not_understood(reading: Reading) -> Iterator[str]:

@@ -12,6 +12,12 @@ def source_name(kind: type[Object], key: str = "") -> str:
     return f"{kind.__name__} {key}"
 
 
+def siblings_name(pod: Pod) -> str:
+    """The workload of a controller's pods that name no gang. Empty if it has no controller."""
+    owner = pod.owner
+    return f"together/{pod.metadata.namespace}/{owner.kind.lower()}.{owner.name}" if owner else ""
+
+
 class Reading:
     """Dialects look objects up through it, and write their findings to its fields."""
 

@@ -69,7 +69,10 @@ class Object(Part):
     @property
     def owner(self) -> Owner | None:
         """The controller that made it."""
-        return next((each for each in self.metadata.owner_references if each.controller), None)
+        for each in self.metadata.owner_references:
+            if each.controller:
+                return each
+        return None
 
     def says_the_same_as(self, other: "Object") -> bool:
         """Whether two versions of it differ in no more than their status."""

@@ -234,5 +234,12 @@ class Pod(Object):
         found = self.condition("Ready")
         return found.status == "True" if found else not self.admitted
 
+    @property
+    def job_key(self) -> str:
+        """Empty unless its owner is a Job of Kubernetes' own."""
+        owner = self.owner
+        is_job = owner and owner.kind == "Job" and owner.api_version in ("", "batch/v1")
+        return f"{self.metadata.namespace}/{owner.name}" if owner and is_job else ""
+
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.status.conditions if each.type == kind), None)

@@ -28,7 +28,7 @@ def add_done_members(
     subgroups: dict[str, str | None] = {}
     counts: collections.Counter[str] = collections.Counter()
     for pod, name in itertools.chain(of_this_run, _given_up(live, jobs, most)):
-        kin = job_key(pod) or f"pod {name}"  # A Job's pods are alike, and may be very many.
+        kin = pod.job_key or f"pod {name}"  # A Job's pods are alike, and may be very many.
         if kin not in subgroups:
             reading = reader.read(pod)
             belongs = reading.workload == workload.name
@@ -43,13 +43,6 @@ def add_done_members(
 
 def _is_leaf(reading: Reading) -> bool:
     return reading.subgroup in (reading.layout.leaves or {""})
-
-
-def job_key(pod: Pod) -> str:
-    """Empty unless its owner is a Job of Kubernetes' own."""
-    owner = pod.owner
-    is_job = owner and owner.kind == "Job" and owner.api_version in ("", "batch/v1")
-    return f"{pod.metadata.namespace}/{owner.name}" if owner and is_job else ""
 
 
 def _of_this_run(live: Collection[Pod], succeeded: Collection[Pod]) -> Iterator[Pod]:
@@ -77,7 +70,7 @@ def _given_up(
 
     Gives a name for each, with another pod of its Job.
     """
-    by_job = {job_key(pod): pod for pod in live}
+    by_job = {pod.job_key: pod for pod in live}
     for key in sorted(by_job.keys() & jobs.keys()):
         spans = (each.partition("-") for each in jobs[key].status.failed_indexes.split(",") if each)
         indexes = (n for first, _, last in spans for n in range(int(first), int(last or first) + 1))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from schedsvc_kube.dialects.reader import Reader
 from schedsvc_kube.dialects.reading import Reading
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Pod, ResourceClaim
-from schedsvc_kube.translate import constraints, dra, gangs, gpu_pods
+from schedsvc_kube.translate import constraints, dra, gpu_pods
 from schedsvc_kube.translate.amounts import pod_resources
 from schedsvc_kube.translate.extended_resources import as_claim_user
 from schedsvc_kube.translate.storage import mounts
@@ -98,7 +98,7 @@ def terms(pod: Pod, around: Surroundings) -> Terms:
     )
     if grace is not None:
         found.exit_deadline_ms = (min(max(grace, 0), _MAX_GRACE_SECONDS) + _CLEAN_UP_SECONDS) * 1000
-    if reading.workload and gangs.job_key(pod):
+    if reading.workload and pod.job_key:
         found.gang_grace_ms = _JOB_GANG_GRACE_MS
     return found
 
@@ -108,15 +108,33 @@ def is_never_reclaimed(pod: Pod, around: Surroundings) -> bool:
     return not (around.is_ours(pod) and around.reader.read(pod).reclaimable)
 
 
-def workload(name: str, members: Sequence[Member]) -> Workload:
-    """A gang has one set of terms: those of its member with the highest priority."""
-    ranked = sorted(members, key=lambda each: (-each.terms.priority, each.task.name))
+def workload(name: str, members: Sequence[Member], enqueued: Iterable[Member] = ()) -> Workload:
+    """Of new or changed members. Those that are `enqueued` have a say in its terms too."""
+    everyone = {each.task.name: each for each in (*enqueued, *members)}
+    ranked = sorted(everyone.values(), key=_precedence)
     near = next((each.locality for each in ranked if each.locality), None)
-    built = without_tasks(name, ranked[0].terms, ranked[0].layout, near)
+    newest = min(members, key=_precedence)
+    built = without_tasks(name, ranked[0].terms, newest.layout, near)
     built.tasks.extend(each.task for each in members)
-    if slowest := max(each.terms.exit_deadline_ms for each in members):
-        built.terms.exit_deadline_ms = slowest
+    if len(ranked) > 1:
+        built.terms.min_tasks = newest.terms.min_tasks
+        _add_terms_of_others(built.terms, [each.terms for each in ranked])
     return built
+
+
+def _precedence(member: Member) -> tuple[int, str]:
+    return -member.terms.priority, member.task.name
+
+
+def _add_terms_of_others(terms: Terms, ranked: Sequence[Terms]) -> None:
+    """A gang has one set of terms, though perhaps only its leader states them."""
+    terms.queue = next((each.queue for each in ranked if each.queue), "")
+    terms.user = next((each.user for each in ranked if each.user), "")
+    terms.non_preemptible = any(each.non_preemptible for each in ranked)
+    terms.never_preempts = any(each.never_preempts for each in ranked)
+    for time in ("exit_deadline_ms", "max_runtime_ms"):
+        if longest := max(getattr(each, time) for each in ranked):
+            setattr(terms, time, longest)
 
 
 def without_tasks(name: str, terms: Terms, layout: Layout, near: Locality | None) -> Workload:
