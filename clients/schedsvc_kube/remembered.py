@@ -47,7 +47,7 @@ def _note(item: objects.Object) -> Note:
     metadata = Metadata(item.metadata.name, namespace=item.metadata.namespace)
     if isinstance(item, storage.StorageClass) and item.is_default:
         metadata.annotations = {storage.DEFAULT_CLASS: "true"}
-    elif type(item) in _DIALECT_KINDS:
+    elif type(item) in (*_DIALECT_KINDS, objects.PriorityClass):
         marks = item.metadata.annotations.items()
         metadata.labels = item.metadata.labels
         metadata.annotations = {key: text for key, text in marks if not key.startswith("kubectl.")}

@@ -13,6 +13,7 @@ from schedsvc_client import Client, InvalidArgumentError
 from schedsvc_kube import remembered
 from schedsvc_kube.admission import Admission
 from schedsvc_kube.candidates import Candidate, candidate, warnings_of
+from schedsvc_kube.dialects.queues import DEFAULT
 from schedsvc_kube.dialects.reader import Reader
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.expansion import pods_of
@@ -105,18 +106,24 @@ def stage_dump(client: Client, given: Manifests, dump: Manifests, *, all_replica
     inventory.imply_namespaces([*running.values(), *nominees, *asked], ())
     reader = admission.around.reader
     queues = FileQueues(reader.queues, manifests)
-    if not queues.queues:  # Then priority alone decides.
-        for each in candidates:
-            each.terms.ClearField("queue")
-        for report in inventory.reports:
-            report.message.assignment.terms.ClearField("queue")
+    notes = warnings_of(candidates) + ([] if queues.queues else _drop_queues(candidates, inventory))
     queues.send(client)
     inventory.send(client)
-    notes = [*warnings_of(candidates), *dump.notes, *given.notes, *inventory.notes, *queues.notes]
+    notes += [*dump.notes, *given.notes, *inventory.notes, *queues.notes]
     notes += (
         f"room is kept on {pod.spec.node_name} for the nominated {pod.title}" for pod in nominees
     )
     return Stage(client, candidates, already_bound, [], Supposed(), notes, reader)
+
+
+def _drop_queues(candidates: list[Candidate], inventory: Inventory) -> list[str]:
+    """With no Queue to go by, priority alone decides. Returns the warnings."""
+    named = {each.terms.queue for each in candidates} - {"", DEFAULT}
+    for each in candidates:
+        each.terms.ClearField("queue")
+    for report in inventory.reports:
+        report.message.assignment.terms.ClearField("queue")
+    return [f"queue {name} is not judged, as no Queue was given" for name in sorted(named)]
 
 
 def _nominees(dump: Manifests, asked: list[Pod], candidates: list[Candidate]) -> list[Pod]:

@@ -78,6 +78,8 @@ def longest_stay_ms(cluster: Cluster, task: Task, terms: Terms, served_ms: int =
 
 def time_limit_ms(cluster: Cluster, task: Task, terms: Terms) -> int | None:
     """How long its queue, and those above it, let a task run."""
+    if terms.never_reclaimed:  # Another scheduler placed it, and only a higher priority stops it.
+        return None
     least_ms = NEVER_MS
     for name in cluster.lineage(terms.queue) if cluster.queues else ():
         if queue := cluster.queues.get(name):

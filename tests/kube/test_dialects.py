@@ -9,6 +9,7 @@ from schedsvc_kube.candidates import candidate
 from schedsvc_kube.dialects.base import Progress
 from schedsvc_kube.dialects.native import QueueSpec
 from schedsvc_kube.dialects.upstream import UpstreamPodGroup
+from schedsvc_kube.dialects.values import FOR_EVER_MS
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.expansion import pods_of
 from schedsvc_kube.simulate import simulate
@@ -53,6 +54,11 @@ def candidates(*objects):
     admission, pods = Admission(manifests), list(pods_of(manifests, all_replicas=True))
     admission.expect(pods)
     return {each.metadata.name: candidate(each, manifests, admission) for each in pods}
+
+
+def job(size, annotations):
+    spec = {"parallelism": size, "template": theirs.template()}
+    return thing("batch/v1", "Job", "j", {"annotations": annotations}, spec=spec)
 
 
 def minimums(*objects):
@@ -176,6 +182,100 @@ def test_a_plain_job_keeps_to_the_topology_that_it_asks_for(outcome):
     assert len({on[0] for on in found.placements.values()}) == 1
 
 
+@pytest.mark.parametrize(
+    "key", ["scheduling.volcano.sh/group-min-member", "kai.scheduler/batch-min-member"]
+)
+def test_a_minimum_that_an_owner_states_makes_a_gang_of_its_pods(outcome, key):
+    assert not outcome(rack("a", 2), job(4, {key: "3"})).placements
+    assert len(outcome(rack("b", 1), job(4, {key: "3"})).placements) == 3
+    spec = {"replicas": 2, "template": theirs.template()}
+    web = thing("apps/v1", "Deployment", "web", {"annotations": {key: "2"}}, spec=spec)
+    assert candidates(web)["web-0"].terms.gang_grace_ms == FOR_EVER_MS
+
+
+def test_volcanos_topology_may_be_written_as_annotations(outcome):
+    fabric = [each for each in theirs.volcano_gang() if each["kind"] == "HyperNode"]
+    wish = {
+        "scheduling.volcano.sh/group-min-member": "3",
+        "volcano.sh/network-topology-highest-tier": "1",
+    }
+    assert not outcome(rack("a", 1, 1) + rack("b", 1) + fabric, job(3, wish)).placements
+    with pytest.raises(ManifestError, match="expected hard or soft, not 'firm'"):
+        candidates(*fabric, job(3, {"volcano.sh/network-topology-mode": "firm"}))
+
+
+def test_a_gang_that_only_kais_grouper_would_make_does_not_start_in_part():
+    owner = {"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "name": "t", "controller": True}
+    labels, metadata = {"kai.scheduler/queue": "a"}, {"ownerReferences": [owner]}
+    found = candidates(
+        pod("rank", labels=labels, metadata=metadata),
+        pod("loner", labels=labels | {"schedsvc.io/gang": "false"}, metadata=metadata),
+    )
+    assert "has not made a gang of its TFJob" in found["rank"].held_back
+    assert not found["loner"].held_back
+
+
+def test_a_rayjobs_cluster_does_not_wait_for_its_submitter():
+    groups = theirs.task_groups(headgroup=1, gpu=2, submitter=1)
+    head = members(1, {"applicationId": "r"}, theirs.in_task_group("headgroup") | groups)
+    assert minimums(*head) == {"yunikorn/default/r": 3}
+
+
+def test_sparks_executors_come_and_go_in_their_drivers_queue():
+    app, groups = {"spark-app-selector": "s"}, theirs.task_groups(driver=1, executor=2)
+    found = candidates(
+        pod("d", labels=app | {"queue": "a"}, annotations=theirs.in_task_group("driver") | groups),
+        *(
+            pod(n, labels=app | {"spark-exec-id": n}, annotations=theirs.in_task_group("executor"))
+            for n in "123"
+        ),
+    )
+    assert [each.terms.min_tasks for each in found.values()] == [1, 2, 2, 1]
+    assert found["3"].workload != found["2"].workload
+    assert {(e.terms.queue, e.terms.gang_grace_ms) for e in found.values()} == {
+        ("root.a", FOR_EVER_MS)
+    }
+
+
+def test_a_priority_class_may_opt_out_of_yunikorns_preemption(client):
+    kept = priority_class("kept", 1)
+    kept["metadata"]["annotations"] = {"yunikorn.apache.org/allow-preemption": "false"}
+    apply(client, manifests_of([kept]))
+    apply(client, manifests_of([pod("p", priorityClassName="kept")]), enqueue=True)
+    assert client.get_workload("default/p").terms.non_preemptible
+
+
+def test_a_restarted_jobset_owes_nothing_to_the_ranks_that_succeeded_before(outcome):
+    def rank(name, attempt, **fields):
+        marks = {"jobset-name": "g", "replicatedjob-name": "w", "restart-attempt": attempt}
+        labels = {f"jobset.sigs.k8s.io/{key}": value for key, value in marks.items()}
+        owners = [{"apiVersion": "v1", "kind": "Other", "name": "o", "controller": True}]
+        return pod(name, {GPU: 1}, labels=labels, metadata={"ownerReferences": owners}, **fields)
+
+    owner = theirs.jobset(theirs.replicated_job("w", 2))
+    done = rank("old", "0", nodeName="a0", status={"phase": "Succeeded"})
+    assert not outcome([*rack("a", 1), owner, done], rank("x", "1"), rank("y", "1")).placements
+    assert outcome([*rack("a", 1), owner, done], rank("x", "0")).placements
+
+
+def test_the_template_of_a_jobsets_job_speaks_for_its_pods():
+    replicated = theirs.replicated_job("w", 1)
+    replicated["template"]["metadata"] = {"labels": {"schedsvc.io/queue": "nearer"}}
+    assert candidates(theirs.jobset(replicated))["g-w-0-0"].terms.queue == "nearer"
+
+
+def test_a_ray_cluster_has_its_labels_terms_and_outlives_its_workers_in_any_dialect():
+    owner = theirs.ray_cluster()
+    owner["metadata"]["labels"] = {
+        "yunikorn.apache.org/queue": "root.a",
+        "ray.io/priority-class-name": "high",
+    }
+    terms = candidates(owner, priority_class("high", 7))["g-head-0"].terms
+    assert (terms.queue, terms.priority) == ("root.a", 7)
+    owner["spec"]["headGroupSpec"]["template"]["metadata"]["labels"][GROUP] = "named"
+    assert candidates(owner, pod_group("named", 2))["g-head-0"].terms.gang_grace_ms == FOR_EVER_MS
+
+
 def test_a_kai_fraction_is_placed_only_where_hami_will_give_it(outcome):
     def half(name, limits):
         return pod(name, limits, annotations={"gpu-fraction": "0.5"})
@@ -211,6 +311,10 @@ def test_a_fraction_that_kai_has_bound_is_counted_in_its_reservation_pod(outcome
         ({"kai.scheduler/queue": "a", "priorityClassName": "system"}, {}, {"priority": 0}),
         ({"kai.scheduler/queue": "a", "schedsvc.io/queue": "b"}, {}, {"queue": "b"}),
         ({}, {"scheduling.volcano.sh/queue-name": "v"}, {"queue": "v"}),
+        ({"volcano.sh/queue-name": "v"}, {}, {"queue": "v"}),
+        ({"runai/queue": "a"}, {}, {"queue": "a"}),
+        ({}, {"kai.scheduler/queue": "a"}, {"queue": "a"}),
+        ({"kai.scheduler/queue": "a", "priorityClassName": "meek"}, {}, {"never_preempts": True}),
         ({}, {"volcano.sh/preemptable": "false"}, {"non_preemptible": True}),
         ({"yunikorn.apache.org/queue": "Team.A"}, {}, {"queue": "root.team.a"}),
         ({"queue": "root.default"}, {}, {"queue": ""}),
@@ -225,6 +329,7 @@ def test_a_fraction_that_kai_has_bound_is_counted_in_its_reservation_pod(outcome
 )
 def test_terms(labels, annotations, terms):
     classes = [priority_class("build", 100), priority_class("system", 2_000_000_000)]
+    classes.append(priority_class("meek", 5, preemptionPolicy="Never"))
     given = pod("p", labels=labels, annotations=annotations)
     found = candidates(*classes, thing("scheduling.run.ai/v2", "Queue", "p"), given)["p"].terms
     assert {name: getattr(found, name) for name in terms} == terms
@@ -242,6 +347,10 @@ def test_terms(labels, annotations, terms):
         ("yunikorn.apache.org/schedulingPolicyParameters", False),
         ("schedsvc.io/max-runtim", False),
         ("kueue.x-k8s.io/podset-preferred-topology", False),
+        ("kueue.x-k8s.io/priority-class", False),
+        ("scheduling.x-k8s.io/pod-group", False),
+        ("kai.scheduler/subgroup-name", False),
+        ("kai.scheduler/batch-min-member", True),
         ("kueue.x-k8s.io/podset-required-topology", True),
         ("kueue.x-k8s.io/pod-group-name", True),
         ("kai.scheduler/segment-topology-required-placement", True),
@@ -254,10 +363,55 @@ def test_what_is_not_honoured_is_named(client, key, is_held):
     assert len(client.list_workloads()) == (not is_held)
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        "scheduling.k8s.io/group-name",
+        "pod-group-name",
+        "gpu-fraction",
+        "yunikorn.apache.org/task-groups",
+        "nvidia.com/use-gputype",
+        "nvidia.com/gpumem",
+    ],
+)
+def test_a_key_that_counts_only_on_a_pod_is_named_if_its_owner_has_it(key):
+    (warning,) = candidates(job(1, {key: "1"}))["j-0"].warnings
+    assert key in warning
+
+
+def test_a_queue_that_is_written_on_a_namespace_or_was_not_given_is_named(outcome):
+    marked = thing("v1", "Namespace", "default", {"labels": {"kai.scheduler/queue": "a"}})
+    first, second = outcome([node("n"), marked], pod("p", labels={"schedsvc.io/queue": "b"})).notes
+    assert "label kai.scheduler/queue of Namespace default is not honoured" in first
+    assert second == "queue b is not judged, as no Queue was given"
+
+
+def test_a_task_groups_own_node_selector_is_named_unless_the_pod_has_it():
+    group = '[{"name": "w", "minMember": 1, "nodeSelector": {"pool": "gpu"}, "affinity": {}}]'
+    marks = theirs.in_task_group("w") | {"yunikorn.apache.org/task-groups": group}
+    found = candidates(
+        *members(1, {"applicationId": "a"}, marks, "bare"),
+        *members(1, {"applicationId": "a"}, marks, "same", nodeSelector={"pool": "gpu"}),
+    )
+    assert ["nodeSelector of task group w" in each for each in found["bare0"].warnings] == [True]
+    assert not found["same0"].warnings
+
+
+def test_what_an_operator_would_add_to_its_pods_is_named():
+    exclusive = theirs.leader_worker_set()
+    exclusive["metadata"]["annotations"]["leaderworkerset.sigs.k8s.io/exclusive-topology"] = "rack"
+    assert "exclusive-topology" in candidates(exclusive)["g-0"].unjudged[0]
+    with_volumes = theirs.volcano_job(volumes=[{"volumeClaimName": "data"}])
+    with_volumes["spec"]["tasks"][0]["topologyPolicy"] = "single-numa-node"
+    found = candidates(with_volumes)["g-ps-0"]
+    assert found.unjudged == ["the spec.volumes of its Job"]
+    assert "numa-topology-policy" in found.warnings[0]
+
+
 def test_a_controllers_pods_share_one_warning(outcome):
-    job = theirs.volcano_job()
-    job["metadata"]["annotations"]["volcano.sh/jdb-min-available"] = "1"
-    notes = outcome(rack("a", 3), job).notes
+    owner = theirs.volcano_job()
+    owner["metadata"]["annotations"]["volcano.sh/jdb-min-available"] = "1"
+    notes = outcome([*rack("a", 3), queue("team")], owner).notes
     assert ["jdb-min-available of VolcanoJob default/g" in note for note in notes] == [True]
 
 

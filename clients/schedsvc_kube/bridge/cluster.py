@@ -8,6 +8,7 @@ from schedsvc_kube import objects
 from schedsvc_kube.bridge.api import Api
 from schedsvc_kube.bridge.informer import Informer
 from schedsvc_kube.bridge.storage.informers import StorageInformers
+from schedsvc_kube.dialects.base import Group, Operated
 from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.reader import Reader
 from schedsvc_kube.dialects.registry import KINDS
@@ -31,6 +32,12 @@ _LOOKED_UP: tuple[tuple[type[objects.Object], str], ...] = (
 
 def _resource_paths(plural: str) -> list[str]:
     return [f"/apis/{version}/{plural}" for version in RESOURCE_VERSIONS]
+
+
+def _looked_up(api: Api, kind: type[objects.Object], path: str) -> Informer[Any]:
+    """A project whose conversion webhook is down holds up only the pods that wait for its kind."""
+    awaited = not issubclass(kind, Group | Operated)
+    return Informer(api, path, kind, dispensable=True, awaited=awaited)
 
 
 class Cluster:
@@ -62,7 +69,7 @@ class Cluster:
         self.views: dict[type[Any], Informer[Any]] = {
             objects.Job: self.jobs,
             objects.Namespace: self.namespaces,
-            **{kind: Informer(api, path, kind, dispensable=True) for kind, path in _LOOKED_UP},
+            **{kind: _looked_up(api, kind, path) for kind, path in _LOOKED_UP},
         }
         """The kinds that dialects look up."""
         self.informers: tuple[Informer[Any], ...] = (

@@ -7,6 +7,7 @@ import structlog
 from msgspec.structs import replace
 
 from schedsvc.v1.allocation_pb2 import AllocationReport
+from schedsvc_kube.dialects.native import CHARGED_QUEUE
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.translate import pods
@@ -15,6 +16,7 @@ from schedsvc_kube.translate.amounts import pod_resources
 Size = tuple[int, int]
 """CPU and memory, which are all that a resize can change."""
 
+_WRITTEN_AT_BIND = (CHARGED_QUEUE, "hami.io/")
 _log = structlog.get_logger()
 
 
@@ -74,7 +76,7 @@ def size_in(resources: Mapping[str, int]) -> Size:
 
 
 def same_footprint(one: Pod, other: Pod) -> bool:
-    """Whether two versions of a pod take the same room and match the same selectors."""
+    """Whether two versions of a pod take the same room, on the same terms."""
     return one is other or _changeable_parts(one) == _changeable_parts(other)
 
 
@@ -83,6 +85,7 @@ def _changeable_parts(pod: Pod) -> tuple[object, ...]:
     resize = pod.condition("PodResizePending")
     return (
         pod.metadata.labels,
+        {k: v for k, v in pod.metadata.annotations.items() if not k.startswith(_WRITTEN_AT_BIND)},
         pod.spec.containers,
         pod.spec.init_containers,
         pod.spec.resources and (pod.spec.resources, pod.status.resources),

@@ -17,6 +17,7 @@ PAGE_SIZE = 1000
 WATCH_SECONDS = 300
 ABSENT_KIND_SECONDS = 5
 _MAX_PAUSE_SECONDS = 15
+_FAILURES_AWAITED = 3
 _log = structlog.get_logger()
 
 
@@ -75,7 +76,8 @@ class Informer(View[K]):
 
     A kind with several API versions has a path for each, and the first that is served is used.
     An `optional` kind may be absent. A `dispensable` one may be forbidden too, as it is by the
-    roles of an earlier release.
+    roles of an earlier release. One that is not `awaited` counts as `listed`, with no objects,
+    once listing it has failed a few times.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class Informer(View[K]):
         query: Mapping[str, str] | None = None,
         optional: bool = False,
         dispensable: bool = False,
+        awaited: bool = True,
     ) -> None:
         super().__init__()
         self.listed = asyncio.Event()
@@ -98,6 +101,7 @@ class Informer(View[K]):
         self._api, self._path, self._kind = api, self._paths[0], kind
         self._query = dict(query or {})
         self._optional, self._dispensable = optional or dispensable, dispensable
+        self._awaited = awaited
         self._version = ""
 
     def path_of(self, key: str) -> str:
@@ -135,6 +139,8 @@ class Informer(View[K]):
             self.failure = ""
             await asyncio.sleep(ABSENT_KIND_SECONDS)
             return
+        if failures >= _FAILURES_AWAITED and not self._awaited:
+            self.listed.set()
         if error.status != 410:
             self.failure = f"cannot follow {self._kind.__name__} objects: {error}"
         _log.warning("cannot follow objects", kind=self._kind.__name__, error=str(error))

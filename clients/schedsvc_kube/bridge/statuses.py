@@ -86,7 +86,10 @@ class Statuses:
         known = around.reader.known
         owners = owners_of(group, lambda kind, key: known.of(kind).get(key))
         operated = (each for each in owners if isinstance(each, Operated))
-        return all(around.scheduler_name in each.scheduler_names() for each in operated)
+        return all(
+            around.scheduler_name in {name or group.usual_scheduler for name in names}
+            for names in (each.scheduler_names() for each in operated)
+        )
 
     async def _write_queues(self) -> None:
         listed = {each.queue.name: each for each in await self._client.list_queues()}

@@ -39,6 +39,8 @@ class Group(Object):
     """A PodGroup of some dialect. Its key is the name that its pods give."""
 
     namespaced = True
+    usual_scheduler: ClassVar[str] = ""
+    """The name that an operator which makes such a group gives to pods that name no scheduler."""
     status: dict[str, Any] = {}
 
     def wanted_status(self, progress: Progress) -> dict[str, Any]:
@@ -112,7 +114,13 @@ class Dialect:
     """A label or annotation that ends in one of these before its slash is the dialect's. The user
     is told of each that is not among the `understood`."""
     understood: ClassVar[frozenset[str]] = frozenset()
-    """Honoured, named by `read`, or without a bearing on placement."""
+    """Honoured, named by `read`, or without a bearing on placement, wherever they are written."""
+    pod_labels: ClassVar[frozenset[str]] = frozenset()
+    """These count only as labels of the pod itself. The user is told of any that is elsewhere."""
+    pod_annotations: ClassVar[frozenset[str]] = frozenset()
+    """The same, for annotations."""
+    namespace_annotations: ClassVar[frozenset[str]] = frozenset()
+    """Those of its keys that count on a namespace."""
     node_sources: ClassVar[tuple[type[Object], ...]] = ()
     """The kinds that `node_labels` reads."""
 

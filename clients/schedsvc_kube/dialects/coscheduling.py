@@ -69,6 +69,7 @@ class Coscheduling(Dialect):
 
     gang_prefix = "podgroup"
     kinds = (Kind(PodGroup, _VERSION, "PodGroup"), Kind(ElasticQuota, _VERSION, "ElasticQuota"))
+    pod_labels = frozenset({_GROUP})
 
     def gang_name(self, pod: Pod) -> str:
         return pod.metadata.labels.get(_GROUP, "")

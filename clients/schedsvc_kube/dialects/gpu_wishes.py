@@ -8,18 +8,31 @@ from schedsvc_kube.translate.gpu_pods import CORES, MEMORY, MEMORY_PERCENT
 
 _RESOURCES = (GPU, MEMORY, MEMORY_PERCENT, CORES)
 _WEIGHTS, _POLICY = "hami.io/device-scoring-weights", "hami.io/gpu-scheduler-policy"
+_CHOICES = (
+    "use-gputype",
+    "nouse-gputype",
+    "use-gpuuuid",
+    "nouse-gpuuuid",
+    "numa-bind",
+    "vgpu-mode",
+)
 _POLICIES = {"", "binpack", "spread", "mutex"}
 
 
 class GpuWishes(Dialect):
     """Its resource names are often mistaken for annotations, and not all its scoring is ours."""
 
+    pod_annotations = frozenset(
+        {_POLICY, "hami.io/node-scheduler-policy"} | {f"nvidia.com/{name}" for name in _CHOICES}
+    )
+
     def read(self, reading: Reading) -> None:
         annotations = reading.pod.metadata.annotations
-        for key in filter(annotations.__contains__, _RESOURCES):
-            reading.warnings.append(
-                f"annotation {key} is not honoured: it is a resource, for a container's limits"
-            )
+        for key in _RESOURCES:
+            if reading.annotation(key) is not None:
+                reading.warnings.append(
+                    f"annotation {key} is not honoured: it is a resource, for a container's limits"
+                )
         if _WEIGHTS in annotations:
             reading.warnings.append(f"annotation {_WEIGHTS} is not honoured")
         policies = {name.strip().lower() for name in annotations.get(_POLICY, "").split(",")}

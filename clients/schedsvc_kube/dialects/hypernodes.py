@@ -7,7 +7,7 @@ from msgspec import field
 
 from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.layout import Locality, locality
-from schedsvc_kube.errors import ManifestError
+from schedsvc_kube.errors import ManifestError, shown
 from schedsvc_kube.objects import Node, Object
 from schedsvc_kube.objects.base import Int32, LabelSelector, Part
 
@@ -95,6 +95,8 @@ class Fabric:
         """None if no HyperNode could meet it. The lowest tier is preferred, as in Volcano."""
         if self._faults:
             raise ManifestError(self._faults[0])
+        if wish.mode not in ("hard", "soft"):
+            raise ManifestError(f"network topology: expected hard or soft, not {shown(wish.mode)}")
         tiers = self._tiers[::-1]
         if wish.mode != "hard":
             allowed = tiers

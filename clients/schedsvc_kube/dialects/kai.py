@@ -12,7 +12,7 @@ from schedsvc_kube.dialects.base import Dialect, Group, Kind, Progress, QueueRul
 from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.layout import Layout, Locality, Section, locality
 from schedsvc_kube.dialects.priority import use_priority_class
-from schedsvc_kube.dialects.reading import Reading
+from schedsvc_kube.dialects.reading import GANG, Reading
 from schedsvc_kube.durations import duration_ms
 from schedsvc_kube.errors import ManifestError, shown
 from schedsvc_kube.objects import Object, Pod
@@ -22,6 +22,9 @@ from schedsvc_kube.translate.gpu_nodes import GPU, MAX_GPUS
 from schedsvc_kube.translate.gpu_pods import MEMORY, MEMORY_PERCENT
 
 _QUEUE = "kai.scheduler/queue"
+_OLD_QUEUE = "runai/queue"
+_GROUP = "pod-group-name"
+_MIN_MEMBER = "kai.scheduler/batch-min-member"
 _NODE_POOL = "kai.scheduler/node-pool"
 _SUBGROUP = "kai.scheduler/subgroup-name"
 _PREEMPTIBILITY = "kai.scheduler/preemptibility"
@@ -31,6 +34,9 @@ _PREFERRED = "kai.scheduler/topology-preferred-placement"
 _SEGMENT_REQUIRED = "kai.scheduler/segment-topology-required-placement"
 _TOP_OWNER = "kai.scheduler/top-owner-metadata"
 _FRACTION, _MEMORY, _CARDS = "gpu-fraction", "gpu-memory", "gpu-fraction-num-devices"
+_CONTAINER = "gpu-fraction-container-name"
+# KAI's pod grouper makes gangs of their pods, and no dialect here does.
+_GROUPED_OWNERS = {"MPIJob", "TFJob", "XGBoostJob", "JAXJob", "PaddleJob", "PodClique"}
 _DEFAULT_QUEUE = "default-queue"
 _PROTECTED_FROM_PRIORITY = 100
 _USUAL_QUEUE_PRIORITY = 100
@@ -157,6 +163,8 @@ class KaiQueue(QueueSource):
                 if (amount := _amount(getattr(given, part), scale, f"{path}.{part}")) is not None:
                     out[key] = amount
             weights.append(_amount(given.over_quota_weight, 1000, f"{path}.overQuotaWeight"))
+        if GPU not in queue.quota and self.spec.resources.get("gpu", Allowance()).quota is not None:
+            rules.warnings.append("a GPU quota of -1 guarantees nothing: its GPUs may be reclaimed")
         if stated := [each for each in weights if each is not None]:
             queue.weight = math.ceil(stated[0] / 1000)
             if any(each != queue.weight * 1000 for each in stated):
@@ -183,12 +191,14 @@ class Kai(Dialect):
     )
     domains = ("kai.scheduler",)
     understood = frozenset(
-        {_QUEUE, _NODE_POOL, _SUBGROUP, _PREEMPTIBILITY, _TOP_OWNER}
+        {_QUEUE, _NODE_POOL, _MIN_MEMBER, _PREEMPTIBILITY, _TOP_OWNER}
         | {_TOPOLOGY, _REQUIRED, _PREFERRED, _SEGMENT_REQUIRED}
     )
+    pod_labels = frozenset({_SUBGROUP})
+    pod_annotations = frozenset({_GROUP, _FRACTION, _MEMORY, _CARDS, _CONTAINER})
 
     def gang_name(self, pod: Pod) -> str:
-        return pod.metadata.annotations.get("pod-group-name", "")
+        return pod.metadata.annotations.get(_GROUP, "")
 
     def read_gang(self, reading: Reading, name: str) -> None:
         reading.subgroup = reading.pod.metadata.labels.get(_SUBGROUP, "")
@@ -198,18 +208,19 @@ class Kai(Dialect):
             reading.layout = reading.known.derived(group, _layout)
 
     def read(self, reading: Reading) -> None:
+        reading.gang_with_siblings(_MIN_MEMBER)
         _read_terms(reading)
-        required, preferred = reading.annotation(_REQUIRED), reading.annotation(_PREFERRED)
+        required, preferred = reading.stated(_REQUIRED), reading.stated(_PREFERRED)
         if (required or preferred) and reading.layout.locality is None:
-            topology = reading.annotation(_TOPOLOGY) or ""
+            topology = reading.stated(_TOPOLOGY) or ""
             _look_for_topology(reading, topology)
             constraint = TopologyConstraint(topology, required or "", preferred or "")
             reading.locality = constraint.locality(reading.known)
-        if reading.annotation(_SEGMENT_REQUIRED) and not isinstance(reading.group, KaiPodGroup):
+        if reading.stated(_SEGMENT_REQUIRED) and not isinstance(reading.group, KaiPodGroup):
             reading.unjudged.append(
                 f"annotation {_SEGMENT_REQUIRED} (write subGroups in a PodGroup)"
             )
-        if pool := reading.label(_NODE_POOL):
+        if pool := reading.stated(_NODE_POOL):
             reading.unjudged += _node_pool_unjudged(reading.pod, pool)
         _read_share(reading)
 
@@ -251,9 +262,11 @@ def _read_terms(reading: Reading) -> None:
     group = reading.group if isinstance(reading.group, KaiPodGroup) else None
     spec = group.spec if group else _NO_GROUP
     queue = spec.queue or _queue_label(reading)
-    preemptibility = spec.preemptibility or reading.label(_PREEMPTIBILITY)
+    preemptibility = spec.preemptibility or reading.stated(_PREEMPTIBILITY)
     if not (queue or group or preemptibility):
         return
+    if not reading.workload:
+        _hold_for_gang(reading)
     has_default = _DEFAULT_QUEUE in reading.known.of(KaiQueue)
     reading.queue = queue or reading.queue or (_DEFAULT_QUEUE if has_default else "")
     use_priority_class(
@@ -268,13 +281,24 @@ def _read_terms(reading: Reading) -> None:
         raise ManifestError(f"preemptibility: {problem}")
 
 
+def _hold_for_gang(reading: Reading) -> None:
+    for owner in (holder.owner for holder in reading.holders):
+        if owner and owner.kind in _GROUPED_OWNERS and reading.may_be_a_gang:
+            reading.obstacles.append(
+                f"KAI's pod grouper has not made a gang of its {owner.kind}: name a PodGroup, "
+                f'or write {GANG}: "false"'
+            )
+
+
 def _queue_label(reading: Reading) -> str:
     """The top owner's label beats the pod's."""
     for holder in (*reversed(reading.owners), reading.pod):
         if queue := holder.metadata.labels.get(_QUEUE):
             return queue
+    if queue := reading.stated(_QUEUE) or reading.stated(_OLD_QUEUE):
+        return queue
     if project := reading.label("project"):
-        name = "-".join(filter(None, (project, reading.label(_NODE_POOL))))
+        name = "-".join(filter(None, (project, reading.stated(_NODE_POOL))))
         return name if name in reading.known.of(KaiQueue) else ""
     return ""
 
@@ -310,11 +334,11 @@ def _read_share(reading: Reading) -> None:
 
 
 def _sharing_container(pod: Pod) -> Container:
-    name = pod.metadata.annotations.get("gpu-fraction-container-name")
+    name = pod.metadata.annotations.get(_CONTAINER)
     for container in pod.spec.containers + pod.spec.init_containers:
         if not name or container.name == name:
             return container
-    raise ManifestError(f"gpu-fraction-container-name: there is no container {shown(name)}")
+    raise ManifestError(f"{_CONTAINER}: there is no container {shown(name)}")
 
 
 def _share_as_resource(annotations: dict[str, str]) -> dict[str, str]:

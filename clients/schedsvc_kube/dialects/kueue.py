@@ -9,11 +9,14 @@ _MARKS = tuple(_PREFIX + each for each in ("managed", "podset", "tas", "workload
 _UNJUDGED = {
     _PREFIX + "podset-required-topology": "schedsvc.io/required-topology",
     _PREFIX + "podset-slice-required-topology": "subgroups",
+    _PREFIX + "podset-slice-required-topology-constraints": "subgroups",
     _PREFIX + "pod-group-name": "a PodGroup",
 }
 _IGNORED = {
     _PREFIX + "podset-preferred-topology": "schedsvc.io/preferred-topology",
     _PREFIX + "queue-name": "schedsvc.io/queue",
+    _PREFIX + "priority-class": "priorityClassName",
+    _PREFIX + "max-exec-time-seconds": "schedsvc.io/max-runtime",
 }
 
 
@@ -28,5 +31,7 @@ class Kueue(Dialect):
             return
         for key in sorted(marks & _UNJUDGED.keys()):
             reading.unjudged.append(f"{key} (it needs Kueue; without that, use {_UNJUDGED[key]})")
+        if not pod.admitted:  # In a cluster, an owner's labels may be there for a Kueue that runs.
+            marks.update(*(owner.metadata.labels for owner in reading.owners))
         for key in sorted(marks & _IGNORED.keys()):
             reading.warnings.append(f"{key} needs Kueue; without that, use {_IGNORED[key]}")

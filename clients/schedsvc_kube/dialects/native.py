@@ -8,13 +8,12 @@ from schedsvc.v1 import queue_pb2
 from schedsvc_kube.dialects import values
 from schedsvc_kube.dialects.base import Dialect, Kind, QueueRules, QueueSource
 from schedsvc_kube.dialects.layout import locality
-from schedsvc_kube.dialects.reading import Reading
+from schedsvc_kube.dialects.reading import GANG, Reading
 from schedsvc_kube.durations import duration_ms
 from schedsvc_kube.errors import ManifestError, shown
 from schedsvc_kube.objects.base import Int32, Int64, LabelSelector, Part
 
 QUEUE = "schedsvc.io/queue"
-GANG = "schedsvc.io/gang"
 CHARGED_QUEUE = "schedsvc.io/charged-queue"
 """Written with the bind, so that the pod stays in its queue whatever becomes of its labels."""
 _USER = "schedsvc.io/user"
@@ -83,15 +82,6 @@ class Queue(QueueSource):
         return QueueRules(queue, spec.namespaces, spec.namespace_selector, spec.default_for)
 
 
-def stated(reading: Reading, key: str) -> str | None:
-    """One of our keys. It may be a label or an annotation, and the nearest holder's counts."""
-    for holder in reading.holders():
-        for marks in (holder.metadata.labels, holder.metadata.annotations):
-            if key in marks:
-                return marks[key].strip()
-    return None
-
-
 class Native(Dialect):
     """It is read last, and so overrides the others."""
 
@@ -103,20 +93,20 @@ class Native(Dialect):
     )
 
     def read(self, reading: Reading) -> None:
-        reading.queue = stated(reading, QUEUE) or reading.queue
-        reading.user = stated(reading, _USER) or reading.user
-        if text := stated(reading, _PREEMPTIBLE):
+        reading.queue = reading.stated(QUEUE) or reading.queue
+        reading.user = reading.stated(_USER) or reading.user
+        if text := reading.stated(_PREEMPTIBLE):
             reading.preemptible = values.switch(text, _PREEMPTIBLE)
-        required, preferred = stated(reading, _REQUIRED), stated(reading, _PREFERRED)
+        required, preferred = reading.stated(_REQUIRED), reading.stated(_PREFERRED)
         if required or preferred:
-            levels = filter(None, map(str.strip, (stated(reading, _LEVELS) or "").split(",")))
+            levels = filter(None, map(str.strip, (reading.stated(_LEVELS) or "").split(",")))
             reading.locality = locality(required or "", preferred or "", [*levels])
         reading.max_runtime_ms = _time(reading, _MAX_RUNTIME) or None
         reading.resume_cost_ms = _time(reading, _RESUME_COST)
 
 
 def _time(reading: Reading, key: str) -> int | None:
-    found = duration_ms(stated(reading, key), key)
+    found = duration_ms(reading.stated(key), key)
     if found is not None and found > values.FOR_EVER_MS:
         raise ManifestError(f"{key}: is more than 100 years")
     return found

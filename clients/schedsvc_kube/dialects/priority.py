@@ -13,6 +13,7 @@ def use_priority_class(reading: Reading, name: str) -> None:
     found = reading.get(PriorityClass, name)
     if found and found.value <= _HIGHEST_USER_PRIORITY:
         reading.priority = found.value
+        reading.never_preempts |= found.preemption_policy == "Never"
     else:
         why = "is for system pods" if found else "was not found"
         reading.warnings.append(f"PriorityClass {name} {why}, so the pod's own priority counts")

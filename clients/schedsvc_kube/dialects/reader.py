@@ -1,22 +1,22 @@
 """Asks all the dialects about a pod."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from schedsvc_kube.dialects import native, values
+from schedsvc_kube.dialects import native
 from schedsvc_kube.dialects.base import Dialect, QueueSource
 from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.layout import OTHERS
 from schedsvc_kube.dialects.ownership import owners_of
 from schedsvc_kube.dialects.queues import DeclaredQueues
 from schedsvc_kube.dialects.reading import Reading, siblings_name
-from schedsvc_kube.dialects.registry import DIALECTS, OWNERS, SCHEDULERS, structs_of
+from schedsvc_kube.dialects.registry import DIALECTS, OWNERS, structs_of
+from schedsvc_kube.dialects.unread import unread_keys
 from schedsvc_kube.errors import ManifestError
-from schedsvc_kube.objects import Namespace, Node, Object, Pod
+from schedsvc_kube.objects import Node, Object, Pod
 
 _WITH_GANGS = tuple(dialect for dialect in DIALECTS if dialect.gang_prefix)
-_DOMAINS = tuple(domain for dialect in DIALECTS for domain in dialect.domains)
-_UNDERSTOOD = frozenset[str]().union(*(dialect.understood for dialect in DIALECTS))
+_READS = tuple(each.read for each in reversed(DIALECTS) if type(each).read is not Dialect.read)
 
 
 def gang_of(pod: Pod) -> str:
@@ -70,16 +70,16 @@ class Reader:
 
     def _read(self, pod: Pod) -> Reading:
         reading = Reading(pod, self.known)
-        reading.owners = owners_of(pod, reading.get)
+        reading.add_owners(owners_of(pod, reading.get))
         _attempt(_read_gang, reading)
         _settle_subgroup(reading)
-        for dialect in reversed(SCHEDULERS):
-            _attempt(dialect.read, reading)
+        for read in _READS:
+            _attempt(read, reading)
         _settle_locality(reading)
         if pod.spec.node_name:
             reading.queue = pod.metadata.annotations.get(native.CHARGED_QUEUE, reading.queue)
         else:
-            reading.warnings += _keys_not_understood(reading)
+            reading.warnings += unread_keys(reading)
         self.queues.assign(reading)
         return reading
 
@@ -97,9 +97,7 @@ def _read_gang(reading: Reading) -> None:
     if not named:
         return
     dialect, name = named[0]
-    if dialect in OWNERS and not values.switch(
-        native.stated(reading, native.GANG) or "1", native.GANG
-    ):
+    if dialect in OWNERS and not reading.may_be_a_gang:
         return
     reading.workload = gang_of(pod)
     reading.warnings += (_second_gang(*each) for each in named[1:] if each[0] not in OWNERS)
@@ -127,14 +125,3 @@ def _settle_locality(reading: Reading) -> None:
     reading.locality = reading.locality or reading.layout.locality
     if reading.locality and not reading.workload:
         reading.workload = siblings_name(reading.pod)
-
-
-def _keys_not_understood(reading: Reading) -> Iterator[str]:
-    namespace = reading.get(Namespace, reading.pod.metadata.namespace)
-    for holder in filter(None, (*reading.holders(), namespace)):
-        where = "" if holder is reading.pod else f" of {holder.title}"
-        metadata = holder.metadata
-        for what, marks in (("label", metadata.labels), ("annotation", metadata.annotations)):
-            for key in marks:
-                if key.partition("/")[0].endswith(_DOMAINS) and key not in _UNDERSTOOD:
-                    yield f"{what} {key}{where} is not honoured"

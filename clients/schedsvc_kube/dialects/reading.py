@@ -1,10 +1,13 @@
 """What the dialects have found out about one pod."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
+from schedsvc_kube.dialects import values
 from schedsvc_kube.dialects.known import K, Known
 from schedsvc_kube.dialects.layout import SINGLY, Layout, Locality
 from schedsvc_kube.objects import Object, Pod
+
+GANG = "schedsvc.io/gang"
 
 
 def source_name(kind: type[Object], key: str = "") -> str:
@@ -27,6 +30,8 @@ class Reading:
         """The objects that were looked for. If one changes, the pod must be read again."""
         self.owners: list[Object] = []
         """Its controller, that one's controller and so on, as far as they are known."""
+        self.holders: list[Object] = [pod]
+        """The objects whose labels and annotations speak for the pod, the nearest first."""
 
         self.workload = ""
         """Empty for a pod that is on its own."""
@@ -40,6 +45,7 @@ class Reading:
         self.queue = ""
         self.user = ""
         self.priority = pod.spec.priority or 0
+        self.never_preempts = pod.spec.preemption_policy == "Never"
         self.preemptible = True
         self.reclaimable = True
         self.max_runtime_ms: int | None = None
@@ -66,8 +72,10 @@ class Reading:
 
     def find_group(self, kind: type[K], name: str) -> K | None:
         """A pod waits for its PodGroup, lest it start without the others."""
-        found = self.group = self.beside(kind, name)
-        if found is None:
+        found = self.beside(kind, name)
+        if found is not None:
+            self.join(found)
+        else:
             self.obstacles.append(
                 f"its PodGroup {self.pod.metadata.namespace}/{name} was not found"
             )
@@ -82,24 +90,52 @@ class Reading:
         elif found is None:
             self.warnings.append(f"its {title} cannot be seen, so it is placed without its gang")
         elif not any(found is each for each in self.owners):
-            self.owners.append(found)
+            self.add_owners([found])
         return found
 
-    def holders(self) -> Iterator[Object]:
-        """The objects whose labels and annotations speak for the pod, the nearest first."""
-        yield self.pod
-        if self.group is not None:
-            yield self.group
-        yield from self.owners
+    def join(self, group: Object) -> None:
+        self.group = group
+        self.holders.insert(1, group)
+
+    def add_owners(self, owners: Sequence[Object]) -> None:
+        self.owners += owners
+        self.holders += owners
 
     def annotation(self, key: str) -> str | None:
-        for holder in self.holders():
+        for holder in self.holders:
             if key in holder.metadata.annotations:
                 return holder.metadata.annotations[key]
         return None
 
     def label(self, key: str) -> str | None:
-        for holder in self.holders():
+        for holder in self.holders:
             if key in holder.metadata.labels:
                 return holder.metadata.labels[key]
         return None
+
+    def stated(self, key: str) -> str | None:
+        """For a key that has one meaning, whether it is written as a label or an annotation."""
+        for holder in self.holders:
+            metadata = holder.metadata
+            if (text := metadata.labels.get(key, metadata.annotations.get(key))) is not None:
+                return text.strip()
+        return None
+
+    @property
+    def may_be_a_gang(self) -> bool:
+        """Pods may decline the gang that their owner would make of them."""
+        return values.switch(self.stated(GANG) or "true", GANG)
+
+    def gang_with_siblings(self, key: str) -> None:
+        """Makes a gang of a controller's pods, if this key states their minimum."""
+        text = self.stated(key)
+        if text is None or text in ("0", "1") or self.group is not None:
+            return
+        if self.workload:
+            self.warnings.append(f"{key} is not honoured: it is of the gang {self.workload}")
+        elif siblings := siblings_name(self.pod):
+            self.workload, self.layout = siblings, Layout(values.count(text, key, 2**31 - 1))
+            if not self.pod.job_key:  # A rollout takes the old replicas under their minimum.
+                self.gang_grace_ms = values.FOR_EVER_MS
+        else:
+            self.obstacles.append(f"it has {key}, but no controller whose pods could be its gang")

@@ -7,6 +7,7 @@ from msgspec import field
 
 from schedsvc_kube.dialects.base import Dialect, Group, Kind, Progress
 from schedsvc_kube.dialects.layout import Layout, locality
+from schedsvc_kube.dialects.priority import use_priority_class
 from schedsvc_kube.dialects.reading import Reading
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.objects.base import Int32, Part
@@ -42,10 +43,11 @@ class SchedulingConstraints(Part):
 class UpstreamGroupSpec(Part):
     """Its template has been copied into it."""
 
-    irrelevant = "podGroupTemplateRef priorityClassName"
+    irrelevant = "podGroupTemplateRef"
     scheduling_policy: SchedulingPolicy = field(default_factory=SchedulingPolicy)
     scheduling_constraints: SchedulingConstraints = field(default_factory=SchedulingConstraints)
     priority: Int32 | None = None
+    priority_class_name: str = ""
     disruption_mode: Any = None
     resource_claims: tuple[Any, ...] = ()
 
@@ -91,7 +93,9 @@ class Upstream(Dialect):
         keys = [each.key for each in spec.scheduling_constraints.topology]
         near = locality(keys[-1], "", keys) if keys else None
         reading.layout = Layout(spec.scheduling_policy.gang.min_count, locality=near)
-        if spec.priority is not None:
+        if spec.priority is None:
+            use_priority_class(reading, spec.priority_class_name)
+        else:
             reading.priority = spec.priority
         if spec.resource_claims:
             reading.unjudged.append("the resourceClaims of its PodGroup")

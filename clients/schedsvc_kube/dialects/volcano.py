@@ -35,9 +35,12 @@ _JOB_QUEUE = "volcano.sh/queue-name"
 _JOB = "volcano.sh/job-name"
 _TASK = "volcano.sh/task-spec"
 _PREEMPTABLE = "volcano.sh/preemptable"
+_NUMA_POLICY = "volcano.sh/numa-topology-policy"
+_NETWORK_MODE = "volcano.sh/network-topology-mode"
+_NETWORK_TIER = "volcano.sh/network-topology-highest-tier"
 _BOOKKEEPING = (
     "job-namespace job-version task-index partition-id template-uid createdByJobTemplate "
-    "createdByJobFlow job-retry-count"
+    "createdByJobFlow job-retry-count job-type"
 )
 # Volcano's device plugin gives these only to pods that Volcano's scheduler has annotated.
 _GPU_SHARES = ("volcano.sh/vgpu-", "volcano.sh/gpu-")
@@ -59,6 +62,7 @@ class VolcanoGroupSpec(Part):
 class VolcanoPodGroup(Group):
     """The PodGroup of scheduling.volcano.sh."""
 
+    usual_scheduler = "volcano"
     spec: VolcanoGroupSpec = field(default_factory=VolcanoGroupSpec)
 
     def wanted_status(self, progress: Progress) -> dict[str, Any]:
@@ -147,6 +151,7 @@ class VolcanoTask(Part):
     min_available: Int32 | None = None
     template: PodTemplate = field(default_factory=PodTemplate)
     partition_policy: Any = None
+    topology_policy: str = ""
 
 
 class VolcanoJobSpec(Part):
@@ -159,6 +164,7 @@ class VolcanoJobSpec(Part):
     priority_class_name: str = ""
     network_topology: NetworkTopology | None = None
     tasks: tuple[VolcanoTask, ...] = ()
+    volumes: tuple[Any, ...] = ()
 
 
 class VolcanoJob(Operated):
@@ -173,7 +179,10 @@ class VolcanoJob(Operated):
         job = self.metadata.name
         for name, task in self.named_tasks().items():
             marks = {_JOB: job, _TASK: name}
-            yield Role(f"{job}-{name}", task.template, task.replicas, marks, marks | {_GROUP: job})
+            annotations = marks | {_GROUP: job}
+            if task.topology_policy not in ("", "none"):
+                annotations[_NUMA_POLICY] = task.topology_policy
+            yield Role(f"{job}-{name}", task.template, task.replicas, marks, annotations)
 
     def scheduler_names(self) -> set[str]:
         return {name or self.spec.scheduler_name for name in super().scheduler_names()}
@@ -216,11 +225,12 @@ class Volcano(Dialect):
     )
     domains = ("volcano.sh",)
     understood = frozenset(
-        {_OTHER_GROUP, _QUEUE, _MIN_MEMBER, _JOB_QUEUE, _JOB, _TASK, _PREEMPTABLE}
+        {_QUEUE, _MIN_MEMBER, _JOB_QUEUE, _JOB, _TASK, _PREEMPTABLE, _NETWORK_MODE, _NETWORK_TIER}
         | {"scheduling.volcano.sh/group-min-resources"}
         | {f"volcano.sh/{name}" for name in _BOOKKEEPING.split()}
     )
-
+    pod_annotations = frozenset({_GROUP, _OTHER_GROUP})
+    namespace_annotations = frozenset({_QUEUE})
     node_sources = (HyperNode,)
 
     def node_labels(self, node: Node, known: Known) -> dict[str, str]:
@@ -234,10 +244,15 @@ class Volcano(Dialect):
         metadata, known = reading.pod.metadata, reading.known
         reading.subgroup = metadata.annotations.get(_TASK) or metadata.labels.get(_TASK, "")
         job = None if reading.pod.admitted else reading.beside(VolcanoJob, name)
-        group = known.derived(job, _group_of) if job else reading.find_group(VolcanoPodGroup, name)
-        if group is None:
+        if job:
+            reading.join(known.derived(job, _group_of))
+            if job.spec.volumes:
+                reading.unjudged.append("the spec.volumes of its Job")
+        else:
+            reading.find_group(VolcanoPodGroup, name)
+        if not isinstance(group := reading.group, VolcanoPodGroup):
             return
-        reading.group, reading.layout = group, known.derived(group, _layout)
+        reading.layout = known.derived(group, _layout)
         use_priority_class(reading, group.spec.priority_class_name)
         if group.spec.sub_group_policy:
             reading.unjudged.append("the subGroupPolicy of its PodGroup")
@@ -245,16 +260,13 @@ class Volcano(Dialect):
     def read(self, reading: Reading) -> None:
         group = reading.group if isinstance(reading.group, VolcanoPodGroup) else None
         reading.queue = (group and group.spec.queue) or _queue(reading) or reading.queue
-        if text := reading.annotation(_PREEMPTABLE) or reading.label(_PREEMPTABLE):
+        if text := reading.stated(_PREEMPTABLE):
             reading.preemptible = values.switch(text, _PREEMPTABLE)
-        if not reading.workload and reading.annotation(_MIN_MEMBER) not in (None, "0", "1"):
-            reading.obstacles.append(
-                f"it has {_MIN_MEMBER}, and waits for Volcano's controller to make its PodGroup"
-            )
+        reading.gang_with_siblings(_MIN_MEMBER)
         if reading.annotation("sla-waiting-time"):
             reading.warnings.append("annotation sla-waiting-time is not honoured")
-        if group and group.spec.network_topology:
-            _read_network_topology(reading, group.spec.network_topology)
+        if wish := (group and group.spec.network_topology) or _stated_network_topology(reading):
+            _read_network_topology(reading, wish)
         for container in reading.pod.spec.containers:
             for name in container.resources.limits | container.resources.requests:
                 if name.startswith(_GPU_SHARES):
@@ -262,10 +274,18 @@ class Volcano(Dialect):
 
 
 def _queue(reading: Reading) -> str:
-    if named := reading.annotation(_QUEUE) or reading.annotation(_JOB_QUEUE):
+    if named := reading.stated(_QUEUE) or reading.stated(_JOB_QUEUE):
         return named
     namespace = reading.get(Namespace, reading.pod.metadata.namespace)
     return namespace.metadata.annotations.get(_QUEUE, "") if namespace and not reading.queue else ""
+
+
+def _stated_network_topology(reading: Reading) -> NetworkTopology | None:
+    mode, tier = reading.stated(_NETWORK_MODE), reading.stated(_NETWORK_TIER)
+    if not (mode or tier):
+        return None
+    highest = values.count(tier, _NETWORK_TIER, 2**31 - 1) if tier else None
+    return NetworkTopology((mode or "hard").lower(), highest)
 
 
 def _read_network_topology(reading: Reading, wish: NetworkTopology) -> None:
@@ -273,4 +293,4 @@ def _read_network_topology(reading: Reading, wish: NetworkTopology) -> None:
     reading.locality = reading.known.overall(HyperNode, Fabric).locality(wish)
     if reading.locality is None:
         told = reading.obstacles if wish.mode == "hard" else reading.warnings
-        told.append("no HyperNode is of a tier that its PodGroup's networkTopology allows")
+        told.append("no HyperNode is of a tier that its network topology allows")

@@ -90,17 +90,21 @@ def terms(pod: Pod, around: Surroundings) -> Terms:
         priority=reading.priority,
         min_tasks=reading.layout.min_tasks,
         non_preemptible=not reading.preemptible or _is_protected(pod),
-        never_preempts=pod.spec.preemption_policy == "Never",
+        never_preempts=reading.never_preempts,
         critical=(pod.spec.priority or 0) >= SYSTEM_PRIORITY,
         max_runtime_ms=reading.max_runtime_ms,
         resume_cost_ms=reading.resume_cost_ms,
-        gang_grace_ms=reading.gang_grace_ms,
+        gang_grace_ms=_gang_grace_ms(reading) if around.is_ours(pod) else None,
     )
     if grace is not None:
         found.exit_deadline_ms = (min(max(grace, 0), _MAX_GRACE_SECONDS) + _CLEAN_UP_SECONDS) * 1000
-    if reading.workload and pod.job_key:
-        found.gang_grace_ms = _JOB_GANG_GRACE_MS
     return found
+
+
+def _gang_grace_ms(reading: Reading) -> int | None:
+    """Only for our own pods: another scheduler may start a gang in part, and it is left alone."""
+    is_of_a_job = reading.workload and reading.pod.job_key
+    return reading.gang_grace_ms or (_JOB_GANG_GRACE_MS if is_of_a_job else None)
 
 
 def is_never_reclaimed(pod: Pod, around: Surroundings) -> bool:

@@ -85,6 +85,16 @@ def collection_of(item):
     return f"/{'api' if version == 'v1' else 'apis'}/{version}{scope}/{_plural(kind)}"
 
 
+def install(api, *items):
+    """Keeps those that are there: a worker may come back to a module whose tests it has left."""
+    for item in items:
+        try:
+            api.call("POST", f"{collection_of(item)}?fieldValidation=Strict", item)
+        except RequestError as error:
+            if error.status != 409:
+                raise
+
+
 class Cluster:
     def __init__(self, api):
         self.api = api

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from schedsvc_tools.control_plane import RequestError
-from tests.kube.bridge.cluster import POD_GROUP_CRD, Cluster, eventually, shipped
+from tests.kube.bridge.cluster import POD_GROUP_CRD, Cluster, eventually, install, shipped
 from tests.kube.bridge.kubelets import running_kubelets
 from tests.kube.bridge.proxy import Proxy
 from tests.support.loop import LoopThread
@@ -19,7 +19,7 @@ from tests.support.loop import LoopThread
 @pytest.fixture(scope="package")
 def kubeconfig(plane):
     pytest.importorskip("kubernetes_asyncio", reason="the `kube` extra is not installed")
-    Cluster(plane.api).create(*shipped("rbac.yaml"), POD_GROUP_CRD)
+    install(plane.api, *shipped("rbac.yaml"), POD_GROUP_CRD)
 
     def crd_is_served():
         with contextlib.suppress(RequestError):
@@ -65,18 +65,23 @@ def proxy(plane, kubeconfig, tmp_path):
 
 
 @pytest.fixture
-def bridge(cluster, server, kubeconfig):
-    """`with bridge():` runs one in this process."""
+def bridge(cluster, server, kubeconfig, monkeypatch):
+    """`with bridge():` runs one in this process, with shorter rounds for what is not urgent."""
     from schedsvc_kube.bridge.api import connect
     from schedsvc_kube.bridge.process import Bridge
 
-    async def serve(config, service):
+    monkeypatch.setattr("schedsvc_kube.bridge.session._RETRY_REFUSED_SECONDS", 0.5)
+    monkeypatch.setattr("schedsvc_kube.bridge.statuses._QUEUE_SECONDS", 0.1)
+    monkeypatch.setattr("schedsvc_kube.bridge.statuses._ROUND_SECONDS", 0.1)
+    monkeypatch.setattr("schedsvc_kube.bridge.reporter._ROUND_SECONDS", 0.1)
+
+    async def serve(config, service, name):
         new_client = functools.partial(service.async_client, manager="kubernetes")
         async with connect(config) as api:
-            await Bridge(new_client, "schedsvc").run_sessions(api)
+            await Bridge(new_client, name).run_sessions(api)
 
-    async def start(config, service):
-        return asyncio.create_task(serve(config, service))
+    async def start(*arguments):
+        return asyncio.create_task(serve(*arguments))
 
     async def stop(task):
         task.cancel()
@@ -84,9 +89,9 @@ def bridge(cluster, server, kubeconfig):
             await task
 
     @contextlib.contextmanager
-    def running(config=kubeconfig, service=server):
+    def running(config=kubeconfig, service=server, name="schedsvc"):
         with contextlib.closing(LoopThread()) as loop:
-            task = loop.call(start, config, service)
+            task = loop.call(start, config, service, name)
             try:
                 yield
             finally:

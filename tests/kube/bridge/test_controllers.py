@@ -108,6 +108,23 @@ def test_a_jobs_last_wave_starts_but_the_next_job_of_its_group_starts_whole(live
         cluster.await_running("again", 2)
 
 
+def test_a_job_that_states_its_own_minimum_starts_whole_and_ends_its_last_wave(
+    live_cluster, bridge
+):
+    cluster, job = live_cluster, controller("Job", "train", 2, pod("", {"cpu": 3}), completions=3)
+    job["metadata"]["annotations"] = {"kai.scheduler/batch-min-member": "2"}
+    cluster.create(node("a"), job)
+    eventually(lambda: len(cluster.pods()) == 2)
+    with bridge():
+        cluster.await_reason(cluster.pods()[0]["metadata"]["name"], "1 of 2 tasks")
+        cluster.create(node("b"))
+        first_wave = cluster.await_running("train", 2)
+    for name in first_wave:
+        cluster.end_pod(name, "Succeeded")
+    with bridge():
+        await_rank(cluster, 2)
+
+
 def test_a_node_is_drained_under_a_budget(live_cluster, bridge):
     cluster = live_cluster
     cluster.create(node("a"), controller("Deployment", "web", 3, pod("", {"cpu": 1})))
@@ -155,8 +172,8 @@ def test_a_twin_with_its_own_service_takes_over_from_a_bridge_that_is_killed(
     one, other = start_server(), start_server()
     leader = spawn_bridge(one.address, *flags)
     cluster.await_running("web", 6)
-    spawn_bridge(other.address, *flags)
     holder = cluster.api.call("GET", LEASE)["spec"]["holderIdentity"]
+    spawn_bridge(other.address, *flags)
     cluster.api.call("PATCH", f"{DEPLOYMENTS}/web", {"spec": {"replicas": 12}})
     eventually(lambda: len(cluster.bound()) > 6)
     leader.kill()

@@ -13,10 +13,10 @@ from schedsvc_kube.expansion import pods_of
 from schedsvc_tools.control_plane import RequestError
 from schedsvc_tools.local_server import LocalServer
 from tests.kube import dialect_objects as theirs
-from tests.kube.bridge.cluster import PODS, collection_of, crd, eventually, shipped
+from tests.kube.bridge.cluster import PODS, collection_of, crd, eventually, install, shipped
 from tests.kube.conftest import manifests_of
 from tests.kube.dialect_objects import GPU, VOLCANO, members, queue, rack
-from tests.kube.objects import card, hami_node, node, pod, priority_class, thing
+from tests.kube.objects import GROUP, card, hami_node, node, pod, pod_group, priority_class, thing
 
 _UPSTREAM_STAND_IN = "upstream.example.com/v1alpha2"
 _TEAM = {"schedsvc.io/queue": "team"}
@@ -38,8 +38,7 @@ def crds(plane, kubeconfig):
     role["metadata"]["name"] = binding["metadata"]["name"] = binding["roleRef"]["name"] = "stand-in"
     rules = [rule for rule in role["rules"] if "scheduling.k8s.io" in rule["apiGroups"]]
     role["rules"] = [rule | {"apiGroups": ["upstream.example.com"]} for rule in rules]
-    for each in (*wanted, role, binding):
-        plane.api.call("POST", collection_of(each), each)
+    install(plane.api, *wanted, role, binding)
 
     def all_are_served():
         with contextlib.suppress(RequestError):
@@ -189,6 +188,68 @@ def test_the_podgroup_of_another_schedulers_job_is_left_alone(cluster, bridge):
     with bridge():
         eventually(lambda: status(cluster, groups["schedsvc"]).get("phase") == "Inqueue")
     assert not status(cluster, groups["other"])
+
+
+def test_a_bridge_called_volcano_admits_a_group_whose_owner_names_no_scheduler(cluster, bridge):
+    """The training operator fills that name in, and makes no pods until the phase is written."""
+    job = in_namespace(theirs.pytorch_job())
+    for each in job["spec"]["pytorchReplicaSpecs"].values():
+        del each["template"]["spec"]["schedulerName"]
+    owner = {"apiVersion": job["apiVersion"], "kind": job["kind"], "name": "g"}
+    metadata = {"ownerReferences": [owner | {"uid": "1", "controller": True}]}
+    group = thing(VOLCANO, "PodGroup", "g", metadata, spec={"minMember": 3})
+    cluster.create(job, group)
+    with bridge(name="volcano"):
+        eventually(lambda: status(cluster, group).get("phase") == "Inqueue")
+
+
+def test_terms_that_only_the_first_member_states_hold_for_its_gang(cluster, client, bridge):
+    terms = _TEAM | {GROUP: "g", "schedsvc.io/preemptible": "false"}
+    cluster.create(*rack("a", 2), queue("team"), pod_group("g", 2), *members(1, terms, prefix="z"))
+    with bridge():
+        cluster.await_reason("z0", "1 of 2")
+        cluster.create(*members(1, {GROUP: "g"}))
+        eventually(lambda: len(cluster.bound()) == 2)
+    found = [(each.terms.queue, each.terms.non_preemptible) for each in client.list_allocations()]
+    assert found == [("team", True)] * 2
+
+
+def test_a_yunikorn_gang_outlives_the_pod_that_listed_its_task_groups(cluster, client, bridge):
+    *objects, last = theirs.yunikorn_gang()
+    cluster.create(*rack("a", 3), *objects, last)
+    with bridge():
+        eventually(lambda: len(cluster.bound()) == 3)
+    cluster.end_pod("leader0", "Succeeded")
+    cluster.remove_pod("worker1")
+    cluster.create(last)
+    with bridge():
+        cluster.await_node("worker1")
+    assert [each.task.subgroup for each in client.list_allocations()] == ["worker"] * 2
+
+
+def test_a_running_pods_annotations_are_followed(cluster, client, bridge):
+    """A pod grouper may name a pod's group only after it has been bound."""
+    cluster.create(node("a"), pod("p"), thing(VOLCANO, "PodGroup", "g", spec={"minMember": 1}))
+    marks = {"scheduling.k8s.io/group-name": "g", "schedsvc.io/preemptible": "false"}
+    with bridge():
+        eventually(lambda: [each.state for each in client.list_allocations()] == [RUNNING])
+        cluster.api.call("PATCH", f"{PODS}/p", {"metadata": {"annotations": marks}})
+        (found,) = eventually(
+            lambda: [each for each in client.list_allocations() if each.terms.non_preemptible]
+        )
+    assert found.workload == "volcano/default/g"
+
+
+def test_a_kind_that_cannot_be_listed_holds_up_only_its_own_pods(cluster, bridge, proxy):
+    cluster.create(*rack("a", 3), queue("team"), pod("plain"))
+    create_with_pods(cluster, theirs.ray_cluster())
+    fault = {"message": "the conversion webhook failed"}
+    proxy.intercept = lambda request: "/ray.io/" in request.path and request.answer(500, fault)
+    with bridge(proxy.kubeconfig):
+        cluster.await_node("plain")
+        cluster.await_reason("g-head-0", "RayCluster default/g was not found")
+        proxy.intercept = lambda request: False
+        cluster.await_node("g-head-0")
 
 
 def test_wishes_that_are_not_honoured_are_told(cluster, bridge):

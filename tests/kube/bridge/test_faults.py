@@ -225,7 +225,8 @@ def test_what_happened_while_a_watch_was_down_is_caught_up(cluster, bridge, prox
     assert not expiries
 
 
-def test_optional_apis_are_picked_up_when_they_appear(cluster, bridge, proxy):
+def test_optional_apis_are_picked_up_when_they_appear(cluster, bridge, proxy, monkeypatch):
+    monkeypatch.setattr("schedsvc_kube.bridge.informer.ABSENT_KIND_SECONDS", 1)
     cluster.create(node("a"), pod("plain"), pod_group("g", 1), pod("member", labels={GROUP: "g"}))
     proxy.intercept = lambda request: (
         request.path.startswith(("/apis/scheduling", "/apis/resource")) and request.answer(404, {})

@@ -1,5 +1,6 @@
 """Other schedulers' pods, critical pods, and evictions that must not happen by halves."""
 
+from schedsvc.v1.queue_pb2 import Queue
 from schedsvc_client import queue
 from tests.kube.bridge.cluster import PODS, eventually
 from tests.kube.objects import GROUP, disruption_budget, node, pod, pod_group, priority_class
@@ -29,6 +30,22 @@ def test_another_schedulers_pod_yields_to_a_higher_priority_but_to_no_quota(
         assert not cluster.terminating()
         cluster.create(pod("higher", {"cpu": 4}, priorityClassName="above", **in_team))
         eventually(lambda: cluster.terminating() == {"theirs"})
+
+
+def test_another_schedulers_pod_is_stopped_neither_for_its_gang_nor_by_a_queues_clock(
+    cluster, bridge, client
+):
+    client.put_queues(Queue(name="default", max_runtime_ms=1))
+    job = {"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "1", "controller": True}
+    rank = {"labels": {GROUP: "g"}, "metadata": {"ownerReferences": [job]}}
+    cluster.create(node("a"), pod_group("g", 2), pod("theirs", nodeName="a", **rank, **THEIRS))
+    with bridge():
+        cluster.create(pod("ours"))
+        eventually(lambda: "ours" in cluster.terminating())
+    (theirs,) = (each for each in client.list_allocations() if each.task.name == "theirs")
+    assert not theirs.evicted
+    assert not theirs.terms.HasField("gang_grace_ms")
+    assert cluster.terminating() == {"ours"}
 
 
 def test_a_critical_pod_gets_in_where_a_team_is_within_its_quota(cluster, bridge, client):

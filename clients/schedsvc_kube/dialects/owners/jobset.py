@@ -4,18 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec import field
+from msgspec.structs import replace
 
 from schedsvc_kube.dialects.base import Dialect, Kind, Operated, Role
 from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.layout import Layout
 from schedsvc_kube.dialects.reading import Reading
-from schedsvc_kube.objects import Pod
+from schedsvc_kube.objects import Job, Pod
 from schedsvc_kube.objects.base import Int32, Metadata, Part
 from schedsvc_kube.objects.cluster import ControllerSpec
 
 _NAME = "jobset.sigs.k8s.io/jobset-name"
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
 _JOB_INDEX = "jobset.sigs.k8s.io/job-index"
+_ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 _EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
 _BY_NODE_SELECTOR = "alpha.jobset.sigs.k8s.io/node-selector"
 
@@ -85,6 +87,15 @@ def _gangs(jobset: JobSet, _: Known) -> dict[str, tuple[str, Layout | None]]:
     return found | dict.fromkeys(together, ("", Layout.of_roles(together)))
 
 
+def _add_job(reading: Reading, jobset: JobSet) -> None:
+    """In files no Job stands between a pod and its JobSet, so the Job's template speaks for it."""
+    for each in jobset.spec.replicated_jobs:
+        if each.name == reading.subgroup:
+            namespace = jobset.metadata.namespace
+            job = Job(replace(each.template.metadata, name=each.name, namespace=namespace))
+            reading.holders.insert(1, job)
+
+
 class JobSets(Dialect):
     """Pods name their JobSet in a label."""
 
@@ -99,8 +110,13 @@ class JobSets(Dialect):
         jobset = reading.find_owner(JobSet, name)
         if jobset is None:
             return
+        if not reading.pod.admitted:
+            _add_job(reading, jobset)
         part, layout = reading.known.derived(jobset, _gangs).get(reading.subgroup, ("/", Layout()))
         reading.workload += part
+        if (attempt := reading.pod.metadata.labels.get(_ATTEMPT, "0")) != "0":
+            # A restart begins anew: ranks that succeeded before it count for nothing.
+            reading.workload += f"/restart.{attempt}"
         if layout:
             reading.layout = layout
         else:
@@ -108,3 +124,5 @@ class JobSets(Dialect):
                 f"with {_EXCLUSIVE}, a Job's pods are made only once its first is placed, "
                 "so they are not a gang"
             )
+            if not reading.pod.admitted:
+                reading.unjudged.append(f"annotation {_EXCLUSIVE} (a webhook makes it an affinity)")

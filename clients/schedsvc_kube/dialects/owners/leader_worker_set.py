@@ -17,6 +17,7 @@ _GROUP_INDEX = "leaderworkerset.sigs.k8s.io/group-index"
 _SIZE = "leaderworkerset.sigs.k8s.io/size"
 _LEADER = "leaderworkerset.sigs.k8s.io/leader-name"
 _EXCLUSIVE = "leaderworkerset.sigs.k8s.io/exclusive-topology"
+_SUBGROUP_EXCLUSIVE = "leaderworkerset.sigs.k8s.io/subgroup-exclusive-topology"
 
 
 class GroupTemplate(Part):
@@ -71,6 +72,9 @@ class LeaderWorkerSets(Dialect):
         owner = reading.find_owner(LeaderWorkerSet, metadata.labels[_NAME])
         if owner is None:
             return
+        for key in () if reading.pod.admitted else (_EXCLUSIVE, _SUBGROUP_EXCLUSIVE):
+            if reading.annotation(key):
+                reading.unjudged.append(f"annotation {key} (a webhook makes it an affinity)")
         size = owner.spec.leader_worker_template.size
         if _SIZE in metadata.annotations:  # During a rollout, old groups have their old size.
             size = values.count(metadata.annotations[_SIZE], _SIZE, 2**31 - 1)

@@ -8,12 +8,14 @@ from schedsvc_kube.dialects import values
 from schedsvc_kube.dialects.base import Dialect, Kind, Operated, Role
 from schedsvc_kube.dialects.known import Known
 from schedsvc_kube.dialects.layout import Layout
+from schedsvc_kube.dialects.priority import use_priority_class
 from schedsvc_kube.dialects.reading import Reading
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.objects.base import Int32, Part
 from schedsvc_kube.objects.cluster import PodTemplate
 
 _CLUSTER, _GROUP, _NODE_TYPE = "ray.io/cluster", "ray.io/group", "ray.io/node-type"
+_PRIORITY_CLASS = "ray.io/priority-class-name"
 _HEAD = "headgroup"
 
 
@@ -87,6 +89,12 @@ class RayClusters(Dialect):
 
     def read_gang(self, reading: Reading, name: str) -> None:
         reading.subgroup = reading.pod.metadata.labels.get(_GROUP, "")
-        reading.gang_grace_ms = values.FOR_EVER_MS  # Ray goes on working with fewer workers.
         if cluster := reading.find_owner(RayCluster, name):
             reading.layout = reading.known.derived(cluster, _layout)
+
+    def read(self, reading: Reading) -> None:
+        """This holds too if the pods name a PodGroup."""
+        if self.gang_name(reading.pod):
+            reading.gang_grace_ms = values.FOR_EVER_MS  # Ray goes on working with fewer workers.
+            if reading.group is None:
+                use_priority_class(reading, reading.label(_PRIORITY_CLASS) or "")
