@@ -3,21 +3,25 @@
 import itertools
 import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import call
 from pathlib import Path
 
 from schedsvc_tools.bench.fgd import place_by_fgd
 from schedsvc_tools.bench.pod_lists import DERIVED
-from schedsvc_tools.bench.suite import CannotRunError, Row, Run
+from schedsvc_tools.bench.suite import CannotRunError, Row, Run, on_all_cores
 from schedsvc_tools.errors import ToolError
 from schedsvc_tools.local_server import LocalServer
-from schedsvc_tools.replay.run import Outcome, Point, Spot, replay
+from schedsvc_tools.replay.run import Outcome, Point, replay
 from schedsvc_tools.replay.trace import Pod, TraceNode, gpu_capacity, read_nodes, read_pods
 
-_TARGETS = {"default": 96.0, "gpushare100": 87.8, "gpuspec33": 94.0}
+_RELEASED = {"default": 96.16, "gpushare100": 88.09, "gpuspec33": 95.06}
+_MAX_LOSS = 0.1
+"""The points by which packing may fall short of what the last release reached."""
 _SEEDS = 5
-_SPEEDUP = 10_000
+SPEEDUP = 10_000
 _INFLATED_LOAD = 1.3
 _LAST_LOAD = 1.02
 """Nothing that arrives later bears on the figure at 100%."""
@@ -31,36 +35,39 @@ def packing(run: Run) -> Iterator[Row]:
         f"the mean of seeds 0 to {seeds[-1]}, with the default policy. FGD is simulated, on seed "
         "0, and knows the pod list beforehand."
     )
-    for name, target in _TARGETS.items():
-        pods = _pod_list(run, name)
-        runs = [_until_full(nodes, pods, seed) for seed in seeds]
-        ours = [_allocation(_replay(nodes, each, "")) for each in runs]
-        mean, baseline = statistics.fmean(ours), _allocation(_by_fgd(nodes, pods, runs[0]))
+    for name, released in _RELEASED.items():
+        pods = pod_list(run, name)
+        runs = [until_full(nodes, arrivals(pods, gpu_capacity(nodes), seed)) for seed in seeds]
+        jobs = [partial(_by_fgd, nodes, pods, runs[0]), *(partial(_replay, nodes, e) for e in runs)]
+        baseline, *ours = map(allocation, on_all_cores(call, jobs))
+        mean, target = statistics.fmean(ours), released - _MAX_LOSS
         measured = f"{mean:.2f}%; seed 0 {ours[0]:.2f}%, and with FGD {baseline:.2f}%"
-        yield Row(f"Packing, {name}", measured, f"{target}%", mean >= target, note)
+        yield Row(f"Packing, {name}", measured, f"{target:.2f}%", mean >= target, note)
 
 
 def other_mixes(run: Run) -> Iterator[Row]:
     nodes = _fleet(run)
     note = "Pod lists drawn from the published ones in other proportions; seed 0, at 100% load."
-    for title, (source, derive) in DERIVED.items():
-        pods = derive(_pod_list(run, source))
-        arriving = _until_full(nodes, pods, seed=0)
-        ours = _allocation(_replay(nodes, arriving, ""))
-        baseline = _allocation(_by_fgd(nodes, pods, arriving))
+
+    def row(title: str) -> Row:
+        source, derive = DERIVED[title]
+        pods = derive(pod_list(run, source))
+        arriving = until_full(nodes, arrivals(pods, gpu_capacity(nodes), seed=0))
+        ours = allocation(_replay(nodes, arriving))
+        baseline = allocation(_by_fgd(nodes, pods, arriving))
         measured = f"{ours:.2f}%; FGD {baseline:.2f}%"
-        yield Row(f"Packing, {title}", measured, "FGD's", ours > baseline, note)
+        return Row(f"Packing, {title}", measured, "FGD's", ours > baseline, note)
+
+    return on_all_cores(row, DERIVED)
 
 
 def departures(run: Run) -> Iterator[Row]:
     nodes = _fleet(run)
-    pods = read_pods(_folder(run) / "openb_pod_list_default.csv", timed=True)
-    pods = arrivals(pods, gpu_capacity(nodes), seed=0)
-    ours, theirs = (
-        _replay(nodes, pods, policy, timed=True).figures() for policy in ("", "binpack")
-    )
+    pods = arrivals(pod_list(run, "default", timed=True), gpu_capacity(nodes), seed=0)
+    outcomes = on_all_cores(partial(_replay, nodes, pods, timed=True), ("", "binpack"))
+    ours, theirs = (each.figures() for each in outcomes)
     note = (
-        f"The default pod list, seed 0, with its own lifetimes and arrivals {_SPEEDUP:,} times as "
+        f"The default pod list, seed 0, with its own lifetimes and arrivals {SPEEDUP:,} times as "
         f"fast, so that the load peaks at {ours['load_peak']:.0f}%."
     )
     for name, title in (("gpu_demand_placed", "demand placed"), ("gpu_time_served", "time served")):
@@ -88,39 +95,45 @@ def arrivals(pods: Sequence[Pod], capacity: int, seed: int) -> list[Pod]:
     return order
 
 
-def _until_full(nodes: Sequence[TraceNode], pods: Sequence[Pod], seed: int) -> list[Pod]:
-    order = arrivals(pods, gpu_capacity(nodes), seed)
+def until_full(nodes: Sequence[TraceNode], order: Sequence[Pod]) -> list[Pod]:
     loads = itertools.accumulate(pod.demand for pod in order)
     last = _LAST_LOAD * gpu_capacity(nodes)
     return [pod for pod, load in zip(order, loads, strict=True) if load - pod.demand <= last]
 
 
-def _allocation(outcome: Outcome) -> float:
+def allocation(outcome: Outcome) -> float:
     # On a very small fleet, one pod can carry the load past the 100% mark.
     return outcome.allocation_at(100) or outcome.percent(outcome.curve[-1].allocated)
 
 
-def _by_fgd(nodes: Sequence[TraceNode], trace: Sequence[Pod], pods: Sequence[Pod]) -> Outcome:
-    outcome = Outcome("fgd", gpu_capacity(nodes), pods, timed=False)
+def outcome_of(nodes: Sequence[TraceNode], pods: Sequence[Pod], placed: Iterable[bool]) -> Outcome:
+    """Of pods that never leave, given whether each was placed."""
+    outcome = Outcome("", gpu_capacity(nodes), pods, timed=False)
     load = allocated = 0
-    for pod, spot in zip(pods, place_by_fgd(nodes, trace, pods), strict=True):
+    for pod, is_placed in zip(pods, placed, strict=True):
         load += pod.demand
-        if spot:
-            outcome.spots[pod.name] = Spot("", *spot)
-            allocated += pod.demand
+        allocated += pod.demand * is_placed
         outcome.curve.append(Point(0, load, allocated))
     return outcome
 
 
-def _pod_list(run: Run, name: str) -> list[Pod]:
-    return read_pods(_folder(run) / f"openb_pod_list_{name}.csv")
+def _by_fgd(nodes: Sequence[TraceNode], trace: Sequence[Pod], pods: Sequence[Pod]) -> Outcome:
+    return outcome_of(nodes, pods, map(bool, place_by_fgd(nodes, trace, pods)))
+
+
+def pod_list(run: Run, name: str, *, timed: bool = False) -> list[Pod]:
+    return read_pods(_folder(run) / f"openb_pod_list_{name}.csv", timed=timed)
+
+
+def gpu_nodes(run: Run) -> list[TraceNode]:
+    return read_nodes(_folder(run) / "openb_node_list_gpu_node.csv")
 
 
 def _replay(
-    nodes: Sequence[TraceNode], pods: Sequence[Pod], policy: str, *, timed: bool = False
+    nodes: Sequence[TraceNode], pods: Sequence[Pod], policy: str = "", *, timed: bool = False
 ) -> Outcome:
     with LocalServer() as server, server.client() as client:
-        return replay(client, nodes, pods, policy=policy, timed=timed, speedup=_SPEEDUP)
+        return replay(client, nodes, pods, policy=policy, timed=timed, speedup=SPEEDUP)
 
 
 def _folder(run: Run) -> Path:
@@ -130,5 +143,4 @@ def _folder(run: Run) -> Path:
 
 
 def _fleet(run: Run) -> list[TraceNode]:
-    nodes = read_nodes(_folder(run) / "openb_node_list_gpu_node.csv")
-    return nodes[:: round(1 / run.scale)]
+    return gpu_nodes(run)[:: round(1 / run.scale)]

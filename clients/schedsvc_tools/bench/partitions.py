@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from schedsvc_client import mig_cards, node, report, task
 from schedsvc_client.mig import COMPUTE_SLICES, PROFILES, Profile
-from schedsvc_tools.bench.suite import Row, Run
+from schedsvc_tools.bench.suite import Row, Run, on_all_cores
 from schedsvc_tools.local_server import LocalServer
 
 T = TypeVar("T")
@@ -48,8 +48,9 @@ def partitions(run: Run) -> Iterator[Row]:
         "and the static layouts are simulated. The static one is the best that a search over "
         "every card's layouts finds, knowing the requests."
     )
-    for title, phases in _MIXES.items():
-        requests = list(_requests(phases, cards, duration))
+
+    def row(title: str) -> Row:
+        requests = list(_requests(_MIXES[title], cards, duration))
         served = (
             _by_service(requests, nodes),
             _by_first_fit(requests, cards),
@@ -59,7 +60,9 @@ def partitions(run: Run) -> Iterator[Row]:
             100 * _work(each, duration) / (cards * (duration - _WARM_UP)) for each in served
         )
         measured = f"{ours:.1f}%; first fit {first_fit:.1f}%, static {static:.1f}%"
-        yield Row(f"MIG, {title}", measured, "above both", ours > max(first_fit, static), note)
+        return Row(f"MIG, {title}", measured, "above both", ours > max(first_fit, static), note)
+
+    return on_all_cores(row, _MIXES)
 
 
 def _requests(phases: Sequence[Sequence[int]], cards: int, duration: int) -> Iterator[_Request]:

@@ -1,6 +1,8 @@
 """What a benchmark is: a function from a `Run` to rows, with a line in `BENCHMARKS`."""
 
-from collections.abc import Callable, Hashable
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,6 +40,7 @@ BENCHMARKS = {
     "packing": "packing:packing",
     "mixes": "packing:other_mixes",
     "departures": "packing:departures",
+    "small-fleets": "small_fleets:small_fleets",
     "partitions": "partitions:partitions",
     "bridge": "kubernetes:bridge",
 }
@@ -58,6 +61,12 @@ class Row:
 
 class CannotRunError(Exception):
     """A program or a data set is missing. The benchmark is skipped, with this message."""
+
+
+def on_all_cores(measure: Callable[..., T], *arguments: Iterable[Any]) -> Iterator[T]:
+    """Like `map`, for results that do not depend on timing, and work that servers do most of."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(measure, *arguments)
 
 
 @dataclass(frozen=True, eq=False)

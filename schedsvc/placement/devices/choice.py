@@ -6,15 +6,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from schedsvc.model.device import DeviceUse
+from schedsvc.model.device import Device, DeviceUse
 from schedsvc.model.memo import memo
 from schedsvc.placement.devices.asks import Candidate
 from schedsvc.placement.plugin import Score
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.node_state import NodeState
 
-DeviceOrder: TypeAlias = Callable[[Candidate, DeviceUse], float]
-"""The cost of a seat beside what is taken of its device. The cheapest is tried first."""
+DeviceOrder: TypeAlias = Callable[[Device, DeviceUse], float]
+"""The cost of a device beside what is taken of it. The cheapest is tried first.
+
+Its answers are remembered, so it must be pure, and read only the device's kind: not its id."""
 
 _MAX_LINKED_SETS = 1000
 _MAX_LINKED_DEVICES = 64
@@ -27,11 +29,11 @@ class DeviceScore(Score):
     def device_order(self, cluster: Cluster, node: NodeState) -> DeviceOrder: ...
 
 
-def fullest_first(candidate: Candidate, use: DeviceUse) -> float:
+def fullest_first(device: Device, use: DeviceUse) -> float:
     return -use.quota_milli - use.grants / 1024
 
 
-def emptiest_first(candidate: Candidate, use: DeviceUse) -> float:
+def emptiest_first(device: Device, use: DeviceUse) -> float:
     return use.quota_milli + use.grants / 1024
 
 

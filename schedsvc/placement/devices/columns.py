@@ -1,24 +1,17 @@
 """Every device of the table's nodes as columns, one node's after another's."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from schedsvc.model.cards import DeviceLists
-from schedsvc.model.device import UNUSED, WHOLE, Device, Share
+from schedsvc.model.device import WHOLE, Device, Share
 from schedsvc.placement.devices.asks import MIB
-from schedsvc.state.device_room import (
-    NO_SHARE,
-    closed_drivers,
-    free_percent,
-    ruled_out_by_counters,
-    share_room,
-)
+from schedsvc.placement.devices.states import device_states, idle_state, kind_of
 from schedsvc.state.load import Horizon
-from schedsvc.state.node_state import NodeState
 from schedsvc.state.rows import NEW
 from schedsvc.state.table import Ints, Mask, NodeTable, View
 
@@ -40,15 +33,6 @@ def _in_place(table: NodeTable, rows: Collection[int]) -> Ints:
     source = np.arange(len(table))
     source[list(rows)] = NEW
     return source
-
-
-def _kind_of(device: Device) -> Device:
-    """Of its counters it keeps only that it has some."""
-    counters = (("", ()),) if device.consumed_counters else ()
-    blank: dict[str, Any] = dict.fromkeys(
-        ("link_scores", "attributes", "capacities", "capacity_policies"), ()
-    )
-    return replace(device, id="", numa_node=None, consumed_counters=counters, **blank)
 
 
 class DeviceLayout(View):
@@ -109,7 +93,7 @@ class DeviceLayout(View):
                 kind = (each.driver, size, traits, bool(d.consumed_counters))
                 code = self._codes.setdefault(kind, len(self.kinds))
                 if code == len(self.kinds):
-                    self.kinds.append((each.driver, _kind_of(d)))
+                    self.kinds.append((each.driver, kind_of(d)))
                 codes.append(code)
         return codes
 
@@ -132,7 +116,10 @@ def device_layout(table: NodeTable) -> DeviceLayout:
 
 
 class DeviceRoom(View):
-    """What each device has left. The rows of `values` are named by the constants."""
+    """What each device has left. The rows of `values` are named by the constants.
+
+    MEMORY and COMPUTE are the most that one more share may have; MEMORY is -1 if it takes none.
+    """
 
     portable = True
     MEMORY, COMPUTE, SIZE, IDLE, OPEN, PERCENT = range(6)
@@ -142,10 +129,7 @@ class DeviceRoom(View):
 
     def build(self, table: NodeTable) -> None:
         layout, horizon = device_layout(table), self._horizon
-        idle = [
-            (d.memory_bytes, d.compute_milli, d.memory_bytes, True, True, free_percent(d, UNUSED))
-            for _, d in layout.kinds
-        ]
+        idle = [idle_state(*kind).cells for kind in layout.kinds]
         self._starts = layout.starts
         self.values = np.array(idle, np.int64).reshape(-1, 6).T.take(layout.values, axis=1)
         self._write(table, [row for row, n in enumerate(table.states) if n.loads[horizon].devices])
@@ -165,23 +149,9 @@ class DeviceRoom(View):
         start = self._starts.item
         at = [place for row in rows for place in range(start(row), start(row + 1))]
         if at:
-            cells = [cell for row in rows for cell in self._read(table.states[row])]
-            self.values[:, at] = np.array(cells, np.int64).reshape(-1, 6).T
-
-    def _read(self, node: NodeState) -> Iterator[int]:
-        """MEMORY is -1 if a device takes no more shares; COMPUTE is the most that one may have."""
-        lists, uses = node.node.device_lists, node.loads[self._horizon].devices
-        closed, ruled_out = closed_drivers(lists, uses), ruled_out_by_counters(lists, uses)
-        for each in lists:
-            driver, is_open = each.driver, each.driver not in closed
-            for device in each.devices:
-                use = uses.get((driver, device.id), UNUSED)
-                memory, compute = device.memory_bytes, device.compute_milli
-                if use is not UNUSED:
-                    memory, compute = NO_SHARE if use.exclusive_grants else share_room(device, use)
-                yield from (memory, compute, device.memory_bytes, use is UNUSED, is_open)
-                is_full = memory < 0 or (ruled_out and (driver, device.id) in ruled_out)
-                yield 0 if is_full else free_percent(device, use)
+            nodes = (device_states(self._horizon, table.states[row])[0] for row in rows)
+            cells = chain.from_iterable([each.cells for node in nodes for each in node])
+            self.values[:, at] = np.fromiter(cells, np.int64, 6 * len(at)).reshape(-1, 6).T
 
     def admitting(self, share: Share | None) -> Mask:
         """The devices that have room for a share, or are idle. Counters are not looked at."""

@@ -1,21 +1,25 @@
 """The common case, one request for a number of devices, answered without a search."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from schedsvc.model.cards import DeviceLists
 from schedsvc.model.device import UNUSED, DeviceGrant
+from schedsvc.model.memo import memo
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices.asks import Ask, Candidate, ask_of, defeats_counting, offer_of
 from schedsvc.placement.devices.check import DeviceCheck
-from schedsvc.placement.devices.choice import best_linked, device_order
+from schedsvc.placement.devices.choice import DeviceOrder, best_linked, device_order
 from schedsvc.placement.devices.columns import device_layout, device_room
+from schedsvc.placement.devices.states import ROOM_AT, Room, has_room_for
 from schedsvc.placement.devices.verdict import never_fits
 from schedsvc.placement.plugin import Failures, Score
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.device_room import Uses, closed_drivers, describe_shortage
+from schedsvc.state.device_room import Uses, closed_drivers, describe_shortage, inventory
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Mask, NodeTable, View
@@ -45,6 +49,8 @@ class CountingCheck(DeviceCheck):
         request = shape.devices[0]
         self._ask, self._count = ask_of(request, request.name), request.count or 1
         self._share, self._any_health = request.share, horizon is Horizon.EMPTY
+        self._room_of = ROOM_AT[horizon]
+        self._is_lone_share = bool(self._share and self._count == 1 and not self._any_health)
 
     def precheck(self, cluster: Cluster) -> Rejection | None:
         return None
@@ -56,19 +62,10 @@ class CountingCheck(DeviceCheck):
         return candidates if isinstance(candidates, Rejection) else None
 
     def passes(self, cluster: Cluster, node: NodeState) -> bool:
-        lists, uses = node.node.device_lists, node.loads[self._horizon].devices
-        offer = offer_of(self._ask, lists)
-        if self._any_health or offer.needs_search or closed_drivers(lists, uses):
-            return self.reject(cluster, node) is None
-        missing, shared = self._count, self._share is not None
-        for key, candidate in offer.candidates.items():
-            if (
-                key not in uses or (shared and candidate.admits(uses[key]))
-            ) and not candidate.device.unhealthy:
-                missing -= 1
-                if not missing:
-                    return True
-        return False
+        room = self._room_of(node)
+        if room.is_plain and not self._any_health:
+            return _has_enough(self._ask, room)
+        return self.reject(cluster, node) is None
 
     def _free_seats(self, node: NodeState) -> list[Candidate] | Rejection | None:
         """None if counting cannot tell."""
@@ -110,6 +107,10 @@ class CountingCheck(DeviceCheck):
         named: tuple[DeviceGrant, ...],
         scores: Sequence[Score],
     ) -> tuple[DeviceGrant, ...] | Rejection:
+        if self._is_lone_share and not named and (room := self._room_of(node)).is_plain:
+            order = device_order(self._shape.device_policy, scores, cluster, node)
+            if (position := _best_position(self._ask, order, room)) is not None:
+                return _grant_at(self._ask, node.node.device_lists, position)
         candidates, count = self._free_seats(node), self._count
         if candidates is None:
             return super().choose(cluster, node, named, scores)
@@ -126,7 +127,7 @@ class CountingCheck(DeviceCheck):
                 order = device_order(self._shape.device_policy, scores, cluster, node)
                 uses = node.loads[self._horizon].devices
                 candidates.sort(
-                    key=lambda candidate: order(candidate, uses.get(candidate.key, UNUSED))
+                    key=lambda candidate: order(candidate.device, uses.get(candidate.key, UNUSED))
                 )
             candidates = sorted(
                 best_linked(candidates, count)[1], key=lambda candidate: candidate.key
@@ -159,6 +160,27 @@ class CountingCheck(DeviceCheck):
         yield reasons.in_use, short
         if not room.values[room.OPEN].all():
             yield reasons.closed, layout.per_node(healthy & (room.values[room.OPEN] != 0)) < count
+
+
+@memo()
+def _has_enough(ask: Ask, room: Room) -> bool:
+    return sum([has_room_for(ask, each) for each in room.devices]) >= (ask.request.count or 1)
+
+
+@memo()
+def _best_position(ask: Ask, order: DeviceOrder, room: Room) -> int | None:
+    """Of the first of the cheapest devices that have room, if there is one."""
+    costs = [
+        (order(each.kind, each.use), room.devices.index(each))
+        for each in room.distinct
+        if has_room_for(ask, each)
+    ]
+    return min(costs)[1] if costs else None
+
+
+def _grant_at(ask: Ask, lists: DeviceLists, position: int) -> tuple[DeviceGrant, ...]:
+    key = next(islice(inventory(lists), position, None))
+    return (offer_of(ask, lists).candidates[key].grant,)
 
 
 def _nearest_miss(candidates: Sequence[Candidate], uses: Uses) -> str:

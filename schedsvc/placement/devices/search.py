@@ -363,7 +363,7 @@ class DeviceSearch:
             candidate.device.card_milli,
             self._partitions.loss(state.partitions, candidate.key),
         )
-        cost = self._order(candidate, use) if self._order else 0.0
+        cost = self._order(candidate.device, use) if self._order else 0.0
         return not device.owed, not held_anyway, size, loss, cost
 
     def _after(self, state: _State, option: Option, candidates: Sequence[Candidate]) -> _State:

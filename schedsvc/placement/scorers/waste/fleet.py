@@ -5,14 +5,15 @@ The driver "" stands for all."""
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from schedsvc.model.device import Device, Share
-from schedsvc.model.forecast import PAIRED_RESOURCES, Need
+from schedsvc.model.forecast import Need
 from schedsvc.placement.devices.asks import share_memory
 from schedsvc.placement.devices.columns import device_layout, device_room
+from schedsvc.placement.devices.states import free_amounts
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Classes, Ints, NodeTable, View
@@ -88,11 +89,6 @@ class IdleNode(NamedTuple):
         return tasks * need.count
 
 
-def free_amounts(node: NodeState, horizon: Horizon) -> list[Any]:
-    capacity, used = node.capacity, node.loads[horizon].resources
-    return [max(capacity.get(name, 0) - used.get(name, 0), 0) for name in PAIRED_RESOURCES]
-
-
 def idle_node(driver: str, horizon: Horizon, node: NodeState) -> IdleNode | None:
     for key in node.loads[horizon].devices:
         if driver in ("", key[0]):
@@ -100,8 +96,14 @@ def idle_node(driver: str, horizon: Horizon, node: NodeState) -> IdleNode | None
     healthy = [device for _, device in devices_of(node, driver) if not device.unhealthy]
     if len(healthy) < 2:
         return None
-    return IdleNode(healthy[0].model, len(healthy), tuple(free_amounts(node, horizon)))
+    return IdleNode(healthy[0].model, len(healthy), free_amounts(node, horizon))
 
 
 def idle_nodes(table: NodeTable, driver: str, horizon: Horizon) -> Classes[IdleNode | None]:
     return table.classes(("idle nodes", driver, horizon), partial(idle_node, driver, horizon))
+
+
+def count_idle_nodes(table: NodeTable, driver: str) -> dict[IdleNode, int]:
+    idle = idle_nodes(table, driver, Horizon.LATER)
+    numbers = np.bincount(idle.values, minlength=len(idle.distinct)).tolist()
+    return {node: n for node, n in zip(idle.distinct, numbers, strict=True) if node and n}

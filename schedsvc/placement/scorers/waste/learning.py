@@ -12,11 +12,12 @@ from schedsvc.model.change import Change
 from schedsvc.model.forecast import ArrivalCount
 from schedsvc.model.task import Shape, Task
 from schedsvc.model.workload import PendingTask
-from schedsvc.placement.scorers.waste.arrivals import note_arrivals, note_progress
+from schedsvc.placement.scorers.waste.arrivals import note_arrivals, note_progress, pricing_interval
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
 _TASKS_PER_STEP = 500
-_MAX_CHANGES_UNSEEN = 25
+_CHANGES_UNSEEN = 25
 
 
 def learn(draft: Draft, news: Sequence[Change]) -> Steps[None]:
@@ -42,7 +43,13 @@ class Learner:
         # While little is known, each arrival tells much.
         known = sum([each.priced_at for each in draft.cluster.forecasts.values()])
         interval = known // 4 if self._seen > before else 2 * self._interval
-        self._interval = min(max(interval, 1), _MAX_CHANGES_UNSEEN)
+        self._interval = min(max(interval, 1), _max_changes_unseen(draft.cluster))
+
+
+def _max_changes_unseen(cluster: Cluster) -> int:
+    """Counting far more often than scarcities are worked out would change nothing."""
+    intervals = [pricing_interval(cluster.table(), driver) for driver in cluster.forecasts]
+    return max(min(intervals, default=0) // 4, _CHANGES_UNSEEN)
 
 
 def _learn_since(draft: Draft, start: int) -> Steps[None]:

@@ -6,20 +6,18 @@
 - a scarce model spent on a task that could use another.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 from msgspec.structs import replace
 
-from schedsvc.model.device import UNUSED, Device, DeviceKey, DeviceRequest, DeviceUse
+from schedsvc.model.device import DeviceRequest
 from schedsvc.model.forecast import PAIRED_RESOURCES, Outlook
 from schedsvc.model.memo import memo
 from schedsvc.model.task import Shape
-from schedsvc.placement.devices.asks import Candidate, ask_of, offer_of
+from schedsvc.placement.devices.asks import ask_of
 from schedsvc.placement.devices.choice import DeviceOrder, DeviceScore, fullest_first
 from schedsvc.placement.devices.columns import device_layout, device_room
 from schedsvc.placement.devices.counting import supply_of
+from schedsvc.placement.devices.states import ROOM_AT
 from schedsvc.placement.plugin import Score
 from schedsvc.placement.plugins.resources import free_column
 from schedsvc.placement.scorers.fullness import binpack
@@ -27,9 +25,14 @@ from schedsvc.placement.scorers.partitions import LeastLoss
 from schedsvc.placement.scorers.waste import fleet
 from schedsvc.placement.scorers.waste.arrivals import main_request
 from schedsvc.placement.scorers.waste.formula import IDLE_SEAT, Formula, Number, formula_of
+from schedsvc.placement.scorers.waste.rooms import (
+    NOTHING,
+    least_waste_first,
+    waste_with_devices,
+    waste_without_devices,
+)
 from schedsvc.placement.scorers.waste.tables import FINE
 from schedsvc.state.cluster import Cluster
-from schedsvc.state.device_room import free_percent, inventory, ruled_out_by_counters
 from schedsvc.state.load import Horizon
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Ints, Mask, NodeTable
@@ -38,7 +41,6 @@ _OPENING_WEIGHT = 0.2
 _FULLER_FIRST = 1e-5
 _FULLER_FIRST_WITH_TURNOVER = 0.03
 _TIE_BREAK = 1e-7
-_NOTHING = (0,) * len(PAIRED_RESOURCES)
 
 
 def expected_waste(shape: Shape, horizon: Horizon) -> Score:
@@ -49,41 +51,6 @@ def expected_waste(shape: Shape, horizon: Horizon) -> Score:
             LeastLoss(shape, horizon, request) if request.profiles else _DeviceTask(shape, horizon)
         )
     return binpack(shape, horizon) if shape.claims else _PlainTask(shape, horizon)
-
-
-class _Standing(NamedTuple):
-    """What a node has left, whatever the task."""
-
-    usable: int
-    free: Sequence[int]
-    stranded: float
-    openings: Sequence[tuple[DeviceKey, DeviceUse | None, int]]
-    """The devices with room, one of each sort, with their use and free percent."""
-
-
-_last_standing: tuple[NodeState, tuple[Formula, str, Horizon], _Standing] | None = None
-
-
-def _standing(formula: Formula, driver: str, horizon: Horizon, node: NodeState) -> _Standing:
-    """What a node has left. The last answer is kept, as one node is rated for many shapes."""
-    global _last_standing
-    last, question = _last_standing, (formula, driver, horizon)
-    if last and last[0] is node and last[1] == question:
-        return last[2]
-    uses, usable, sorts = node.loads[horizon].devices, 0, {}
-    ruled_out = ruled_out_by_counters(node.node.device_lists, uses)
-    for key, device in inventory(node.node.device_lists).items():
-        if driver in ("", key[0]) and not device.unhealthy:
-            use = uses.get(key)
-            percent = 0 if key in ruled_out else free_percent(device, use or UNUSED)
-            usable += formula.usable[percent]
-            size = (device.memory_bytes, device.compute_milli, device.share_slots)
-            traits = (device.profile, device.taints, device.consumable, device.reach)
-            sorts[key[0], device.model, size, traits, use, percent] = (key, use, percent)
-    free = fleet.free_amounts(node, horizon)
-    standing = _Standing(usable, free, formula.stranded(usable, free, _NOTHING), [*sorts.values()])
-    _last_standing = (node, question, standing)
-    return standing
 
 
 def _room_cost(outlook: Outlook) -> float:
@@ -116,6 +83,7 @@ class _Task(DeviceScore):
 
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._horizon, self._binpack = horizon, binpack(shape, horizon)
+        self._room_of = ROOM_AT[horizon]
         resources = dict(shape.resources)
         self._asked = tuple(resources.get(name, 0) for name in PAIRED_RESOURCES)
 
@@ -157,10 +125,10 @@ class _PlainTask(_Task):
             return packed
         cost = -_TIE_BREAK * packed
         for outlook in self._outlooks(cluster):
-            formula = formula_of(outlook.mix, False)
-            usable, free, before, _ = _standing(formula, outlook.driver, self._horizon, node)
+            room = self._room_of(node)
+            added, usable, _ = waste_without_devices(outlook.mix, outlook.driver, self._asked, room)
             if usable:
-                cost += formula.stranded(usable, free, self._asked) - before
+                cost += added
                 cost += usable * _room_cost(outlook)
                 cost += self._opening(outlook, node, self._asked)
         return float(_rating(cost))
@@ -171,11 +139,11 @@ class _PlainTask(_Task):
             return packed
         cost = -_TIE_BREAK * packed
         for outlook in self._outlooks(cluster):
-            formula = formula_of(outlook.mix, True)
+            formula = formula_of(outlook.mix)
             usable = fleet.usable_column(table, outlook.driver, self._horizon, formula.usable)
             free = self._free_columns(table)
-            before = formula.stranded(usable, free, _NOTHING)
-            cost += formula.stranded(usable, free, self._asked) - before
+            before = formula.all_stranded(usable, free, NOTHING)
+            cost += formula.all_stranded(usable, free, self._asked) - before
             cost += usable * _room_cost(outlook)
             cost += self._openings(outlook, table, self._asked)
         ratings: Floats = _rating(cost)
@@ -191,7 +159,6 @@ class _DeviceTask(_Task):
         assert main is not None
         request, self._count = main
         self._driver, self._share = request.driver, request.share
-        self._percents: dict[tuple[int, int], int] = {}
         self._ask = ask_of(_plain_form(request), "")
 
     def inputs(self, cluster: Cluster) -> object:
@@ -203,37 +170,15 @@ class _DeviceTask(_Task):
 
     def device_order(self, cluster: Cluster, node: NodeState) -> DeviceOrder:
         outlook = self._outlook(cluster)
-        if outlook is None:
-            return fullest_first
-        formula = formula_of(outlook.mix, False)
-
-        def order(seat: Candidate, use: DeviceUse) -> float:
-            device = seat.device
-            mark: float = formula.seat_mark(free_percent(device, use), self._percent(device))
-            return mark
-
-        return order
-
-    def _percent(self, device: Device) -> int:
-        size = (device.memory_bytes, device.compute_milli)
-        if size not in self._percents:
-            self._percents[size] = fleet.percent_of(self._share, device)
-        return self._percents[size]
-
-    def _best_mark(self, formula: Formula, node: NodeState, standing: _Standing) -> int:
-        best = IDLE_SEAT
-        if self._share is not None:
-            candidates = offer_of(self._ask, node.node.device_lists).candidates
-            for key, use, free in standing.openings:
-                if (seat := candidates.get(key)) and seat.admits(use):
-                    best = min(best, formula.seat_mark(free, self._percent(seat.device)))
-        return int(best)
+        return least_waste_first(outlook.mix, self._share) if outlook else fullest_first
 
     def _best_marks(self, formula: Formula, table: NodeTable) -> Ints | int:
         if self._share is None:
             return IDLE_SEAT
         layout, room, ask = device_layout(table), device_room(table, self._horizon), self._ask
-        percents = np.array([self._percent(device) for _, device in layout.kinds], np.int64)
+        percents = np.array(
+            [fleet.percent_of(self._share, device) for _, device in layout.kinds], np.int64
+        )
         marks = formula.seat_mark(np.arange(101), percents.reshape(-1, 1)).astype(np.int64)
         supply = supply_of(table, ask)
         open_to_it = supply.values & room.admitting(self._share)
@@ -243,16 +188,16 @@ class _DeviceTask(_Task):
         return layout.per_node(np.where(open_to_it, each, IDLE_SEAT), np.minimum)
 
     def rate(self, cluster: Cluster, node: NodeState) -> float:
-        outlook = self._outlook(cluster)
-        if outlook is None:
+        forecast = cluster.forecasts.get(self._driver)
+        if forecast is None:
             return self._binpack.rate(cluster, node)
-        formula = formula_of(outlook.mix, False)
-        standing = _standing(formula, self._driver, self._horizon, node)
-        mark = self._best_mark(formula, node, standing)
-        cost, rest, taken = formula.with_seats(standing.usable, mark, self._count)
-        cost += formula.stranded(rest, standing.free, self._asked) - standing.stranded
+        outlook = forecast.outlook
+        cost, rest, taken = waste_with_devices(
+            outlook.mix, self._ask, self._count, self._asked, self._room_of(node)
+        )
         cost += rest * _room_cost(outlook)
-        cost += self._opening(outlook, node, None)
+        if outlook.large_needs:
+            cost += self._opening(outlook, node, None)
         if outlook.prices:
             cost += taken * _price(outlook, fleet.model_of(self._driver, node))
         return float(_rating(cost))
@@ -263,14 +208,12 @@ class _DeviceTask(_Task):
             return np.zeros(len(table))
         if outlook is None:
             return self._binpack.rate_all(cluster, feasible)
-        formula = formula_of(outlook.mix, True)
+        formula = formula_of(outlook.mix)
         usable = fleet.usable_column(table, self._driver, self._horizon, formula.usable)
-        cost, rest, taken = formula.with_seats(
-            usable, self._best_marks(formula, table), self._count
-        )
-        free = self._free_columns(table)
-        before = formula.stranded(usable, free, _NOTHING)
-        cost = cost + (formula.stranded(rest, free, self._asked) - before)
+        cost, lost, taken = formula.seating(self._best_marks(formula, table), self._count)
+        rest, free = np.maximum(usable - lost, 0), self._free_columns(table)
+        before = formula.all_stranded(usable, free, NOTHING)
+        cost = cost + (formula.all_stranded(rest, free, self._asked) - before)
         cost += rest * _room_cost(outlook)
         cost += self._openings(outlook, table, None)
         if outlook.prices:

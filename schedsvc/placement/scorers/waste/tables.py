@@ -76,11 +76,12 @@ def _exact_fills(sizes: Ints, weights: Floats) -> Floats:
     """The weight of all sequences of sizes that add up to each percent: the series 1 / (1 - w)."""
     power = np.zeros(101)
     power[sizes] = weights
-    ways = np.zeros(101)
+    ways = power.copy()
     ways[0] = 1
-    for _ in range((100).bit_length()):
-        ways = ways + np.convolve(ways, power)[:101]
+    # Each round doubles the length of the sequences, and the smallest size makes the longest.
+    for _ in range(int(100 // sizes[0]).bit_length() - 1):
         power = np.convolve(power, power)[:101]
+        ways += np.convolve(ways, power)[:101]
     return ways
 
 
