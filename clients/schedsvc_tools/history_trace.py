@@ -2,11 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from schedsvc.v1.history_service_pb2 import HistoryEvent
 from schedsvc.v1.node_pb2 import NodeStatus
+from schedsvc_client import Client
+from schedsvc_tools.cards import WHOLE, cards_of
+from schedsvc_tools.fleet import gpus_among
 
 
 class TraceJob(NamedTuple):
@@ -22,36 +25,53 @@ class TraceJob(NamedTuple):
     user: str
 
 
-def jobs_of(ends: Iterable[HistoryEvent]) -> list[TraceJob]:
-    """A job for each workload that used GPUs and ran to its end. Shares are rounded up."""
-    runs: defaultdict[tuple[str, int], list[HistoryEvent]] = defaultdict(list)
+def jobs_of(ends: Iterable[HistoryEvent], live: Collection[tuple[int, str]] = ()) -> list[TraceJob]:
+    """A job for each workload that used GPUs and ran to its end, from the ends of its allocations
+    in order. The `live_workloads` are left out. Shares are rounded up."""
+    runs: defaultdict[tuple[int, str], list[HistoryEvent]] = defaultdict(list)
     for event in ends:
         run = event.allocation
-        if run.device_milli and run.HasField("start_time_unix_ms") and not run.evicted:
-            runs[event.workload, run.enqueue_time_unix_ms or run.start_time_unix_ms].append(event)
-    first_ms, uses, jobs = min((ms for _, ms in runs), default=0), Counter[str](), []
-    for (name, submit_ms), events in sorted(runs.items(), key=lambda each: each[0][::-1]):
+        if run.gpu_milli and run.HasField("start_time_unix_ms"):
+            runs[run.enqueue_time_unix_ms or run.start_time_unix_ms, event.workload].append(event)
+    finished = [
+        (submit_ms, name, events)
+        for (submit_ms, name), events in sorted(runs.items())
+        if events[-1].allocation.ran_to_end and (submit_ms, name) not in live
+    ]
+    uses, jobs = Counter[str](), []
+    for submit_ms, name, events in finished:
         uses[name] += 1
-        last = events[-1]
-        length_ms = max(e.time_unix_ms - e.allocation.start_time_unix_ms for e in events)
-        job = TraceJob(
-            name if uses[name] == 1 else f"{name} ({uses[name]})",
-            (submit_ms - first_ms) // 1000,
-            max(round(length_ms / 1000), 1),
-            math.ceil(last.allocation.max_runtime_ms / 1000) or None,
-            len({each.allocation.name for each in events}),
-            max(math.ceil(sum(e.allocation.device_milli.values()) / 1000) for e in events) or 1,
-            last.queue,
-            last.user,
-        )
-        jobs.append(job)
+        unique_name = name if uses[name] == 1 else f"{name} ({uses[name]})"
+        jobs.append(_job(unique_name, (submit_ms - finished[0][0]) // 1000, events))
     return jobs
+
+
+def _job(name: str, submit_s: int, ends: Sequence[HistoryEvent]) -> TraceJob:
+    last = ends[-1]
+    last_runs = {(e.allocation.namespace, e.allocation.name): e.allocation for e in ends}
+    tasks = [run for run in last_runs.values() if run.ran_to_end]
+    return TraceJob(
+        name,
+        submit_s,
+        max(round(max(run.served_ms for run in tasks) / 1000), 1),
+        math.ceil(last.allocation.max_runtime_ms / 1000) or None,
+        len(tasks),
+        max(math.ceil(sum(run.gpu_milli.values()) / WHOLE) for run in tasks) or 1,
+        last.queue,
+        last.user,
+    )
+
+
+def live_workloads(client: Client) -> set[tuple[int, str]]:
+    """Each with the time at which it was enqueued, or else assigned."""
+    enqueued = {(each.enqueue_time_unix_ms, each.name) for each in client.list_workloads()}
+    return enqueued | {(e.start_time_unix_ms, e.workload) for e in client.list_allocations()}
 
 
 def fleet_for(jobs: Sequence[TraceJob], nodes: Iterable[NodeStatus]) -> dict[str, object]:
     """Today's GPUs as equal nodes, split among the queues by their use. Each gets at least what
     its largest job needs."""
-    counts = [len(status.usage.devices) for status in nodes]
+    counts = [round(sum(gpu.size for gpu in gpus_among(cards_of(s))) / WHOLE) for s in nodes]
     size = max(*counts, *(job.gpus_per_task for job in jobs), 1)
     used, least = Counter[str](), Counter[str]()
     for job in jobs:

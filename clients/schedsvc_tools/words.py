@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable, Collection
 
 from schedsvc.v1.allocation_pb2 import Allocation, AllocationState, EndReason
+from schedsvc.v1.common_pb2 import Requirement
 from schedsvc.v1.history_service_pb2 import HistoryEvent
 from schedsvc.v1.node_pb2 import NodeStatus
 from schedsvc.v1.queue_pb2 import WorkloadStatus
+from schedsvc.v1.window_pb2 import Window
 from schedsvc_client import GPU
 from schedsvc_client.quantity import counts_devices, format_bytes, format_milli
 from schedsvc_kube.durations import duration_ms
@@ -48,20 +50,45 @@ def amount_format(key: str, drivers: Collection[str] = ()) -> Callable[[int], st
     return format_milli if counts_devices(key, {GPU, *drivers}) else _FORMATS.get(key, str)
 
 
+def whole_units(milli: int) -> str:
+    """Such as "1,200.5"."""
+    whole, dot, rest = format_milli(milli).partition(".")
+    return f"{int(whole):,}{dot}{rest}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def node_conditions(status: NodeStatus) -> list[str]:
+def node_status(status: NodeStatus, is_booked: bool = False) -> str:
     lists = status.node.device_lists
     conditions = {
         "unreachable": status.unreachable,
         "draining": status.draining,
         "cordoned": status.node.cordoned,
+        "booked": is_booked,
         "overcommitted": bool(status.usage.overcommitted),
         "unhealthy-device": any(device.unhealthy for each in lists for device in each.devices),
     }
-    return [name for name, holds in conditions.items() if holds]
+    return ",".join(name for name, holds in conditions.items() if holds) or "ready"
+
+
+def drain_deadline(status: NodeStatus) -> str:
+    deadline_ms = status.drain_deadline_time_unix_ms
+    if not deadline_ms:
+        return ""
+    left_ms = deadline_ms - now_ms()
+    return f"{instant(deadline_ms)}, {f'in {duration(left_ms)}' if left_ms > 0 else 'passed'}"
+
+
+def booked_nodes(window: Window) -> str:
+    return ",".join(window.nodes or map(_requirement, window.selector.requirements)) or "all"
+
+
+def _requirement(each: Requirement) -> str:
+    operator = Requirement.Operator.Name(each.operator).removeprefix("OPERATOR_").lower()
+    between = "=" if operator == "in" else f" {operator} "
+    return f"{each.key}{between}{'|'.join(each.values)}".strip()
 
 
 def allocation_state(allocation: Allocation) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from schedsvc.cli import rows
+from schedsvc.cli.completion import names_of
 from schedsvc.cli.errors import CommandError
 from schedsvc.cli.options import Connection, Format, Output, client_command
 from schedsvc.cli.output import as_json, print_json, print_table, say
@@ -15,17 +16,25 @@ from schedsvc.v1.allocation_pb2 import Allocation
 from schedsvc.v1.queue_pb2 import QueueOrder, WorkloadStatus
 from schedsvc_client import Client, NotFoundError
 from schedsvc_tools import words
+from schedsvc_tools.bookings import Bookings
+from schedsvc_tools.queue_tree import subtree, workloads_in
 
 _ROWS_SHOWN = 50
+_ANY_NAME = names_of("workload", "node", "queue")
 
 
 @client_command
 def describe(
     connection: Connection,
     name: Annotated[
-        str, typer.Argument(metavar="[KIND] NAME", help="KIND: workload, node or queue.")
+        str,
+        typer.Argument(
+            metavar="[KIND] NAME", help="KIND: workload, node or queue.", autocompletion=_ANY_NAME
+        ),
     ],
-    name_after_kind: Annotated[str, typer.Argument(hidden=True, metavar="")] = "",
+    name_after_kind: Annotated[
+        str, typer.Argument(hidden=True, metavar="", autocompletion=_ANY_NAME)
+    ] = "",
     output: Output = Format.TEXT,
 ) -> None:
     """Show a workload's reason, place in line, expected start and story; or a node, or a queue."""
@@ -92,20 +101,24 @@ def _node(client: Client, name: str, output: Format) -> bool:
     except NotFoundError:
         return False
     allocations = client.list_allocations(node=name)
+    bookings = Bookings(client.list_windows(), words.now_ms())
+    windows = bookings.of(status.node)
     if output is Format.JSON:
-        listed = [as_json(each) for each in allocations]
-        print_json({"name": name, "status": as_json(status), "allocations": listed})
+        parts = {"allocations": [*map(as_json, allocations)], "windows": [*map(as_json, windows)]}
+        print_json({"name": name, "status": as_json(status), **parts})
         return True
     machine = status.node
     facts = {
         "Node": name,
         "Manager": status.manager,
-        "Status": ", ".join(words.node_conditions(status)) or "ready",
+        "Status": words.node_status(status, bookings.is_booked(machine)),
+        "Drain deadline": words.drain_deadline(status),
         "Labels": ", ".join(f"{key}={value}" for key, value in sorted(machine.labels.items())),
         "Taints": ", ".join(f"{each.key}={each.value}" for each in machine.taints),
     }
     _print_facts(facts)
-    _print_section("Use", ["RESOURCE", "MODEL", "USED"], rows.use_rows(status))
+    _print_section("Windows", rows.WINDOW_HEADERS, [*map(rows.window_row, windows)], head=True)
+    _print_section("Use", ["RESOURCE", "MODEL", "USED"], rows.use_rows(status), head=True)
     _print_section("Allocations", rows.ALLOCATION_HEADERS, [*map(rows.allocation_row, allocations)])
     return True
 
@@ -115,8 +128,8 @@ def _queue(client: Client, name: str, output: Format) -> bool:
     status = next((each for each in everyone if each.queue.name == name), None)
     if status is None:
         return False
-    waiting = client.list_workloads(queue=name, pending_only=True, forecast=True)
-    waiting.sort(key=lambda each: each.forecast.position)
+    waiting = workloads_in(client, subtree(everyone, name), pending_only=True, forecast=True)
+    waiting.sort(key=lambda each: (each.forecast.position, each.terms.queue))
     if output is Format.JSON:
         print_json({"name": name, "status": as_json(status), "waiting": [*map(as_json, waiting)]})
         return True
@@ -135,6 +148,7 @@ def _queue(client: Client, name: str, output: Format) -> bool:
         [
             e.forecast.position,
             e.name,
+            e.terms.queue or "default",
             e.terms.user or "-",
             words.expected_start(e),
             e.reason.message,
@@ -142,7 +156,7 @@ def _queue(client: Client, name: str, output: Format) -> bool:
         for e in waiting
     ]
     _print_section(
-        "Waiting", ["PLACE", "NAME", "USER", "EXPECTED START", "REASON"], line, head=True
+        "Waiting", ["PLACE", "NAME", "QUEUE", "USER", "EXPECTED START", "REASON"], line, head=True
     )
     return True
 

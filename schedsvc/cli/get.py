@@ -5,10 +5,11 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from schedsvc.cli.completion import names_of
 from schedsvc.cli.errors import CommandError, require_all
 from schedsvc.cli.options import Connection, Format, Output, client_command
 from schedsvc.cli.output import as_json, print_json, print_table, say
-from schedsvc.cli.queue import device_drivers
+from schedsvc.cli.queue import device_drivers, with_those_below
 
 app = typer.Typer(help="List what a server holds.", no_args_is_help=True)
 
@@ -16,7 +17,10 @@ T = TypeVar("T")
 _Names = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these.", show_default=False)
 ]
-_Queue = Annotated[str, typer.Option(help="Only those in this queue.")]
+_Queue = Annotated[
+    str,
+    typer.Option(help="Only those in this queue, or below it.", autocompletion=names_of("queue")),
+]
 
 
 def _named(
@@ -31,18 +35,21 @@ def _named(
 def nodes(connection: Connection, names: _Names = None, output: Output = Format.TEXT) -> None:
     """Nodes, with what is in use, and how many GPUs could still be."""
     from schedsvc.cli import rows
+    from schedsvc_tools.bookings import Bookings
     from schedsvc_tools.fleet import summarize
+    from schedsvc_tools.words import now_ms
 
     with connection.client() as client:
         found = client.list_nodes(manager=connection.manager)
-    found = _named("node", found, names, lambda each: each.node.name)
-    if output is Format.JSON:
-        print_json([{"name": status.node.name, **as_json(status)} for status in found])
-    else:
-        print_table(rows.NODE_HEADERS, map(rows.node_row, found))
-        if (fleet := summarize(found)).total:
-            for line in ("", *rows.fleet_lines(fleet)):
-                say(line)
+        found = _named("node", found, names, lambda each: each.node.name)
+        if output is Format.JSON:
+            print_json([{"name": status.node.name, **as_json(status)} for status in found])
+            return
+        bookings = Bookings(client.list_windows(), now_ms())
+    print_table(rows.NODE_HEADERS, (rows.node_row(s, bookings.is_booked(s.node)) for s in found))
+    if lines := rows.fleet_lines(summarize(found, bookings)):
+        for line in ("", *lines):
+            say(line)
 
 
 @app.command()
@@ -63,7 +70,9 @@ def allocations(
         found = client.list_allocations(
             manager=connection.manager, node=node, workload=workload, namespace=namespace
         )
-    found = [each for each in found if queue in ("", each.terms.queue or "default")]
+        if queue:
+            wanted = with_those_below(client, queue)
+            found = [each for each in found if (each.terms.queue or "default") in wanted]
     found = _named("allocation of a task", found, names, lambda each: each.task.name)
     found.sort(key=lambda each: (each.task.spec.namespace, each.task.name, each.id))
     if output is Format.JSON:
@@ -98,9 +107,14 @@ def workloads(
 ) -> None:
     """Enqueued workloads, and why they wait."""
     from schedsvc.cli import rows
+    from schedsvc_tools.queue_tree import workloads_in
 
     with connection.client() as client:
-        found = client.list_workloads(manager=connection.manager, queue=queue, pending_only=pending)
+        if queue:
+            wanted = with_those_below(client, queue)
+            found = workloads_in(client, wanted, manager=connection.manager, pending_only=pending)
+        else:
+            found = client.list_workloads(manager=connection.manager, pending_only=pending)
     found = _named("workload", found, names, lambda each: each.name)
     if output is Format.JSON:
         print_json([as_json(status) for status in found])

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from schedsvc.cli.completion import names_of
 from schedsvc.cli.errors import CommandError
 from schedsvc.cli.options import Connection, Format, Output, client_command
-from schedsvc.cli.output import as_json, print_json, print_table, say
+from schedsvc.cli.output import as_json, confirm, print_json, print_table, say
 from schedsvc.cli.values import duration_ms
 
 if TYPE_CHECKING:
@@ -40,10 +41,13 @@ def _put(
             raise CommandError(f"{file}: {error}") from None
 
 
-def _confirm(status: "JobStatus", done: str) -> None:
-    from schedsvc.cli.job_views import headline
+def _confirm(status: "JobStatus", done: str, output: Format) -> None:
+    from schedsvc.cli.job_views import headline, print_status
 
-    say(f"{done}. {headline(status)}")
+    if output is Format.JSON:
+        print_status(status, output)
+    else:
+        say(f"{done}. {headline(status)}")
 
 
 @app.command()
@@ -109,37 +113,44 @@ def promote(
     group: Annotated[list[str] | None, typer.Option(help="Only this group. Repeatable.")] = None,
     namespace: _Namespace = "",
     expected: _Expected = None,
+    output: Output = Format.TEXT,
 ) -> None:
     """Promote healthy canaries, so that the rollout goes on."""
     with connection.client() as client:
         reply = client.promote_rollout(
             name, group or (), namespace=namespace, expected_version=expected
         )
-    _confirm(reply.job, "Promoted")
+    _confirm(reply.job, "Promoted", output)
 
 
 @app.command()
 @client_command
-def pause(connection: Connection, name: _Name, namespace: _Namespace = "") -> None:
+def pause(
+    connection: Connection, name: _Name, namespace: _Namespace = "", output: Output = Format.TEXT
+) -> None:
     """Hold a rollout where it is."""
     with connection.client() as client:
-        _confirm(client.pause_rollout(name, namespace=namespace).job, "Paused")
+        _confirm(client.pause_rollout(name, namespace=namespace).job, "Paused", output)
 
 
 @app.command()
 @client_command
-def resume(connection: Connection, name: _Name, namespace: _Namespace = "") -> None:
+def resume(
+    connection: Connection, name: _Name, namespace: _Namespace = "", output: Output = Format.TEXT
+) -> None:
     """Let a paused or failed rollout go on."""
     with connection.client() as client:
-        _confirm(client.resume_rollout(name, namespace=namespace).job, "Resumed")
+        _confirm(client.resume_rollout(name, namespace=namespace).job, "Resumed", output)
 
 
 @app.command()
 @client_command
-def fail(connection: Connection, name: _Name, namespace: _Namespace = "") -> None:
+def fail(
+    connection: Connection, name: _Name, namespace: _Namespace = "", output: Output = Format.TEXT
+) -> None:
     """Give a rollout up. A job with auto_revert goes back to its stable version."""
     with connection.client() as client:
-        _confirm(client.fail_rollout(name, namespace=namespace).job, "Rollout given up")
+        _confirm(client.fail_rollout(name, namespace=namespace).job, "Rollout given up", output)
 
 
 @app.command()
@@ -153,13 +164,14 @@ def revert(
     ] = None,
     namespace: _Namespace = "",
     expected: _Expected = None,
+    output: Output = Format.TEXT,
 ) -> None:
     """Roll an earlier version out again."""
     from schedsvc.cli.job_views import print_put
 
     with connection.client() as client:
         reply = client.revert_job(name, version, namespace=namespace, expected_version=expected)
-    print_put(reply, Format.TEXT)
+    print_put(reply, output)
 
 
 @app.command()
@@ -169,22 +181,32 @@ def stop(
     name: _Name,
     purge: Annotated[bool, typer.Option("--purge", help="Forget the job too.")] = False,
     namespace: _Namespace = "",
+    output: Output = Format.TEXT,
 ) -> None:
     """Tell all of a job's replicas to stop."""
+    from schedsvc.cli.job_views import print_status
+
     with connection.client() as client:
-        job = client.stop_job(name, namespace=namespace, purge=purge).job.job
-    say(f"Job {job.namespace}/{job.name} is {'purged' if purge else 'stopped'}.")
+        stopped = client.stop_job(name, namespace=namespace, purge=purge).job
+    if output is Format.JSON:
+        print_status(stopped, output)
+        return
+    say(f"Job {stopped.job.namespace}/{stopped.job.name} is {'purged' if purge else 'stopped'}.")
     say("Its replicas hold their room until their exit is reported.")
 
 
 @client_command
 def drain(
     connection: Connection,
-    nodes: Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)],
+    nodes: Annotated[
+        list[str],
+        typer.Argument(metavar="NODE...", show_default=False, autocompletion=names_of("node")),
+    ],
     undo: Annotated[bool, typer.Option("--undo", help="End the drain.")] = False,
     deadline: Annotated[
         str | None, typer.Option(metavar="TIME", help="After this, the rest is told to stop.")
     ] = None,
+    output: Output = Format.TEXT,
 ) -> None:
     """Close nodes to new work, and move jobs' replicas away a few at a time."""
     from schedsvc.cli.job_views import print_drain
@@ -192,11 +214,17 @@ def drain(
     with connection.client() as client:
         if undo:
             client.drain_nodes(nodes, undo=True)
-            say(f"No longer draining: {', '.join(nodes)}")
+            if output is Format.JSON:
+                confirm("node", dict.fromkeys(nodes, "no longer draining"), output)
+            else:
+                say(f"No longer draining: {', '.join(nodes)}")
             return
         # Listed first, because replicas start to leave at once.
         residents = {node: client.list_allocations(node=node) for node in nodes}
         client.drain_nodes(nodes, deadline_ms=duration_ms(deadline, "--deadline"))
         jobs = client.list_jobs() if any(residents.values()) else []
+    if output is Format.JSON:
+        confirm("node", dict.fromkeys(nodes, "draining"), output)
+        return
     for node, allocations in residents.items():
         print_drain(node, allocations, jobs)

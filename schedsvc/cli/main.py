@@ -74,13 +74,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # gRPC reads this as it loads. Otherwise it writes a line of its own for each failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     arguments = sys.argv[1:] if arguments is None else arguments
-    app = build_app([name for name in arguments[:1] if name in COMMANDS] or COMMANDS)
+    first_word = (arguments or _words_to_complete()[1:])[:1]
+    app = build_app([name for name in first_word if name in COMMANDS] or COMMANDS)
     try:
         app(arguments, prog_name="schedsvc")
     except (CommandError, ServiceError) as error:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except UnicodeEncodeError as error:  # Such bytes can name a file, but no request takes them.
+        _fail(f"{error.object} is not UTF-8 text")
+
+
+def _words_to_complete() -> list[str]:
+    """The whole words so far, if a shell asks for completions."""
+    line = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")
+    return line.split()[:-1] if "_SCHEDSVC_COMPLETE" in os.environ else []
 
 
 def _fail(message: str) -> None:

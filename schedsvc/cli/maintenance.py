@@ -4,14 +4,18 @@ from typing import Annotated
 
 import typer
 
+from schedsvc.cli.completion import names_of
 from schedsvc.cli.errors import require_all
 from schedsvc.cli.options import Connection, Format, Output, client_command
-from schedsvc.cli.output import confirm
+from schedsvc.cli.output import confirm, warn
 from schedsvc.cli.values import duration_ms, instant_ms, pairs
 
 window = typer.Typer(help="Book nodes for maintenance, or for one queue.", no_args_is_help=True)
 
-_Nodes = Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)]
+_Nodes = Annotated[
+    list[str],
+    typer.Argument(metavar="NODE...", show_default=False, autocompletion=names_of("node")),
+]
 
 
 @client_command
@@ -39,12 +43,16 @@ def put(
         str, typer.Option(help="now, a time from now such as 2h, or 2026-03-01T08:00.")
     ],
     length: Annotated[str, typer.Option("--for", metavar="TIME", help="Such as 4h.")],
-    node: Annotated[list[str] | None, typer.Option(help="A node to book.")] = None,
+    node: Annotated[
+        list[str] | None, typer.Option(help="A node to book.", autocompletion=names_of("node"))
+    ] = None,
     selector: Annotated[
         list[str] | None, typer.Option("--selector", "-l", help="Nodes with labels KEY=VALUE.")
     ] = None,
     everywhere: Annotated[bool, typer.Option("--all", help="Every node.")] = False,
-    queue: Annotated[str, typer.Option(help="The queue that may use them.")] = "",
+    queue: Annotated[
+        str, typer.Option(help="The queue that may use them.", autocompletion=names_of("queue"))
+    ] = "",
     evict: Annotated[bool, typer.Option("--evict", help="Stop other work at its start.")] = False,
     output: Output = Format.TEXT,
 ) -> None:
@@ -65,7 +73,11 @@ def put(
         evict=evict,
     )
     with connection.client() as client:
+        known = {each.node.name for each in client.list_nodes(selector=booked.selector)}
+        require_all("node", node or (), known)
         client.put_windows(booked)
+    if not known:
+        warn("the window covers no node now")
     confirm("window", {name: "booked"}, output)
 
 
@@ -73,7 +85,10 @@ def put(
 @client_command
 def remove(
     connection: Connection,
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", show_default=False)],
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME...", show_default=False, autocompletion=names_of("window")),
+    ],
     output: Output = Format.TEXT,
 ) -> None:
     """Call windows off, or end them early."""

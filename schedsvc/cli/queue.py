@@ -1,15 +1,18 @@
 """`schedsvc queue`."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from schedsvc.cli.completion import names_of
 from schedsvc.cli.errors import require_all
 from schedsvc.cli.options import Connection, Format, Output, client_command
 from schedsvc.cli.output import confirm, warn
 from schedsvc.cli.values import flag, pairs
 
 if TYPE_CHECKING:
+    from schedsvc.v1.queue_pb2 import QueueStatus
     from schedsvc_client import Client
 
 app = typer.Typer(help="Create, change and remove queues.", no_args_is_help=True)
@@ -32,13 +35,32 @@ def device_drivers(client: "Client") -> set[str]:
     return {each.driver for status in client.list_nodes() for each in status.node.device_lists}
 
 
+def warn_if_unknown(queues: "Iterable[QueueStatus]", name: str) -> None:
+    """An empty answer for `--queue` would hide a typing error."""
+    if name != "default" and all(status.queue.name != name for status in queues):
+        warn(f"there is no queue {name}")
+
+
+def with_those_below(client: "Client", name: str) -> set[str]:
+    from schedsvc_tools.queue_tree import subtree
+
+    queues = client.list_queues()
+    warn_if_unknown(queues, name)
+    return subtree(queues, name)
+
+
 @app.command()
 @client_command
 def put(
     connection: Connection,
-    name: Annotated[str, typer.Argument(help="The queue.", show_default=False)] = "",
+    name: Annotated[
+        str, typer.Argument(help="The queue.", show_default=False, autocompletion=names_of("queue"))
+    ] = "",
     file: Annotated[str, typer.Option("--file", "-f", help="A tree of queues; - is stdin.")] = "",
-    parent: Annotated[str | None, typer.Option(help="The queue that it divides.")] = None,
+    parent: Annotated[
+        str | None,
+        typer.Option(help="The queue that it divides.", autocompletion=names_of("queue")),
+    ] = None,
     quota: Annotated[list[str] | None, _amounts("Its guarantee, as nvidia.com/gpu=16.")] = None,
     limit: Annotated[list[str] | None, _amounts("Its ceiling.")] = None,
     user_limit: Annotated[list[str] | None, _amounts("The ceiling for each user.")] = None,
@@ -93,7 +115,10 @@ def put(
 @client_command
 def remove(
     connection: Connection,
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", show_default=False)],
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME...", show_default=False, autocompletion=names_of("queue")),
+    ],
     output: Output = Format.TEXT,
 ) -> None:
     """Remove queues that have no work and no queues below them."""

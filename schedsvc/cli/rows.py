@@ -4,15 +4,15 @@ from collections.abc import Iterable, Mapping
 
 from schedsvc.cli.output import use_bar
 from schedsvc.v1.allocation_pb2 import Allocation
-from schedsvc.v1.common_pb2 import Requirement
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc.v1.disruption_pb2 import DisruptionBudgetStatus
-from schedsvc.v1.node_pb2 import DeviceUsage, NodeStatus
+from schedsvc.v1.node_pb2 import NodeStatus, Usage
 from schedsvc.v1.queue_pb2 import QueueStatus, WorkloadStatus
 from schedsvc.v1.window_pb2 import Window
 from schedsvc_client.quantity import format_bytes, format_milli
 from schedsvc_tools import words
-from schedsvc_tools.fleet import WHOLE, FleetSummary
+from schedsvc_tools.cards import cards_of
+from schedsvc_tools.fleet import FleetSummary, gpus_among
 
 NODE_HEADERS = ["NAME", "STATUS", "CPU", "MEMORY", "DEVICES", "TASKS"]
 ALLOCATION_HEADERS = ["NAMESPACE", "NAME", "STATE", "NODE", "CPU", "MEMORY", "DEVICES", "ID"]
@@ -29,65 +29,49 @@ QUEUE_HEADERS = [
 ]
 WORKLOAD_HEADERS = ["NAME", "QUEUE", "PRIORITY", "PLACED", "PENDING", "REASON", "PREEMPTION"]
 BUDGET_HEADERS = ["NAMESPACE", "NAME", "BOUND", "EXPECTED", "AVAILABLE", "REQUIRED", "MAY GO"]
-
 WINDOW_HEADERS = ["NAME", "START", "LENGTH", "NODES", "FOR QUEUE", "EVICTS"]
 
 
-def node_row(status: NodeStatus) -> list[object]:
-    usage = status.usage
-    cpu, memory = usage.resources["cpu"], usage.resources["memory"]
-    shares = [_share(device) for device in usage.devices]
+def node_row(status: NodeStatus, is_booked: bool = False) -> list[object]:
+    usage, cards = status.usage, cards_of(status, with_promised=False)
+    cpu, memory = (usage.resources.get(name, Usage()) for name in ("cpu", "memory"))
+    cards = gpus_among(cards) or cards
     return [
         status.node.name,
-        ",".join(words.node_conditions(status)) or "ready",
+        words.node_status(status, is_booked),
         use_bar(cpu.now, cpu.capacity, format_milli),
         use_bar(memory.now, memory.capacity, format_bytes),
-        use_bar(sum(shares), WHOLE * len(shares), format_milli),
+        use_bar(sum(card.load for card in cards), sum(card.size for card in cards), format_milli),
         usage.allocation_count,
     ]
 
 
-def _share(device: DeviceUsage) -> int:
-    uses = (device.compute_milli, device.memory_bytes)
-    return max(WHOLE * use.now // use.capacity if use.capacity else 0 for use in uses)
-
-
 def use_rows(status: NodeStatus) -> list[list[object]]:
-    """A row for each of a node's resources and devices."""
-    models = {(e.driver, d.id): d.model for e in status.node.device_lists for d in e.devices}
+    """A row for each of a node's resources and cards."""
     rows: list[list[object]] = [
         [name, "-", use_bar(use.now, use.capacity, words.amount_format(name))]
         for name, use in sorted(status.usage.resources.items())
     ]
-    for each in status.usage.devices:
-        model = models[each.driver, each.device_id] or each.driver
-        rows.append([each.device_id, model, use_bar(_share(each), WHOLE, format_milli)])
+    for card in cards_of(status, with_promised=False):
+        name = card.id + " (unusable)" * (not card.is_usable)
+        rows.append([name, card.model or card.driver, use_bar(card.load, card.size, format_milli)])
     return rows
 
 
 def fleet_lines(fleet: FleetSummary) -> list[str]:
-    parts = ("used", "free", "fragmented", "stranded", "unavailable")
-    amounts = ", ".join(f"{format_milli(getattr(fleet, part))} {part}" for part in parts)
-    return [
-        f"{fleet.total // WHOLE:,} GPUs on {words.counted(fleet.nodes, 'node')}: {amounts}",
-        f"Largest gang that would fit: {fleet.largest_gang}",
-    ]
-
-
-def _requirement(each: Requirement) -> str:
-    operator = Requirement.Operator.Name(each.operator).removeprefix("OPERATOR_").lower()
-    return (
-        f"{each.key}{'=' if operator == 'in' else f' {operator} '}{'|'.join(each.values)}".strip()
-    )
+    parts = ["used", "free", "fragmented", "stranded", "unavailable"]
+    parts += ["booked"] * bool(fleet.booked)
+    amounts = ", ".join(f"{words.whole_units(getattr(fleet, part))} {part}" for part in parts)
+    gpus = f"{words.whole_units(fleet.total)} GPUs on {words.counted(fleet.nodes, 'node')}"
+    return [f"{gpus}: {amounts}"] * bool(fleet.total) + fleet.notes()
 
 
 def window_row(window: Window) -> list[object]:
-    labels = ",".join(map(_requirement, window.selector.requirements))
     return [
         window.name,
         words.instant(window.start_time_unix_ms),
         words.duration(window.end_time_unix_ms - window.start_time_unix_ms),
-        ",".join(window.nodes) or labels or "all",
+        words.booked_nodes(window),
         window.queue or "-",
         "yes" if window.evict else "no",
     ]

@@ -12,6 +12,8 @@ def flag(name: str = "") -> Iterator[None]:
     """Turns a ValueError into a usage error that names the flag."""
     try:
         yield
+    except UnicodeEncodeError:
+        raise  # `main` has the words for it.
     except (ValueError, OverflowError) as error:
         raise typer.BadParameter(str(error), param_hint=name or None) from None
 

@@ -4,16 +4,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from schedsvc.cli.completion import names_of
 from schedsvc.cli.errors import CommandError
 from schedsvc.cli.options import Connection, Format, Output, client_command
-from schedsvc.cli.output import confirm
+from schedsvc.cli.output import confirm, warn
 from schedsvc.cli.values import duration_ms, flag, pairs
 from schedsvc.model.limits import MAX_BATCH
 
 if TYPE_CHECKING:
     from schedsvc_client import Client
 
-_Names = Annotated[list[str], typer.Argument(metavar="NAME...", show_default=False)]
+_Names = Annotated[
+    list[str],
+    typer.Argument(metavar="NAME...", show_default=False, autocompletion=names_of("workload")),
+]
 _PRIORITY: dict[str, Any] = {"min": -(2**31), "max": 2**31 - 1}
 
 
@@ -25,7 +29,10 @@ def _each(help_text: str, *names: str, **more: Any) -> Any:
 def submit(
     connection: Connection,
     name: Annotated[str, typer.Argument(help="The workload.", show_default=False)],
-    queue: Annotated[str, typer.Option(help="Its queue.", show_default="default")] = "",
+    queue: Annotated[
+        str,
+        typer.Option(help="Its queue.", show_default="default", autocompletion=names_of("queue")),
+    ] = "",
     user: Annotated[str, typer.Option(help="Whose work it is.")] = "",
     tasks: Annotated[int, typer.Option(min=1, max=MAX_BATCH, help="NAME-0, NAME-1...")] = 1,
     min_tasks: Annotated[
@@ -54,6 +61,8 @@ def submit(
         pairs(node_selector, "--node-selector"),
         duration_ms(max_runtime, "--max-runtime"),
     )
+    if not name.strip():
+        raise typer.BadParameter("is empty", param_hint="NAME")
     if (min_tasks or 0) > tasks:
         raise typer.BadParameter(f"is more than the {tasks} of --tasks", param_hint="--min-tasks")
     with flag():
@@ -67,9 +76,11 @@ def submit(
     for index in range(tasks):
         built.tasks.add(name=f"{name}-{index}", spec=each.spec)
     with connection.client() as client:
-        if _is_live(client, name):
+        if _owners(client, name):
             raise CommandError(f"workload {name} exists: cancel it first, or choose another name")
-        client.enqueue(built)
+        reply = client.enqueue(built)
+    for hint in reply.hints:
+        warn(hint)
     confirm("workload", {name: "submitted"}, output)
 
 
@@ -103,10 +114,6 @@ def _owners(client: "Client", name: str) -> set[str]:
         return {client.get_workload(name).manager}
     except NotFoundError:
         return {each.manager for each in client.list_allocations(workload=name)} if name else set()
-
-
-def _is_live(client: "Client", name: str) -> bool:
-    return bool(name and _owners(client, name))
 
 
 def _require_own(client: "Client", names: list[str], manager: str) -> None:

@@ -21,11 +21,28 @@ class Account(NamedTuple):
     queue: str
     user: str = ""
     model: str = ""
+    queues_above: tuple[str, ...] = ()
+    is_gpu: bool = True
+    """Whether its devices are GPUs."""
 
 
 def name_hash(name: str) -> int:
     """What the store searches by. Whoever searches must compare the names as well."""
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)
+
+
+def queue_tag(queue: str) -> str:
+    return f"Q{name_hash(queue) % 2**32:x}."
+
+
+def user_tag(user: str) -> str:
+    return f"U{name_hash(user) % 2**32:x}."
+
+
+@memo()
+def tags_of(queue: str, queues_above: tuple[str, ...], user: str) -> str:
+    """What finds an event by its user, or by its queue or any above it. These are hashes too."""
+    return "".join(map(queue_tag, (queue, *queues_above))) + user_tag(user)
 
 
 @memo()
@@ -34,7 +51,7 @@ def label_of(account: Account) -> str:
 
 
 def account_of(label: str) -> Account:
-    return Account(*json.loads(label))
+    return msgspec.convert(json.loads(label), Account)
 
 
 def encode_event(event: HistoryEvent) -> str:
@@ -61,7 +78,9 @@ def _write_run(out: pb.FinishedAllocation, run: FinishedAllocation) -> None:
     out.id, out.namespace, out.name, out.node = run.id, run.namespace, run.name, run.node
     out.end_reason = allocation_pb2.EndReason.ValueType(run.end_reason)
     out.evicted, out.cpu_milli = run.evicted, run.cpu_milli
-    out.device_milli.update(run.device_milli)
+    out.served_ms, out.ran_to_end = run.served_ms, run.ran_to_end
+    out.gpu_milli.update(run.gpu_milli)
+    out.other_device_milli.update(run.other_device_milli)
     if run.start_ms is not None:
         out.start_time_unix_ms = run.start_ms
     if run.enqueue_ms is not None:

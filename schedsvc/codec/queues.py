@@ -16,7 +16,7 @@ from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Outcome, Plan
 from schedsvc.model.workload import Order, Queue, Workload
 from schedsvc.placement.minimum import Standing
-from schedsvc.placement.quota import shown_use
+from schedsvc.placement.quota import as_shown, shown_use
 from schedsvc.placement.supply import device_supply
 from schedsvc.planning.shares import Division
 from schedsvc.state.cluster import Cluster
@@ -88,10 +88,11 @@ def write_queue(out: pb.Queue, queue: Queue) -> None:
 def write_queue_status(
     out: pb.QueueStatus, queue: str, divisions: Sequence[Division], cluster: Cluster
 ) -> None:
-    write_queue(out.queue, cluster.queues.get(queue) or Queue(queue))
-    used = shown_use(cluster, queue, device_supply(cluster))
-    demand = {each.name: each.demand[queue] for each in divisions}
-    share = {each.name: each.share.get(queue, 0) for each in divisions}
+    terms, supply = cluster.queues.get(queue) or Queue(queue), device_supply(cluster)
+    write_queue(out.queue, terms)
+    used = shown_use(cluster, queue, supply)
+    demand = as_shown({each.name: each.demand[queue] for each in divisions}, terms, supply)
+    share = as_shown({each.name: each.share.get(queue, 0) for each in divisions}, terms, supply)
     record = cluster.past_uses.get(queue)
     past = {name: round(amount) for name, amount in record.used} if record else {}
     totals = (out.used, used), (out.demand, demand), (out.fair_share, share), (out.past_use, past)

@@ -23,26 +23,28 @@ class HourlySums:
         )
 
     def add(self, event: HistoryEvent) -> None:
+        owner = Account(event.queue, event.user, event.model, event.queues_above)
         if event.allocation:
-            self.add_run(event.queue, event.user, event.allocation, event.time_ms)
+            self.add_run(owner, event.allocation, event.time_ms)
         elif event.wait_ms is not None:
-            sums = self._sums[event.time_ms // HOUR_MS, Account(event.queue, event.user)]
+            sums = self._sums[event.time_ms // HOUR_MS, owner]
             sums[_STARTS] += 1
             sums[_WAIT] += event.wait_ms
 
-    def add_run(self, queue: str, user: str, run: FinishedAllocation, end_ms: int) -> None:
+    def add_run(self, owner: Account, run: FinishedAllocation, end_ms: int) -> None:
         """Its cores, and its eviction, count under its first model."""
         if run.start_ms is None:
             return
         start_ms, cpu, evictions = min(run.start_ms, end_ms), run.cpu_milli, int(run.evicted)
         lost_ms = end_ms - start_ms if run.lost_its_work else 0
-        for model, devices in run.device_milli or (("", 0),):
+        for account, devices in _accounts(owner, run) or [(owner, 0)]:
             for time_ms, sign in ((start_ms, -1), (end_ms, 1)):
                 hour, into_ms = divmod(time_ms, HOUR_MS)
-                sums = self._sums[hour, Account(queue, user, model)]
-                for rate, amount in ((_DEVICES, devices), (_CPU, cpu)):
-                    sums[rate] += sign * amount
-                    sums[rate + 1] += sign * amount * into_ms
+                sums = self._sums[hour, account]
+                sums[_DEVICES] += sign * devices
+                sums[_DEVICES + 1] += sign * devices * into_ms
+                sums[_CPU] += sign * cpu
+                sums[_CPU + 1] += sign * cpu * into_ms
             sums[_LOST_DEVICES] += devices * lost_ms
             sums[_LOST_CPU] += cpu * lost_ms
             sums[_EVICTIONS] += evictions
@@ -53,6 +55,15 @@ class HourlySums:
             UsageRow(hour, name_hash(label := label_of(account)), label, *sums)
             for (hour, account), sums in self._sums.items()
         ]
+
+
+def _accounts(owner: Account, run: FinishedAllocation) -> list[tuple[Account, int]]:
+    """One for each model of its devices, with their amount."""
+    return [
+        (Account(owner.queue, owner.user, model, owner.queues_above, is_gpu), amount)
+        for is_gpu, amounts in ((True, run.gpu_milli), (False, run.other_device_milli))
+        for model, amount in amounts
+    ]
 
 
 class Periods(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from schedsvc.codec.history import Account, account_of, encode_event, name_hash
+from schedsvc.codec.history import Account, account_of, encode_event, name_hash, tags_of
 from schedsvc.core.history.stories import run_of
 from schedsvc.engine.accounting import HourlySums, Periods, PeriodUse, use_by_period
 from schedsvc.model.base import Steps
@@ -18,8 +18,8 @@ from schedsvc.store.history import EventRow, HistoryRows, UsageRow
 def rows_of(events: Iterable[HistoryEvent]) -> Steps[HistoryRows]:
     rows, sums = [], HourlySums()
     for event in events:
-        hashes = name_hash(event.workload), name_hash(event.queue)
-        rows.append(EventRow(event.time_ms, int(event.kind), *hashes, encode_event(event)))
+        keys = name_hash(event.workload), tags_of(event.queue, event.queues_above, event.user)
+        rows.append(EventRow(event.time_ms, int(event.kind), *keys, encode_event(event)))
         sums.add(event)
         yield
     return HistoryRows(rows, sums.rows())
@@ -30,8 +30,9 @@ def live_usage(cluster: Cluster, stored: set[str], now_ms: int) -> Steps[list[Us
     sums, paid_claims = HourlySums(), set[str]()
     for each in cluster.allocations.values():
         if each.state not in NOT_LAUNCHED and each.id not in stored:
-            run = replace(run_of(each, True, paid_claims), evicted=False, lost_its_work=False)
-            sums.add_run(each.terms.queue, each.terms.user, run, now_ms)
+            run = replace(run_of(each, now_ms, paid_claims), evicted=False, lost_its_work=False)
+            queue, *above = cluster.lineage(each.terms.queue)
+            sums.add_run(Account(queue, each.terms.user, "", tuple(above)), run, now_ms)
         yield
     return sums.rows()
 

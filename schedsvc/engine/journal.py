@@ -179,7 +179,7 @@ class Journal:
     async def run(self) -> None:
         """Commit until the store fails. All that arrives during one commit goes into the next."""
         snapshot: asyncio.Task[None] | None = None
-        trimmed_ms = 0
+        trimmed_ms, trim_every_ms = 0, min(_TRIM_HISTORY_MS, self._options.history_ms // 10)
         # The last leader's final act may have been a snapshot, where a later load will begin.
         self._packer.start_afresh()
         async with asyncio.TaskGroup() as tasks:
@@ -187,7 +187,7 @@ class Journal:
                 if self._is_snapshot_due() and (snapshot is None or snapshot.done()):
                     self._log_bytes, self._packer = 0, stored.Packer()
                     snapshot = tasks.create_task(self._snapshot(self.durable))
-                if self._newest_event_ms > trimmed_ms + _TRIM_HISTORY_MS:
+                if self._newest_event_ms > trimmed_ms + trim_every_ms:
                     trimmed_ms = self._newest_event_ms
                     tasks.create_task(self._trim_history(trimmed_ms - self._options.history_ms))
                 await self._work.wait()

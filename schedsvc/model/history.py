@@ -35,11 +35,22 @@ class FinishedAllocation(Value, frozen=True):
     enqueue_ms: int | None = None
     max_runtime_ms: int | None = None
     cpu_milli: int = 0
-    device_milli: Amounts = ()
-    """By model."""
+    gpu_milli: Amounts = ()
+    """By model, or by driver for those that have none."""
+    other_device_milli: Amounts = ()
+    served_ms: int = 0
+    """The work done by its end, with that of the runs that it resumed."""
+    ran_to_end: bool = False
+    """It exited or failed, and had not been told to stop."""
     evicted: bool = False
     lost_its_work: bool = False
     """It was evicted, and could not resume."""
+
+    @property
+    def first_model(self) -> str:
+        """What its cores, its eviction and its workload's wait count under."""
+        devices = self.gpu_milli or self.other_device_milli
+        return devices[0][0] if devices else ""
 
 
 class HistoryEvent(Value, frozen=True):
@@ -59,3 +70,7 @@ class HistoryEvent(Value, frozen=True):
     wait_ms: int | None = None
     """Set when an enqueued workload is first placed."""
     allocation: FinishedAllocation | None = None
+    queues_above: tuple[str, ...] = ()
+    """Its queue's ancestors at that time."""
+    model: str = ""
+    """With a wait: the `first_model` of the first task that has one."""

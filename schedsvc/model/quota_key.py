@@ -40,6 +40,11 @@ def driver_of(name: str) -> str:
     return name.partition(":")[0]
 
 
+def is_model(name: str, supply: Mapping[str, int]) -> bool:
+    """`supply` is of devices. It tells a model from a resource with a colon in its name."""
+    return name in supply and driver_of(name) != name and driver_of(name) in supply
+
+
 @memo()
 def parts_of(key: str) -> tuple[str, ...]:
     """The base names that a key sums, the key itself last. No device counts under two of them."""

@@ -118,6 +118,10 @@ class Queue(Record, frozen=True):
     def key(self) -> str:
         return self.name
 
+    @property
+    def amount_keys(self) -> list[str]:
+        return [key for key, _ in (*self.quota, *self.limit, *self.user_limit)]
+
 
 class Hold(Record, frozen=True):
     """Room that is kept for a workload as it comes free, so that small work cannot starve it."""

@@ -19,8 +19,8 @@ from schedsvc.model.quota_key import (
     amount_of,
     amount_outside,
     device_amounts,
-    driver_of,
     includes,
+    is_model,
     parts_of,
     promised,
 )
@@ -231,17 +231,15 @@ def quota_charge(cluster: Cluster, shape: Shape, grants: Sequence[DeviceGrant]) 
 
 
 def shown_use(cluster: Cluster, name: str, supply: Mapping[str, int]) -> dict[str, int]:
-    """A queue's use as it is reported: by resource, by driver and by the queue's own keys.
+    used = cluster.queue_use.get(name, NO_USE).used
+    return as_shown(used, cluster.queues.get(name) or Queue(name), supply)
 
-    `supply` is the `device_supply`, which tells a model from a resource with a colon in its name.
-    """
-    used, queue = cluster.queue_use.get(name, NO_USE).used, cluster.queues.get(name) or Queue(name)
-    shown = {
-        base: amount
-        for base, amount in used.items()
-        if not (base in supply and driver_of(base) != base and driver_of(base) in supply)
-    }
-    for key, _ in (*queue.quota, *queue.limit, *queue.user_limit):
-        if amount := amount_of(key, used):
+
+def as_shown(amounts: Mapping[str, int], queue: Queue, supply: Mapping[str, int]) -> dict[str, int]:
+    """Amounts by base name as a queue's status has them: by resource, by driver and by the queue's
+    own keys. `supply` is the `device_supply`."""
+    shown = {base: amount for base, amount in amounts.items() if not is_model(base, supply)}
+    for key in queue.amount_keys:
+        if amount := amount_of(key, amounts):
             shown[key] = amount
     return shown

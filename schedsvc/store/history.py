@@ -18,12 +18,12 @@ Fetch: TypeAlias = Callable[..., Awaitable[Sequence[tuple[Any, ...]]]]
 
 
 class EventRow(NamedTuple):
-    """One event. Its workload and queue are given as hashes, to search by."""
+    """One event. It is searched for by the hash of its workload, and by parts of its `tags`."""
 
     time_ms: int
     kind: int
     workload: int
-    queue: int
+    tags: str
     data: str
 
 
@@ -73,7 +73,7 @@ def create_tables(number_column: str) -> str:
     return f"""
 CREATE TABLE IF NOT EXISTS schedsvc_events (
     number {number_column}, cell text NOT NULL, time_ms bigint NOT NULL, kind integer NOT NULL,
-    workload bigint NOT NULL, queue bigint NOT NULL, data text NOT NULL
+    workload bigint NOT NULL, tags text NOT NULL, data text NOT NULL
 );
 CREATE INDEX IF NOT EXISTS schedsvc_events_by_time ON schedsvc_events (cell, time_ms, number);
 CREATE INDEX IF NOT EXISTS schedsvc_events_by_workload ON schedsvc_events (workload, number);
@@ -92,7 +92,8 @@ class EventFilter(NamedTuple):
     until_ms: int = 2**62
     kind: int | None = None
     workload: int | None = None
-    queue: int | None = None
+    tags: Sequence[str] = ()
+    """Each must be a part of the event's."""
 
 
 class HistoryTables:
@@ -105,7 +106,9 @@ class HistoryTables:
         self, wanted: EventFilter, after: tuple[int, int], limit: int
     ) -> list[tuple[int, EventRow]]:
         """Each with its number, in the order of time and number, after such a pair."""
-        equal = {k: v for k, v in wanted._asdict().items() if "_ms" not in k and v is not None}
+        asked = {"kind": wanted.kind, "workload": wanted.workload}
+        equal = {name: value for name, value in asked.items() if value is not None}
+        patterns = {f"tag{index}": f"%{tag}%" for index, tag in enumerate(wanted.tags)}
         time_ms, number = max(after, (wanted.since_ms, -1))
         # An expression hides the index by time, which would be the slower for one workload.
         time = "time_ms + 0" if "workload" in equal else "time_ms"
@@ -113,8 +116,10 @@ class HistoryTables:
             f"SELECT number, {EVENT_COLUMNS} FROM schedsvc_events WHERE cell = :cell"
             f" AND ({time}, number) > (:time_ms, :number) AND {time} < :until_ms"
             + "".join(f" AND {name} = :{name}" for name in equal)
+            + "".join(f" AND tags LIKE :{name}" for name in patterns)
             + f" ORDER BY {time}, number LIMIT :most",
             **equal,
+            **patterns,
             cell=self._cell,
             time_ms=time_ms,
             number=number,

@@ -152,7 +152,7 @@ def _cells(types: Iterable[str]) -> str:
 # It follows a WITH query called "advanced", and adds nothing unless that has a row.
 _ADD_HISTORY = f""", events AS (
     INSERT INTO schedsvc_events (cell, {history.EVENT_COLUMNS})
-    SELECT cell, {_cells(("bigint", "integer", "bigint", "bigint", "text"))}
+    SELECT cell, {_cells(("bigint", "integer", "bigint", "text", "text"))}
     FROM advanced, jsonb_array_elements(%(events)s::jsonb) WITH ORDINALITY AS items (item, place)
     ORDER BY place
 ), sums AS (

@@ -26,7 +26,7 @@ from schedsvc.v1 import allocation_pb2 as schedsvc_dot_v1_dot_allocation__pb2
 from schedsvc.v1 import common_pb2 as schedsvc_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!schedsvc/v1/history_service.proto\x12\x0bschedsvc.v1\x1a\x1cschedsvc/v1/allocation.proto\x1a\x18schedsvc/v1/common.proto\"\xa1\x04\n\x0cHistoryEvent\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.schedsvc.v1.HistoryEvent.Kind\x12\x14\n\x0ctime_unix_ms\x18\x02 \x01(\x03\x12\x10\n\x08workload\x18\x03 \x01(\t\x12\r\n\x05queue\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\x0f\n\x07manager\x18\x06 \x01(\t\x12\x0f\n\x07message\x18\x07 \x01(\t\x12\x12\n\ntask_count\x18\x08 \x01(\x05\x12\r\n\x05nodes\x18\t \x03(\t\x12\x14\n\x07wait_ms\x18\n \x01(\x03H\x00\x88\x01\x01\x12\x33\n\nallocation\x18\x0b \x01(\x0b\x32\x1f.schedsvc.v1.FinishedAllocation\"\x81\x02\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n\rKIND_ENQUEUED\x10\x01\x12\x10\n\x0cKIND_PENDING\x10\x02\x12\x12\n\x0eKIND_NOMINATED\x10\x03\x12\x0f\n\x0bKIND_PLACED\x10\x04\x12\x10\n\x0cKIND_EVICTED\x10\x05\x12\x19\n\x15KIND_EVICTION_REFUSED\x10\x06\x12\x15\n\x11KIND_TOLD_TO_STOP\x10\x07\x12\x12\n\x0eKIND_CANCELLED\x10\x08\x12\x16\n\x12KIND_REPRIORITIZED\x10\t\x12\x19\n\x15KIND_ALLOCATION_ENDED\x10\n\x12\x0e\n\nKIND_ENDED\x10\x0b\x42\n\n\x08_wait_ms\"\xbf\x03\n\x12\x46inishedAllocation\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12*\n\nend_reason\x18\x05 \x01(\x0e\x32\x16.schedsvc.v1.EndReason\x12\x0f\n\x07\x65victed\x18\x06 \x01(\x08\x12\x1f\n\x12start_time_unix_ms\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12!\n\x14\x65nqueue_time_unix_ms\x18\x08 \x01(\x03H\x01\x88\x01\x01\x12\x1b\n\x0emax_runtime_ms\x18\t \x01(\x03H\x02\x88\x01\x01\x12\x11\n\tcpu_milli\x18\n \x01(\x03\x12\x46\n\x0c\x64\x65vice_milli\x18\x0b \x03(\x0b\x32\x30.schedsvc.v1.FinishedAllocation.DeviceMilliEntry\x1a\x32\n\x10\x44\x65viceMilliEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x15\n\x13_start_time_unix_msB\x17\n\x15_enqueue_time_unix_msB\x11\n\x0f_max_runtime_ms\"\xd0\x01\n\x12ListHistoryRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x10\n\x08workload\x18\x03 \x01(\t\x12\r\n\x05queue\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12,\n\x04kind\x18\x06 \x01(\x0e\x32\x1e.schedsvc.v1.HistoryEvent.Kind\x12\x1a\n\x12since_time_unix_ms\x18\x07 \x01(\x03\x12\x1a\n\x12until_time_unix_ms\x18\x08 \x01(\x03\"\x82\x01\n\x13ListHistoryResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12)\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x19.schedsvc.v1.HistoryEvent\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"\xb4\x02\n\x10ListUsageRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x39\n\x08group_by\x18\x03 \x03(\x0e\x32\'.schedsvc.v1.ListUsageRequest.Dimension\x12\x1a\n\x12since_time_unix_ms\x18\x04 \x01(\x03\x12\x1a\n\x12until_time_unix_ms\x18\x05 \x01(\x03\x12\r\n\x05queue\x18\x06 \x01(\t\"w\n\tDimension\x12\x19\n\x15\x44IMENSION_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x44IMENSION_QUEUE\x10\x01\x12\x12\n\x0e\x44IMENSION_USER\x10\x02\x12\x13\n\x0f\x44IMENSION_MODEL\x10\x03\x12\x11\n\rDIMENSION_DAY\x10\x04\"\xe5\x01\n\tUsageSums\x12\r\n\x05queue\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0b\n\x03\x64\x61y\x18\x04 \x01(\t\x12\x11\n\tgpu_hours\x18\x05 \x01(\x01\x12\x12\n\ncore_hours\x18\x06 \x01(\x01\x12\x15\n\rstarted_count\x18\x07 \x01(\x03\x12\x19\n\x11mean_wait_seconds\x18\x08 \x01(\x01\x12\x15\n\revicted_count\x18\t \x01(\x03\x12\x16\n\x0elost_gpu_hours\x18\n \x01(\x01\x12\x17\n\x0flost_core_hours\x18\x0b \x01(\x01\"{\n\x11ListUsageResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12$\n\x04sums\x18\x02 \x03(\x0b\x32\x16.schedsvc.v1.UsageSums\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t2\xae\x01\n\x0eHistoryService\x12P\n\x0bListHistory\x12\x1f.schedsvc.v1.ListHistoryRequest\x1a .schedsvc.v1.ListHistoryResponse\x12J\n\tListUsage\x12\x1d.schedsvc.v1.ListUsageRequest\x1a\x1e.schedsvc.v1.ListUsageResponseB3\n\x0bschedsvc.v1Z\x16schedsvc/v1;schedsvcv1\xaa\x02\x0bSchedsvc.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!schedsvc/v1/history_service.proto\x12\x0bschedsvc.v1\x1a\x1cschedsvc/v1/allocation.proto\x1a\x18schedsvc/v1/common.proto\"\xa1\x04\n\x0cHistoryEvent\x12,\n\x04kind\x18\x01 \x01(\x0e\x32\x1e.schedsvc.v1.HistoryEvent.Kind\x12\x14\n\x0ctime_unix_ms\x18\x02 \x01(\x03\x12\x10\n\x08workload\x18\x03 \x01(\t\x12\r\n\x05queue\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\x0f\n\x07manager\x18\x06 \x01(\t\x12\x0f\n\x07message\x18\x07 \x01(\t\x12\x12\n\ntask_count\x18\x08 \x01(\x05\x12\r\n\x05nodes\x18\t \x03(\t\x12\x14\n\x07wait_ms\x18\n \x01(\x03H\x00\x88\x01\x01\x12\x33\n\nallocation\x18\x0b \x01(\x0b\x32\x1f.schedsvc.v1.FinishedAllocation\"\x81\x02\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n\rKIND_ENQUEUED\x10\x01\x12\x10\n\x0cKIND_PENDING\x10\x02\x12\x12\n\x0eKIND_NOMINATED\x10\x03\x12\x0f\n\x0bKIND_PLACED\x10\x04\x12\x10\n\x0cKIND_EVICTED\x10\x05\x12\x19\n\x15KIND_EVICTION_REFUSED\x10\x06\x12\x15\n\x11KIND_TOLD_TO_STOP\x10\x07\x12\x12\n\x0eKIND_CANCELLED\x10\x08\x12\x16\n\x12KIND_REPRIORITIZED\x10\t\x12\x19\n\x15KIND_ALLOCATION_ENDED\x10\n\x12\x0e\n\nKIND_ENDED\x10\x0b\x42\n\n\x08_wait_ms\"\xe9\x04\n\x12\x46inishedAllocation\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12*\n\nend_reason\x18\x05 \x01(\x0e\x32\x16.schedsvc.v1.EndReason\x12\x0f\n\x07\x65victed\x18\x06 \x01(\x08\x12\x1f\n\x12start_time_unix_ms\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12!\n\x14\x65nqueue_time_unix_ms\x18\x08 \x01(\x03H\x01\x88\x01\x01\x12\x1b\n\x0emax_runtime_ms\x18\t \x01(\x03H\x02\x88\x01\x01\x12\x11\n\tcpu_milli\x18\n \x01(\x03\x12@\n\tgpu_milli\x18\x0b \x03(\x0b\x32-.schedsvc.v1.FinishedAllocation.GpuMilliEntry\x12Q\n\x12other_device_milli\x18\x0c \x03(\x0b\x32\x35.schedsvc.v1.FinishedAllocation.OtherDeviceMilliEntry\x12\x11\n\tserved_ms\x18\r \x01(\x03\x12\x12\n\nran_to_end\x18\x0e \x01(\x08\x1a/\n\rGpuMilliEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x37\n\x15OtherDeviceMilliEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x15\n\x13_start_time_unix_msB\x17\n\x15_enqueue_time_unix_msB\x11\n\x0f_max_runtime_ms\"\xd0\x01\n\x12ListHistoryRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x10\n\x08workload\x18\x03 \x01(\t\x12\r\n\x05queue\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12,\n\x04kind\x18\x06 \x01(\x0e\x32\x1e.schedsvc.v1.HistoryEvent.Kind\x12\x1a\n\x12since_time_unix_ms\x18\x07 \x01(\x03\x12\x1a\n\x12until_time_unix_ms\x18\x08 \x01(\x03\"\x82\x01\n\x13ListHistoryResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12)\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x19.schedsvc.v1.HistoryEvent\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"\xb4\x02\n\x10ListUsageRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x39\n\x08group_by\x18\x03 \x03(\x0e\x32\'.schedsvc.v1.ListUsageRequest.Dimension\x12\x1a\n\x12since_time_unix_ms\x18\x04 \x01(\x03\x12\x1a\n\x12until_time_unix_ms\x18\x05 \x01(\x03\x12\r\n\x05queue\x18\x06 \x01(\t\"w\n\tDimension\x12\x19\n\x15\x44IMENSION_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x44IMENSION_QUEUE\x10\x01\x12\x12\n\x0e\x44IMENSION_USER\x10\x02\x12\x13\n\x0f\x44IMENSION_MODEL\x10\x03\x12\x11\n\rDIMENSION_DAY\x10\x04\"\x81\x02\n\tUsageSums\x12\r\n\x05queue\x18\x01 \x01(\t\x12\x0c\n\x04user\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0b\n\x03\x64\x61y\x18\x04 \x01(\t\x12\x11\n\tgpu_hours\x18\x05 \x01(\x01\x12\x12\n\ncore_hours\x18\x06 \x01(\x01\x12\x15\n\rstarted_count\x18\x07 \x01(\x03\x12\x19\n\x11mean_wait_seconds\x18\x08 \x01(\x01\x12\x15\n\revicted_count\x18\t \x01(\x03\x12\x16\n\x0elost_gpu_hours\x18\n \x01(\x01\x12\x17\n\x0flost_core_hours\x18\x0b \x01(\x01\x12\x1a\n\x12other_device_hours\x18\x0c \x01(\x01\"{\n\x11ListUsageResponse\x12\'\n\x08revision\x18\x01 \x01(\x0b\x32\x15.schedsvc.v1.Revision\x12$\n\x04sums\x18\x02 \x03(\x0b\x32\x16.schedsvc.v1.UsageSums\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t2\xae\x01\n\x0eHistoryService\x12P\n\x0bListHistory\x12\x1f.schedsvc.v1.ListHistoryRequest\x1a .schedsvc.v1.ListHistoryResponse\x12J\n\tListUsage\x12\x1d.schedsvc.v1.ListUsageRequest\x1a\x1e.schedsvc.v1.ListUsageResponseB3\n\x0bschedsvc.v1Z\x16schedsvc/v1;schedsvcv1\xaa\x02\x0bSchedsvc.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,28 +34,32 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'schedsvc.v1.history_service
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013schedsvc.v1Z\026schedsvc/v1;schedsvcv1\252\002\013Schedsvc.V1'
-  _globals['_FINISHEDALLOCATION_DEVICEMILLIENTRY']._loaded_options = None
-  _globals['_FINISHEDALLOCATION_DEVICEMILLIENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHEDALLOCATION_GPUMILLIENTRY']._loaded_options = None
+  _globals['_FINISHEDALLOCATION_GPUMILLIENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHEDALLOCATION_OTHERDEVICEMILLIENTRY']._loaded_options = None
+  _globals['_FINISHEDALLOCATION_OTHERDEVICEMILLIENTRY']._serialized_options = b'8\001'
   _globals['_HISTORYEVENT']._serialized_start=107
   _globals['_HISTORYEVENT']._serialized_end=652
   _globals['_HISTORYEVENT_KIND']._serialized_start=383
   _globals['_HISTORYEVENT_KIND']._serialized_end=640
   _globals['_FINISHEDALLOCATION']._serialized_start=655
-  _globals['_FINISHEDALLOCATION']._serialized_end=1102
-  _globals['_FINISHEDALLOCATION_DEVICEMILLIENTRY']._serialized_start=985
-  _globals['_FINISHEDALLOCATION_DEVICEMILLIENTRY']._serialized_end=1035
-  _globals['_LISTHISTORYREQUEST']._serialized_start=1105
-  _globals['_LISTHISTORYREQUEST']._serialized_end=1313
-  _globals['_LISTHISTORYRESPONSE']._serialized_start=1316
-  _globals['_LISTHISTORYRESPONSE']._serialized_end=1446
-  _globals['_LISTUSAGEREQUEST']._serialized_start=1449
-  _globals['_LISTUSAGEREQUEST']._serialized_end=1757
-  _globals['_LISTUSAGEREQUEST_DIMENSION']._serialized_start=1638
-  _globals['_LISTUSAGEREQUEST_DIMENSION']._serialized_end=1757
-  _globals['_USAGESUMS']._serialized_start=1760
-  _globals['_USAGESUMS']._serialized_end=1989
-  _globals['_LISTUSAGERESPONSE']._serialized_start=1991
-  _globals['_LISTUSAGERESPONSE']._serialized_end=2114
-  _globals['_HISTORYSERVICE']._serialized_start=2117
-  _globals['_HISTORYSERVICE']._serialized_end=2291
+  _globals['_FINISHEDALLOCATION']._serialized_end=1272
+  _globals['_FINISHEDALLOCATION_GPUMILLIENTRY']._serialized_start=1101
+  _globals['_FINISHEDALLOCATION_GPUMILLIENTRY']._serialized_end=1148
+  _globals['_FINISHEDALLOCATION_OTHERDEVICEMILLIENTRY']._serialized_start=1150
+  _globals['_FINISHEDALLOCATION_OTHERDEVICEMILLIENTRY']._serialized_end=1205
+  _globals['_LISTHISTORYREQUEST']._serialized_start=1275
+  _globals['_LISTHISTORYREQUEST']._serialized_end=1483
+  _globals['_LISTHISTORYRESPONSE']._serialized_start=1486
+  _globals['_LISTHISTORYRESPONSE']._serialized_end=1616
+  _globals['_LISTUSAGEREQUEST']._serialized_start=1619
+  _globals['_LISTUSAGEREQUEST']._serialized_end=1927
+  _globals['_LISTUSAGEREQUEST_DIMENSION']._serialized_start=1808
+  _globals['_LISTUSAGEREQUEST_DIMENSION']._serialized_end=1927
+  _globals['_USAGESUMS']._serialized_start=1930
+  _globals['_USAGESUMS']._serialized_end=2187
+  _globals['_LISTUSAGERESPONSE']._serialized_start=2189
+  _globals['_LISTUSAGERESPONSE']._serialized_end=2312
+  _globals['_HISTORYSERVICE']._serialized_start=2315
+  _globals['_HISTORYSERVICE']._serialized_end=2489
 # @@protoc_insertion_point(module_scope)

@@ -155,7 +155,27 @@ class FinishedAllocation(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class DeviceMilliEntry(_message.Message):
+    class GpuMilliEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class OtherDeviceMilliEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -184,7 +204,10 @@ class FinishedAllocation(_message.Message):
     ENQUEUE_TIME_UNIX_MS_FIELD_NUMBER: _builtins.int
     MAX_RUNTIME_MS_FIELD_NUMBER: _builtins.int
     CPU_MILLI_FIELD_NUMBER: _builtins.int
-    DEVICE_MILLI_FIELD_NUMBER: _builtins.int
+    GPU_MILLI_FIELD_NUMBER: _builtins.int
+    OTHER_DEVICE_MILLI_FIELD_NUMBER: _builtins.int
+    SERVED_MS_FIELD_NUMBER: _builtins.int
+    RAN_TO_END_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The allocation's id."""
     namespace: _builtins.str
@@ -205,9 +228,19 @@ class FinishedAllocation(_message.Message):
     """The runtime that it stated."""
     cpu_milli: _builtins.int
     """Its cpu, in thousandths of a core."""
+    served_ms: _builtins.int
+    """How long the task had worked by then, with the runs that it resumed and without their cost."""
+    ran_to_end: _builtins.bool
+    """It exited or failed, and had not been evicted or told to stop."""
     @_builtins.property
-    def device_milli(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Its devices in thousandths, by model, or by driver if they have none."""
+    def gpu_milli(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Its GPUs in thousandths, by model, or by driver if they have none. A device is a GPU if its
+        driver's name has "gpu" in it.
+        """
+
+    @_builtins.property
+    def other_device_milli(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Its other devices, likewise."""
 
     def __init__(
         self,
@@ -222,11 +255,14 @@ class FinishedAllocation(_message.Message):
         enqueue_time_unix_ms: _builtins.int | None = ...,
         max_runtime_ms: _builtins.int | None = ...,
         cpu_milli: _builtins.int = ...,
-        device_milli: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        gpu_milli: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        other_device_milli: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        served_ms: _builtins.int = ...,
+        ran_to_end: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_enqueue_time_unix_ms", b"_enqueue_time_unix_ms", "_max_runtime_ms", b"_max_runtime_ms", "_start_time_unix_ms", b"_start_time_unix_ms", "enqueue_time_unix_ms", b"enqueue_time_unix_ms", "max_runtime_ms", b"max_runtime_ms", "start_time_unix_ms", b"start_time_unix_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enqueue_time_unix_ms", b"_enqueue_time_unix_ms", "_max_runtime_ms", b"_max_runtime_ms", "_start_time_unix_ms", b"_start_time_unix_ms", "cpu_milli", b"cpu_milli", "device_milli", b"device_milli", "end_reason", b"end_reason", "enqueue_time_unix_ms", b"enqueue_time_unix_ms", "evicted", b"evicted", "id", b"id", "max_runtime_ms", b"max_runtime_ms", "name", b"name", "namespace", b"namespace", "node", b"node", "start_time_unix_ms", b"start_time_unix_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enqueue_time_unix_ms", b"_enqueue_time_unix_ms", "_max_runtime_ms", b"_max_runtime_ms", "_start_time_unix_ms", b"_start_time_unix_ms", "cpu_milli", b"cpu_milli", "end_reason", b"end_reason", "enqueue_time_unix_ms", b"enqueue_time_unix_ms", "evicted", b"evicted", "gpu_milli", b"gpu_milli", "id", b"id", "max_runtime_ms", b"max_runtime_ms", "name", b"name", "namespace", b"namespace", "node", b"node", "other_device_milli", b"other_device_milli", "ran_to_end", b"ran_to_end", "served_ms", b"served_ms", "start_time_unix_ms", b"start_time_unix_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__enqueue_time_unix_ms: _TypeAlias = _typing.Literal["enqueue_time_unix_ms"]  # noqa: Y015
     _WhichOneofArgType__enqueue_time_unix_ms: _TypeAlias = _typing.Literal["_enqueue_time_unix_ms", b"_enqueue_time_unix_ms"]  # noqa: Y015
@@ -264,7 +300,7 @@ class ListHistoryRequest(_message.Message):
     workload: _builtins.str
     """Only this workload's."""
     queue: _builtins.str
-    """Only those in this very queue."""
+    """Only those in this queue, or in one that was below it at the time."""
     user: _builtins.str
     """Only this user's."""
     kind: Global___HistoryEvent.Kind.ValueType
@@ -346,7 +382,9 @@ class ListUsageRequest(_message.Message):
         DIMENSION_USER: ListUsageRequest._Dimension.ValueType  # 2
         """`Terms.user`."""
         DIMENSION_MODEL: ListUsageRequest._Dimension.ValueType  # 3
-        """The devices' model, or their driver. Waits, and work without devices, have none."""
+        """The devices' model, or their driver. Cores, waits and evictions count under the work's first
+        model. Work without devices has none.
+        """
         DIMENSION_DAY: ListUsageRequest._Dimension.ValueType  # 4
         """The day in UTC."""
 
@@ -360,7 +398,9 @@ class ListUsageRequest(_message.Message):
     DIMENSION_USER: ListUsageRequest.Dimension.ValueType  # 2
     """`Terms.user`."""
     DIMENSION_MODEL: ListUsageRequest.Dimension.ValueType  # 3
-    """The devices' model, or their driver. Waits, and work without devices, have none."""
+    """The devices' model, or their driver. Cores, waits and evictions count under the work's first
+    model. Work without devices has none.
+    """
     DIMENSION_DAY: ListUsageRequest.Dimension.ValueType  # 4
     """The day in UTC."""
 
@@ -379,7 +419,7 @@ class ListUsageRequest(_message.Message):
     until_time_unix_ms: _builtins.int
     """Up to the end of the hour that holds the millisecond before this time. 0 means now."""
     queue: _builtins.str
-    """Only this very queue's."""
+    """Only work in this queue, or in one that was below it when the work ended."""
     @_builtins.property
     def group_by(self) -> _containers.RepeatedScalarFieldContainer[Global___ListUsageRequest.Dimension.ValueType]:
         """With none, there is one row for everything."""
@@ -419,6 +459,7 @@ class UsageSums(_message.Message):
     EVICTED_COUNT_FIELD_NUMBER: _builtins.int
     LOST_GPU_HOURS_FIELD_NUMBER: _builtins.int
     LOST_CORE_HOURS_FIELD_NUMBER: _builtins.int
+    OTHER_DEVICE_HOURS_FIELD_NUMBER: _builtins.int
     queue: _builtins.str
     """The queue."""
     user: _builtins.str
@@ -428,7 +469,7 @@ class UsageSums(_message.Message):
     day: _builtins.str
     """The day, such as "2026-03-01"."""
     gpu_hours: _builtins.float
-    """Devices times hours. A share counts as its part, and a shared claim for one of its users."""
+    """GPUs times hours. A share or partition counts as its part, and a shared claim for one user."""
     core_hours: _builtins.float
     """Cores times hours."""
     started_count: _builtins.int
@@ -441,6 +482,8 @@ class UsageSums(_message.Message):
     """All that those had used, unless they could resume. It counts when they end."""
     lost_core_hours: _builtins.float
     """Likewise."""
+    other_device_hours: _builtins.float
+    """As `gpu_hours`, of devices whose driver's name does not have "gpu" in it."""
     def __init__(
         self,
         *,
@@ -455,10 +498,11 @@ class UsageSums(_message.Message):
         evicted_count: _builtins.int = ...,
         lost_gpu_hours: _builtins.float = ...,
         lost_core_hours: _builtins.float = ...,
+        other_device_hours: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["core_hours", b"core_hours", "day", b"day", "evicted_count", b"evicted_count", "gpu_hours", b"gpu_hours", "lost_core_hours", b"lost_core_hours", "lost_gpu_hours", b"lost_gpu_hours", "mean_wait_seconds", b"mean_wait_seconds", "model", b"model", "queue", b"queue", "started_count", b"started_count", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["core_hours", b"core_hours", "day", b"day", "evicted_count", b"evicted_count", "gpu_hours", b"gpu_hours", "lost_core_hours", b"lost_core_hours", "lost_gpu_hours", b"lost_gpu_hours", "mean_wait_seconds", b"mean_wait_seconds", "model", b"model", "other_device_hours", b"other_device_hours", "queue", b"queue", "started_count", b"started_count", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

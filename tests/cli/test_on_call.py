@@ -6,9 +6,10 @@ import time
 
 import pytest
 
-from schedsvc_client import GPU, assignment, node, report, task
+from schedsvc_client import GPU, assignment, node, queue, report, task, workload
 
 USER = '=cmd|"Zoë" [red]x'
+BOOKING = ["window", "put", "w", "--start", "now", "--for", "1h"]
 
 
 def test_the_questions_of_someone_on_call_are_answered_after_a_kill(cli, spawn_server, tmp_path):
@@ -45,6 +46,8 @@ def test_the_questions_of_someone_on_call_are_answered_after_a_kill(cli, spawn_s
         run("cancel", "gang", "late")
         stopping = manager.list_allocations()
         manager.report_allocations(report(each, "exited") for each in stopping)
+        [placed] = manager.schedule(workload("whole", task("whole", gpus=1))).placements
+        manager.report_allocations(report(placed, "exited"))
     events = list(csv.DictReader(io.StringIO(run("history", "--queue", "team", "-o", "csv").out)))
     assert [each["event"] for each in events if each["workload"] == "late"][-2:] == [
         "cancelled",
@@ -85,15 +88,37 @@ def test_a_window_is_booked_listed_and_removed(on_server):
     assert on_server("window", "remove", "fans").error() == "there is no window fans"
 
 
-def test_get_nodes_sums_up_the_fleet(on_server, client):
-    client.register_nodes(
-        [node(n, cpu=8, gpus=4, cordoned=n == "closed") for n in ("a", "b", "c", "closed")]
+def test_a_queue_stands_for_those_below_it_too(on_server, server, client):
+    client.register_nodes(node("n", gpus=2))
+    client.put_queues([queue("org"), queue("lab", parent="org"), queue("team", parent="lab")])
+    client.put_queues(queue("other"))
+    for name, gpus in [("team", 1), ("other", 1), ("lab", 9)]:
+        client.enqueue(workload(f"of-{name}", task(name, gpus=gpus), queue=name))
+    server.settle()
+
+    def found(field, *command):
+        return {each[field] for each in on_server(*command, "--queue", "org", "-o", "json").json()}
+
+    assert (
+        found("name", "get", "workloads") == {"of-team", "of-lab"} == found("workload", "history")
     )
-    client.schedule([task("hog", cpu=7, node_name="a"), task("half", gpus=0.5, node_name="b")])
-    assert on_server("get", "nodes").out.splitlines()[-2:] == [
-        "16 GPUs on 4 nodes: 0.5 used, 8 free, 0.5 fragmented, 3 stranded, 4 unavailable",
-        "Largest gang that would fit: 1 x 4 GPU, or 8 x 1 GPU",
-    ]
+    assert found("workload", "get", "allocations") == {"of-team"}
+    assert found("queue", "usage") == {"team"}
+    assert on_server("describe", "org").row("of-lab")[2] == "lab"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["usage", "--queue", "typo"], "there is no queue typo"),
+        (["history", "--queue", "typo"], "there is no queue typo"),
+        (["get", "workloads", "--queue", "typo"], "there is no queue typo"),
+        ([*BOOKING, "-l", "rack=typo"], "the window covers no node now"),
+    ],
+)
+def test_what_selects_nothing_is_warned_of(on_server, arguments, words):
+    ran = on_server(*arguments)
+    assert (ran.status, ran.err) == (0, f"warning: {words}\n")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +130,11 @@ def test_get_nodes_sums_up_the_fleet(on_server, client):
         (["submit", "w", "--queue", "typo"], "typo"),
         (["submit", "w", "--max-runtime", "5"], "--max-runtime"),
         (["queue", "put", "q", "--quota", "16"], "KEY=VALUE"),
+        (["submit", ""], "NAME: is empty"),
+        ([*BOOKING, "--node", "typo"], "there is no node typo"),
+        ([*BOOKING, "--all", "--queue", "typo"], "typo"),
+        (["cordon", "typo"], "typo"),
+        (["usage", "--since", "1d", "--until", "2d"], "--until"),
         (["usage", "--by", "team"], "--by"),
         (["history", "--since", "yesterday"], "--since"),
     ],

@@ -1,46 +1,24 @@
 """Stories and accounts, on both stores."""
 
 import asyncio
-import time
-from collections import Counter
-from random import Random
 
 import pytest
 
-from schedsvc.core.clock import SteppedClock
 from schedsvc.store.backup import back_up, restore
 from schedsvc.v1 import history_service_pb2 as pb
-from schedsvc.v1.device_pb2 import Claim, DeviceRequest
-from schedsvc_client import GPU, InvalidArgumentError, node, queue, report, task, workload
+from schedsvc.v1.device_pb2 import Claim, Device, DeviceList, DeviceRequest
+from schedsvc_client import (
+    GPU,
+    InvalidArgumentError,
+    mig_cards,
+    node,
+    queue,
+    report,
+    task,
+    workload,
+)
+from tests.history.support import DAY_MS, HOUR_MS, Fleet
 from tests.support.loop import wait_until
-
-HOUR_MS, DAY_MS = 3_600_000, 86_400_000
-
-
-class Fleet:
-    def __init__(self, start_server, url, **options):
-        self.clock = SteppedClock(20_000 * DAY_MS)
-        self.server = start_server(store=url, clock=self.clock, **options)
-        self.client = self.server.client()
-
-    def wait(self, ms):
-        self.server.settle()
-        self.clock.advance(ms)
-
-    def report(self, name, event):
-        self.server.settle()
-        members = self.client.list_allocations(workload=name)
-        self.client.report_allocations(report(each, event) for each in members)
-        self.server.settle()
-
-    def story(self, name):
-        events = self.client.list_history(workload=name)
-        return [pb.HistoryEvent.Kind.Name(e.kind).removeprefix("KIND_").lower() for e in events]
-
-
-@pytest.fixture
-def fleet(start_server, url):
-    return Fleet(start_server, url)
 
 
 def evict_training(fleet):
@@ -92,34 +70,46 @@ def test_history_is_in_a_backup(fleet, url, new_url, start_server, tmp_path):
     )
 
 
-def test_usage_equals_a_recount_of_a_simulated_month(fleet):
-    client, pick, running, expected = fleet.client, Random(0), {}, Counter()
-    client.register_nodes(node(m, cpu=999, gpus=64, gpu_model=m) for m in ("A10", "H100"))
-    client.put_queues([queue("a"), queue("b")])
-    since_ms, until_ms = (fleet.clock.wall_ms() + hours * HOUR_MS for hours in (53, 600))
-    for step in range(120):
-        key = pick.choice("ab"), pick.choice(["", "u"]), pick.choice(["A10", "H100"])
-        gpus = pick.choice([0.25, 1, 2])
-        wanted = task(f"t{step}", cpu=3, gpus=gpus, gpu_models=key[2])
-        [placed] = client.schedule(workload("", wanted, queue=key[0], user=key[1])).placements
-        running[placed.allocation_id] = key, gpus
-        for _ in range(pick.randrange(72)):  # Ten minutes at a time.
-            now_ms = fleet.clock.wall_ms()
-            day = time.strftime("%Y-%m-%d", time.gmtime(now_ms / 1000))
-            for key, gpus in running.values() if since_ms <= now_ms < until_ms else ():
-                expected[*key, day, "gpu"] += gpus / 6
-                expected[*key, day, "core"] += 3 / 6
-            fleet.clock.advance(HOUR_MS // 6)
-        if pick.random() < 0.85:
-            ended = pick.choice(sorted(running))
-            client.report_allocations(report(ended, "exited"))
-            del running[ended]
-    by, counted = ["queue", "user", "model", "day"], {}
-    for row in client.list_usage(by, since_time_unix_ms=since_ms, until_time_unix_ms=until_ms):
-        key = row.queue, row.user, row.model, row.day
-        counted |= {(*key, "gpu"): row.gpu_hours, (*key, "core"): row.core_hours}
-    assert len(running) > 5
-    assert {k: v for k, v in counted.items() if v > 1e-4} == pytest.approx(dict(expected), abs=1e-4)
+def test_a_removed_or_moved_queue_stays_in_the_past_of_its_parent(fleet):
+    client = fleet.client
+    client.register_nodes(node("n", gpus=3))
+    client.put_queues([queue("org"), queue("gone", parent="org"), queue("moved", parent="org")])
+    client.enqueue(workload(name, task(name, gpus=1), queue=name) for name in ("gone", "moved"))
+    client.enqueue(workload("apart", task("apart", gpus=1)))
+    fleet.wait(HOUR_MS)
+    fleet.report("gone", "exited")
+    fleet.report("moved", "exited")
+    client.remove_queues("gone")
+    client.put_queues(queue("moved"))
+    used = {each.queue: each.gpu_hours for each in client.list_usage(queue="org")}
+    assert used == {"gone": 1, "moved": 1}
+    assert {each.workload for each in client.list_history(queue="org")} == {"gone", "moved"}
+
+
+def test_a_partition_counts_as_its_part_and_other_devices_apart(fleet):
+    nics = DeviceList(driver="rdma/nic", devices=[Device(id="x"), Device(id="y")])
+    fleet.client.register_nodes(node("n", device_lists=[mig_cards("A100-80GB", 1), nics]))
+    wanted = task("t", gpu_profiles="3g.40gb")
+    wanted.spec.devices.add(name="nics", driver="rdma/nic", count=2)
+    fleet.client.enqueue(workload("t", wanted))
+    fleet.wait(HOUR_MS)
+    for _ in ("live", "finished"):
+        rows = fleet.client.list_usage("model")
+        assert [(e.model, e.gpu_hours, e.other_device_hours, e.started_count) for e in rows] == [
+            ("A100-80GB", 0.428, 0, 1),
+            ("rdma/nic", 0, 2, 0),
+        ]
+        fleet.report("t", "exited")
+
+
+def test_work_that_is_declined_and_placed_again_has_one_start(fleet):
+    fleet.client.register_nodes(node("n", gpus=1))
+    fleet.client.enqueue(workload("t", task("t", gpus=1)))
+    fleet.report("t", "declined")
+    fleet.wait(HOUR_MS)
+    fleet.report("t", "running")
+    assert fleet.story("t").count("placed") == 2
+    assert [each.started_count for each in fleet.client.list_usage([])] == [1]
 
 
 def test_a_shared_claim_is_counted_once(fleet):

@@ -1,15 +1,17 @@
 """A busy made-up fleet, with two weeks of past work, for `schedsvc demo --dashboard`."""
 
 import itertools
+from datetime import UTC, datetime, timedelta
 from random import Random
 
 from schedsvc.v1 import allocation_pb2
 from schedsvc.v1.task_pb2 import Workload
-from schedsvc_client import GPU, Client, assignment, node, queue, report, task, workload
+from schedsvc_client import GPU, Client, assignment, node, queue, report, task, window, workload
 from schedsvc_tools.words import now_ms
 
 _HOUR_MS = 3_600_000
-_QUOTAS = {"language": 160, "vision": 80, "speech": 32, "serving": 64}
+_QUOTAS = {"language": 160, "vision": 80, "speech": 48, "serving": 64}
+_RESEARCH = ("language", "vision", "speech")
 _KINDS = {
     "language": ("pretrain", "finetune", "eval"),
     "vision": ("segment", "diffusion"),
@@ -40,7 +42,15 @@ class MadeUpFleet:
             for rack in range(1, 7)
             for index in range(1, 9)
         )
-        client.put_queues(queue(name, quota={GPU: gpus}) for name, gpus in _QUOTAS.items())
+        client.put_queues(queue("research", quota={GPU: sum(_QUOTAS[q] for q in _RESEARCH)}))
+        client.put_queues(
+            queue(name, quota={GPU: gpus}, parent="research" * (name in _RESEARCH))
+            for name, gpus in _QUOTAS.items()
+        )
+        start = datetime.now(UTC) + timedelta(hours=20)
+        client.put_windows(
+            window("firmware", start, timedelta(hours=2), selector={"rack": "rack 6"})
+        )
         self._make_up_the_past()
         client.enqueue([self._workload() for _ in range(60)])
 
@@ -78,12 +88,15 @@ class MadeUpFleet:
     def _make_up_the_past(self) -> None:
         """Work that is reported with an early start, and at once as ended."""
         facts, pick = [], self._random
-        for number in range(32):
-            team = pick.choices(list(_QUOTAS), list(_QUOTAS.values()))[0]
+        teams = [team for team, gpus in _QUOTAS.items() for _ in range(gpus // 8)]
+        for number, team in enumerate(teams):
             past = assignment(
-                task(f"past-{number}", gpus=8), f"r{number // 8 + 1}-n{number % 8 + 1}", queue=team
+                task(f"past-{number}", cpu=64, gpus=8),
+                f"r{number // 8 + 1}-n{number % 8 + 1}",
+                queue=team,
+                user=f"{team}-{pick.randint(1, 3)}",
             )
-            start_ms = now_ms() - pick.randint(24, 24 * 30) * _HOUR_MS
+            start_ms = now_ms() - pick.randint(12, 24 * 24) * _HOUR_MS
             facts.append(report(f"past-{number}", "running", past, start_time_unix_ms=start_ms))
         self._client.report_allocations(facts)
         self._client.report_allocations(report(each.id, "exited") for each in facts)

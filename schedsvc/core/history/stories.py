@@ -3,12 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from schedsvc.drivers import is_gpu_driver
 from schedsvc.model.allocation import Allocation, EndReason, State
-from schedsvc.model.base import Steps
+from schedsvc.model.base import Amounts, Steps
 from schedsvc.model.change import Change
+from schedsvc.model.device import peak_use
 from schedsvc.model.history import FinishedAllocation, Happening, HistoryEvent
 from schedsvc.model.workload import PendingTask, Workload
 from schedsvc.placement.lifecycle import NOT_LAUNCHED
+from schedsvc.placement.runtimes import served_ms
 from schedsvc.state.cluster import Cluster
 
 _NODES_NAMED = 8
@@ -36,34 +39,56 @@ def events_of(
 
 
 def run_of(
-    allocation: Allocation, was_assigned: bool, paid_claims: set[str], enqueue_ms: int | None = None
+    allocation: Allocation,
+    now_ms: int,
+    paid_claims: set[str],
+    before: State | None = State.RUNNING,
+    enqueue_ms: int | None = None,
 ) -> FinishedAllocation:
-    """A claim's devices count for one of its users only: `paid_claims` are left out, and gain
-    this one's."""
+    """An allocation that ends now, from the state `before`. A claim's devices count for one of
+    its users only: `paid_claims` are left out, and gain this one's."""
     shape, terms = allocation.task.shape, allocation.terms
-    devices: Counter[str] = Counter()
-    seen = set()
-    for grant in allocation.devices:
-        is_paid = grant.claim and f"{shape.namespace}/{grant.claim}" in paid_claims
-        if not is_paid and (not grant.startup_step or grant.keeps_running or grant.key not in seen):
-            devices[grant.model or grant.driver] += grant.quota_milli
-        seen.add(grant.key)
+    gpus, other_devices = _devices_of(allocation, paid_claims)
     paid_claims.update(shape.claim_keys)
+    was_assigned = before not in NOT_LAUNCHED
     was_evicted = allocation.evicted and was_assigned
+    was_stopped = before is State.STOPPING and not allocation.winding_down
+    has_exited = allocation.end_reason in (EndReason.EXITED, EndReason.FAILED)
     return FinishedAllocation(
         allocation.id,
         shape.namespace,
         allocation.task.name,
         allocation.node,
         allocation.end_reason or EndReason.EXITED,
-        allocation.start_ms if was_assigned else None,
-        enqueue_ms,
-        terms.max_runtime_ms,
-        dict(shape.resources).get("cpu", 0),
-        tuple(sorted(devices.items())),
-        was_evicted,
-        was_evicted and terms.resume_cost_ms is None,
+        start_ms=allocation.start_ms if was_assigned else None,
+        enqueue_ms=enqueue_ms,
+        max_runtime_ms=terms.max_runtime_ms,
+        cpu_milli=dict(shape.resources).get("cpu", 0),
+        gpu_milli=gpus,
+        other_device_milli=other_devices,
+        served_ms=served_ms(allocation, now_ms) if was_assigned else allocation.served_ms,
+        ran_to_end=was_assigned and has_exited and not was_stopped,
+        evicted=was_evicted,
+        lost_its_work=was_evicted and terms.resume_cost_ms is None,
     )
+
+
+def _devices_of(allocation: Allocation, paid_claims: set[str]) -> tuple[Amounts, Amounts]:
+    """Its GPUs and its other devices, each as its queue is charged for them."""
+    if not allocation.devices:
+        return (), ()
+    namespace = allocation.task.shape.namespace
+    grants = [
+        grant
+        for grant in allocation.devices
+        if not grant.claim or f"{namespace}/{grant.claim}" not in paid_claims
+    ]
+    models = {grant.key: grant.model or grant.driver for grant in grants}
+    gpus, others = dict[str, int](), dict[str, int]()
+    for key, use in peak_use(grants).items():
+        amounts = gpus if is_gpu_driver(key[0]) else others
+        amounts[models[key]] = amounts.get(models[key], 0) + use.quota_milli
+    return tuple(sorted(gpus.items())), tuple(sorted(others.items()))
 
 
 class _Narrator:
@@ -75,15 +100,19 @@ class _Narrator:
         """By workload: tasks that no longer wait, less those that have got an allocation."""
         self._events: list[HistoryEvent] = []
         self._groups: dict[tuple[Happening, str, str], list[Allocation]] = {}
-        self._ended: list[tuple[Allocation, bool]] = []
+        self._ended: list[tuple[Allocation, State | None]] = []
+        self._placed_before: set[str] = set()
+        """Workloads of which this commit shows that they have had an assignment."""
         self._removed: dict[str, Workload] = {}
 
     def allocation(self, old: Allocation | None, new: Allocation) -> None:
         before = old.state if old else None
         if old is None:
             self.left_pending[new.workload] -= 1
+        if new.declined_on or (old and (old.moved or before not in NOT_LAUNCHED)):
+            self._placed_before.add(new.workload)
         if new.state is State.ENDED:
-            self._ended.append((new, before not in NOT_LAUNCHED))
+            self._ended.append((new, before))
         elif new.state is not before and (kind := _happening(before, new)):
             message = new.message if new.state is State.STOPPING or before is State.STOPPING else ""
             key = kind, new.workload or new.task.name, message
@@ -107,7 +136,8 @@ class _Narrator:
         for (kind, _, message), members in self._groups.items():
             nodes = tuple(dict.fromkeys(each.node for each in members))[:_NODES_NAMED]
             wait_ms = self._wait_ms(members) if kind is Happening.PLACED else None
-            self._tell(kind, members[0], message, len(members), nodes, wait_ms)
+            model = "" if wait_ms is None else self._first_model(members)
+            self._tell(kind, members[0], message, len(members), nodes, wait_ms, model=model)
         for name, count in self.left_pending.items():
             if count > 0 and (workload := self._workload(name)):
                 self._tell(Happening.CANCELLED, workload, task_count=count)
@@ -120,9 +150,10 @@ class _Narrator:
     def _tell_ends(self) -> None:
         shapes = (each.task.shape for each, _ in self._ended)
         paid = {k for shape in shapes for k in shape.claim_keys if k in self._cluster.claim_users}
-        for each, was_assigned in self._ended:
+        for each, before in self._ended:
             workload = self._workload(each.workload)
-            run = run_of(each, was_assigned, paid, workload.enqueue_ms if workload else None)
+            enqueue_ms = workload.enqueue_ms if workload else None
+            run = run_of(each, self._now_ms, paid, before, enqueue_ms)
             self._tell(Happening.ALLOCATION_ENDED, each, each.message, 1, (each.node,), None, run)
 
     def _workload(self, name: str) -> Workload | None:
@@ -130,10 +161,14 @@ class _Narrator:
 
     def _wait_ms(self, placed: Sequence[Allocation]) -> int | None:
         workload = self._workload(placed[0].workload)
-        if workload is None or workload.restarting:
+        if workload is None or workload.restarting or workload.name in self._placed_before:
             return None
         is_first = len(self._cluster.members.get(workload.name, ())) <= len(placed)
         return self._now_ms - workload.enqueue_ms if is_first else None
+
+    def _first_model(self, placed: Sequence[Allocation]) -> str:
+        with_devices = (each for each in placed if each.devices)
+        return next((run_of(each, self._now_ms, set()).first_model for each in with_devices), "")
 
     def _tell(
         self,
@@ -144,6 +179,7 @@ class _Narrator:
         nodes: tuple[str, ...] = (),
         wait_ms: int | None = None,
         run: FinishedAllocation | None = None,
+        model: str = "",
     ) -> None:
         name = (
             subject.name if isinstance(subject, Workload) else subject.workload or subject.task.name
@@ -161,6 +197,8 @@ class _Narrator:
             nodes,
             wait_ms,
             run,
+            tuple(self._cluster.lineage(terms.queue)[1:]),
+            model,
         )
         self._events.append(event)
 

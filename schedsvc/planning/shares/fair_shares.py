@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from schedsvc.model import limits
 from schedsvc.model.base import Steps
 from schedsvc.model.cards import working_supply
-from schedsvc.model.quota_key import driver_of
+from schedsvc.model.quota_key import driver_of, is_model, parts_of
 from schedsvc.model.task import Shape
 from schedsvc.model.workload import PendingTask, WorkloadSpec
 from schedsvc.placement.entitlement import Guarantee, device_keys, guarantee_of
@@ -101,16 +101,23 @@ class FairShares:
         return self._on_all[shapes]
 
     def of_fleet(self, cluster: Cluster) -> Steps[list[Division]]:
-        """Of every resource and driver that is used or wanted, among all nodes."""
+        """Among all nodes: of every resource and driver that is used or wanted, and of each such
+        device model that a queue's keys name."""
         waiting, supply = (yield from self._waiting(cluster, None)), device_supply(cluster)
         names = {name for use in cluster.queue_use.values() for name in use.used}
         names = names.union(*waiting.values())
+        keys = {key for queue in cluster.queues.values() for key in queue.amount_keys}
+        named = {part for key in keys for part in parts_of(key)}
         divisions = []
         for name in sorted(names):
-            if driver_of(name) != name and name in supply and driver_of(name) in supply:
+            if not is_model(name, supply):
+                models = [each for each in supply if each != name and driver_of(each) == name]
+                parts = dict.fromkeys(models, 0) | {(models or [name])[0]: _capacity(cluster, name)}
+            elif name in named:
+                used = sum(self.tree(cluster).own_use(cluster, name).values())
+                parts = {name: max(supply[name], used)}
+            else:
                 continue
-            models = [each for each in supply if each != name and driver_of(each) == name]
-            parts = dict.fromkeys(models, 0) | {(models or [name])[0]: _capacity(cluster, name)}
             divisions.append(division := Division(self.tree(cluster), name))
             yield from division.work_out(cluster, parts, {q: n[name] for q, n in waiting.items()})
         return divisions

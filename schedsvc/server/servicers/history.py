@@ -12,7 +12,14 @@ import msgspec
 
 from schedsvc.codec import fields
 from schedsvc.codec.events import opaque, read_opaque
-from schedsvc.codec.history import Account, decode_event, name_hash, write_history_event
+from schedsvc.codec.history import (
+    Account,
+    decode_event,
+    name_hash,
+    queue_tag,
+    user_tag,
+    write_history_event,
+)
 from schedsvc.engine.accounting import Periods, PeriodUse
 from schedsvc.engine.history import live_usage, use_by_account
 from schedsvc.engine.pacing import drive
@@ -29,6 +36,7 @@ from schedsvc.v1 import history_service_pb2 as pb
 _Dimension = pb.ListUsageRequest.Dimension
 _Group: TypeAlias = tuple[str, str, str, str]
 """A queue, user, model and day."""
+_Use: TypeAlias = tuple[Account, PeriodUse]
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _MILLI_HOUR_MS = 1000 * HOUR_MS
 _ONE_PERIOD_HOURS = 2**40
@@ -48,8 +56,10 @@ class HistoryServicer(BaseServicer):
         cluster, size = self.engine.read(), _page_size(request.page_size)
         if request.kind not in pb.HistoryEvent.Kind.values():
             raise InvalidArgumentError("kind", f"has the unknown value {request.kind}")
-        workload, queue = (name_hash(n) if n else None for n in (request.workload, request.queue))
-        wanted = EventFilter(*self._span(request, cluster), request.kind or None, workload, queue)
+        workload = name_hash(request.workload) if request.workload else None
+        names = (queue_tag, request.queue), (user_tag, request.user)
+        tags = [tag_of(name) for tag_of, name in names if name]
+        wanted = EventFilter(*self._span(request, cluster), request.kind or None, workload, tags)
         after = _read_token(request.page_token, tuple[_Natural, _Natural]) or (0, -1)
         async with self._tables() as (tables, _):
             rows = await tables.events(wanted, after, size)
@@ -136,8 +146,10 @@ def _write_events(
     room, taken = limits.MAX_PAGE_BYTES // 2, 0
     for taken, row in enumerate(rows, 1):
         event = decode_event(row.data)
-        if all(
-            getattr(request, f) in ("", getattr(event, f)) for f in ("workload", "queue", "user")
+        if (  # The store has compared only hashes.
+            request.workload in ("", event.workload)
+            and request.user in ("", event.user)
+            and request.queue in ("", event.queue, *event.queues_above)
         ):
             write_history_event(reply.events.add(), event)
             if (room := room - len(row.data)) < 0:
@@ -147,24 +159,35 @@ def _write_events(
 
 
 def _grouped(
-    uses: Iterable[tuple[Account, PeriodUse]], dimensions: Collection[int], queue: str
-) -> Steps[dict[_Group, list[PeriodUse]]]:
-    groups: defaultdict[_Group, list[PeriodUse]] = defaultdict(list)
+    uses: Iterable[_Use], dimensions: Collection[int], queue: str
+) -> Steps[dict[_Group, list[_Use]]]:
+    groups: defaultdict[_Group, list[_Use]] = defaultdict(list)
     for account, use in uses:
-        if queue in ("", account.queue):
+        if queue in ("", account.queue, *account.queues_above):
             day = time.strftime("%Y-%m-%d", time.gmtime(use.start_hour * 3600))
-            values = enumerate((*account, day), _Dimension.DIMENSION_QUEUE)
-            by_queue, user, model, day = (value if n in dimensions else "" for n, value in values)
-            groups[by_queue, user, model, day].append(use)
+            group = (
+                account.queue if _Dimension.DIMENSION_QUEUE in dimensions else "",
+                account.user if _Dimension.DIMENSION_USER in dimensions else "",
+                account.model if _Dimension.DIMENSION_MODEL in dimensions else "",
+                day if _Dimension.DIMENSION_DAY in dimensions else "",
+            )
+            groups[group].append((account, use))
         yield
     return groups
 
 
-def _write_sums(out: pb.UsageSums, group: _Group, uses: Iterable[PeriodUse]) -> None:
-    total = PeriodUse(*map(sum, zip(*uses, strict=True)))
+def _write_sums(out: pb.UsageSums, group: _Group, uses: Iterable[_Use]) -> None:
     out.queue, out.user, out.model, out.day = group
-    out.gpu_hours, out.core_hours = total.device_ms / _MILLI_HOUR_MS, total.cpu_ms / _MILLI_HOUR_MS
-    out.started_count, out.evicted_count = round(total.starts), round(total.evictions)
-    out.mean_wait_seconds = total.wait_ms / 1000 / (total.starts or 1)
-    out.lost_gpu_hours = total.lost_device_ms / _MILLI_HOUR_MS
-    out.lost_core_hours = total.lost_cpu_ms / _MILLI_HOUR_MS
+    wait_ms = 0.0
+    for account, use in uses:
+        if account.is_gpu:
+            out.gpu_hours += use.device_ms / _MILLI_HOUR_MS
+            out.lost_gpu_hours += use.lost_device_ms / _MILLI_HOUR_MS
+        else:
+            out.other_device_hours += use.device_ms / _MILLI_HOUR_MS
+        out.core_hours += use.cpu_ms / _MILLI_HOUR_MS
+        out.lost_core_hours += use.lost_cpu_ms / _MILLI_HOUR_MS
+        out.started_count += round(use.starts)
+        out.evicted_count += round(use.evictions)
+        wait_ms += use.wait_ms
+    out.mean_wait_seconds = wait_ms / 1000 / (out.started_count or 1)

@@ -8,11 +8,20 @@ async function refresh() {
       const html = await (await fetch(location.href)).text();
       const main = new DOMParser().parseFromString(html, "text/html").querySelector("main");
       stale.hidden = Boolean(main);
-      if (main) document.querySelector("main").replaceWith(main);
+      if (main) replaceMain(main);
     } catch {
       stale.hidden = false;
     }
   }
   setTimeout(refresh, Math.max(3000, 4 * (performance.now() - started)));
 }
+
+// Whoever moves through the page with the keyboard keeps their place.
+function replaceMain(main) {
+  const focused = document.activeElement.closest("main a")?.getAttribute("href");
+  document.querySelector("main").replaceWith(main);
+  const twin = [...main.querySelectorAll("a")].find((a) => a.getAttribute("href") === focused);
+  twin?.focus({ preventScroll: true });
+}
+
 setTimeout(refresh, 3000);
