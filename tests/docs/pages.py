@@ -24,13 +24,15 @@ def rows(text):
     return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
 
 
-def run_examples(examples, server, sleep=None):
+def run_examples(examples, server, sleep=None, names=None):
     """Runs them in order as one program against this server, and returns the lines printed.
 
-    `sleep` stands in for `time.sleep`, so that an example can wait on a stepped clock.
+    `sleep` stands in for `time.sleep`, so that an example can wait on a stepped clock. What the
+    examples define is left in `names`.
     """
     printed = io.StringIO()
-    names = {"print": functools.partial(print, file=printed), "_sleep": sleep}
+    names = {} if names is None else names
+    names |= {"print": functools.partial(print, file=printed), "_sleep": sleep}
     for example in examples:
         assert "Client()" not in example, "an example names its server, so that a test can swap it"
         source = example.replace(EXAMPLE_ADDRESS, server.address).replace("time.sleep(", "_sleep(")

@@ -1,8 +1,10 @@
 """A page's Python examples run in order on a fresh server, and print what their `# -> ` says."""
 
 import re
+import signal
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,9 +12,10 @@ from schedsvc.core.clock import SteppedClock
 from schedsvc.model.allocation import State
 from schedsvc.model.base import DEFAULT
 from schedsvc.planning.workloads import cancel
-from schedsvc_client import GPU, node, queue
+from schedsvc_client import GPU, evict, node, queue, task
 from tests.docs.pages import PAGES, blocks, rows, run_examples, text_of
 from tests.planning.support import World, lone, several
+from tests.support.loop import wait_until
 
 WITH_EXAMPLES = [page for page in PAGES if blocks(page.read_text(), "py(?:thon)?")]
 
@@ -29,6 +32,20 @@ def test_the_examples_print_what_they_say(start_server, page):
 
     examples = blocks(page.read_text(), "py(?:thon)?")
     assert run_examples(examples, server, sleep) == re.findall(r"# -> (.*)", "".join(examples))
+
+
+def test_the_tutorials_manager_runs_alone_and_obeys_an_eviction(server, client):
+    program, names = blocks(text_of("tutorial.md"), "python")[-1], {}
+    run_examples([program.partition("\ngpus = ")[0]], server, names=names)
+    manager = names["Manager"](server.client(manager="tutorial"))
+    with ThreadPoolExecutor() as threads:
+        run = threads.submit(manager.run, [(task("long", gpus=1), ["sleep", "30"])])
+        wait_until(lambda: manager.processes, "the launch")
+        ((allocation_id, process),) = manager.processes.items()
+        client.submit_plan(evict(allocation_id))
+        run.result()
+    assert process.returncode == -signal.SIGTERM
+    assert not client.list_allocations()
 
 
 def test_the_two_teams_get_what_the_table_says():
