@@ -215,11 +215,7 @@ class Packer:
             raise UnreadableError(f"a record has the unknown version {version.hex()}")
         self.met_format_1 |= version == _FORMAT_1
         try:
-            runs = self._unpack(body) if version == _FORMAT_2 else _unpack_format_1(body)
-            for revision, edits in runs:
-                for edit in edits:
-                    _save_memory(edit)
-                yield revision, edits
+            yield from self._unpack(body) if version == _FORMAT_2 else _unpack_format_1(body)
         except msgspec.DecodeError as error:
             raise UnreadableError(f"a record does not decode: {error}") from None
 
@@ -241,7 +237,7 @@ class Packer:
                 value = met[wanted] = self._value(*wanted)
             return value
 
-        edits = _swapped(edits, put_back)
+        edits = _restored(edits, put_back)
         if next(keys, None):
             raise UnreadableError("a record shares a value that this release does not know")
         return edits
@@ -255,17 +251,13 @@ class Packer:
         return _decode(data, type=Summary) if kind is Summary else _one(_decode(data, type=Labels))
 
 
-def _swapped(edits: list[Edit], swap: _Swap) -> list[Edit]:
-    return [swap_in(edit, swap) if (swap_in := SHARING.get(type(edit))) else edit for edit in edits]
-
-
 def _unpack_format_1(body: memoryview) -> Iterator[tuple[int, list[Edit]]]:
     @functools.cache
     def one_object(value: object) -> object:
         return intern_shape(value) if isinstance(value, Shape) else _one(value)
 
     for revision, raw in _decode(body, type=list[tuple[int, msgspec.Raw]]):
-        yield revision, _swapped(_edits_of_format_1.decode(raw), one_object)
+        yield revision, _restored(_edits_of_format_1.decode(raw), one_object)
 
 
 @memo(16)
@@ -274,16 +266,27 @@ def _one(value: object) -> object:
     return value
 
 
-def _save_memory(edit: Edit) -> None:
-    """Equal parts become one object, as they were before they were stored. Nobody else has seen
-    the record yet, so this is still its construction."""
-    if type(edit) is Allocation:
-        force_setattr(edit, "node", sys.intern(edit.node))
-        if edit.terms is not DEFAULT_TERMS:
-            force_setattr(edit, "terms", _one(edit.terms))
-        if edit.devices:
-            force_setattr(edit, "devices", _one(edit.devices))
-    elif type(edit) is Node:
-        force_setattr(edit, "resources", _one(edit.resources))
-        force_setattr(edit, "labels", tuple(map(_one, edit.labels)))
-        force_setattr(edit, "device_lists", _one(edit.device_lists))
+def _restored(edits: list[Edit], swap: _Swap) -> list[Edit]:
+    """Swaps the shared values of edits that were just decoded, and makes equal parts one object, as
+    they were before they were stored.
+
+    Nobody else has seen these records yet, so the most numerous kinds are changed in place.
+    """
+    for index, edit in enumerate(edits):
+        if type(edit) is Allocation:
+            force_setattr(edit, "node", sys.intern(edit.node))
+            if edit.terms is not DEFAULT_TERMS:
+                force_setattr(edit, "terms", _one(edit.terms))
+            if edit.devices:
+                force_setattr(edit, "devices", _one(edit.devices))
+            if (task := edit.task).replica is None:
+                force_setattr(task, "shape", swap(task.shape))
+            else:
+                edits[index] = _swap_in_task(edit, swap)
+        elif type(edit) is Node:
+            force_setattr(edit, "resources", _one(edit.resources))
+            force_setattr(edit, "labels", tuple(map(_one, edit.labels)))
+            force_setattr(edit, "device_lists", _one(edit.device_lists))
+        elif swap_in := SHARING.get(type(edit)):
+            edits[index] = swap_in(edit, swap)
+    return edits

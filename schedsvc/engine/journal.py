@@ -122,7 +122,7 @@ class Journal:
         async for item in items:
             match item:
                 case Chunk():
-                    await drive(self._replay(item.data, ledger.apply))
+                    await drive(self._read_chunk(item.data, ledger))
                     self._snapshot_bytes += len(item.data)
                 case LogRecord():
                     commits = await drive(self._replay(item.data, ledger.apply))
@@ -130,6 +130,11 @@ class Journal:
                     self._logged(commits.items(), item.data)
         await drive(ledger.fill(cluster, self._packer.met_format_1))
         self.durable = cluster
+
+    def _read_chunk(self, data: bytes, ledger: BareLedger) -> Steps[None]:
+        for _, records in self._packer.unpack(data):
+            ledger.add(records)
+            yield
 
     def _replay(
         self, data: bytes, apply: Callable[[Edit], Change]

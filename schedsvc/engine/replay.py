@@ -1,6 +1,7 @@
 """Turns stored edits back into a cluster, and mends those that were stored in format 1."""
 
-from functools import partial
+from collections.abc import Iterable
+from itertools import groupby
 from typing import cast
 
 from schedsvc.core.facts.device_models import with_models
@@ -11,7 +12,7 @@ from schedsvc.model.device import Claim
 from schedsvc.model.node import Node
 from schedsvc.state.cluster import KINDS, LEDGERS, Cluster
 
-_RECORDS_PER_STEP = 100
+_ENDED = State.ENDED
 
 
 class BareLedger:
@@ -24,27 +25,31 @@ class BareLedger:
     def __init__(self) -> None:
         self._kinds: dict[type[Record], dict[str, Record]] = {kind: {} for kind in LEDGERS}
 
+    def add(self, records: Iterable[Edit]) -> None:
+        """Takes a part of a snapshot, which has only live records, and each of them once."""
+        for kind, alike in groupby(records, type):
+            self._kinds[kind].update({each.key: each for each in cast(Iterable[Record], alike)})
+
     def apply(self, edit: Edit) -> Change:
         """The same change as `Cluster.apply` returns."""
         if isinstance(edit, Removal):
             return self._kinds[KINDS[edit.kind]].pop(edit.key, None), None
         records, key = self._kinds[type(edit)], edit.key
         old = records.pop(key, None)
-        if not (isinstance(edit, Allocation) and edit.state is State.ENDED):
+        if type(edit) is not Allocation or edit.state is not _ENDED:
             records[key] = edit
         return old, edit
 
     def fill(self, cluster: Cluster, is_format_1: bool) -> Steps[None]:
-        """Puts every record into an empty cluster, nodes first."""
-        apply = partial(apply_format_1, cluster) if is_format_1 else cluster.apply
-        for kind, records in self._kinds.items():
-            if kind is Allocation and not is_format_1:
-                yield from cluster.load_allocations(cast("dict[str, Allocation]", records))
+        """Moves every record into an empty cluster, nodes first."""
+        for kind in LEDGERS:
+            records = self._kinds.pop(kind)
+            if not is_format_1:
+                yield from cluster.load(kind, records)
                 continue
-            for count, record in enumerate(records.values()):
-                apply(record)
-                if count % _RECORDS_PER_STEP == 0:
-                    yield
+            for record in records.values():
+                apply_format_1(cluster, record)
+                yield
 
 
 def apply_format_1(cluster: Cluster, edit: Edit) -> Change:

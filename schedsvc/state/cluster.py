@@ -1,7 +1,7 @@
 """The whole state, with the one function that changes it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from immutables import Map
@@ -31,6 +31,8 @@ from schedsvc.state.ledger import Ledger
 from schedsvc.state.table import NodeTable
 
 R = TypeVar("R", bound=Record)
+
+_RECORDS_PER_STEP = 100
 
 
 class Cluster(Ledger, eq=False):
@@ -80,11 +82,19 @@ class Cluster(Ledger, eq=False):
             update_derived(self, old, kept)
         return old, new
 
-    def load_allocations(self, allocations: Mapping[str, Allocation]) -> Steps[None]:
-        """What `apply` would do with each of these live ones, in bulk. It must have none yet."""
-        assert not self.allocations
-        self.allocations = Map(allocations)
-        return derive.from_first_allocations(self, allocations.values())
+    def load(self, kind: type[R], records: Mapping[str, R]) -> Steps[None]:
+        """What `apply` would do with each of these, in bulk. It must have none of the kind yet."""
+        field, update_derived = LEDGERS[kind]
+        assert not getattr(self, field)
+        if kind is Allocation or update_derived is None:
+            setattr(self, field, Map(records))
+            if kind is Allocation:
+                yield from derive.from_first_allocations(self, cast(Any, records.values()))
+            return
+        for count, record in enumerate(records.values()):
+            self.apply(record)
+            if count % _RECORDS_PER_STEP == 0:
+                yield
 
     def begin_adding(self, allocation: Allocation) -> None:
         """The first half of `apply` for a new allocation with no claims, on a registered node.

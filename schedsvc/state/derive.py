@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from immutables import Map
 
@@ -26,6 +26,9 @@ from schedsvc.state.node_state import NodeState
 from schedsvc.state.queue_use import NO_USE, QueueUse
 from schedsvc.state.sorted_set import NO_ITEMS
 from schedsvc.state.trail import extend_trail
+
+if TYPE_CHECKING:
+    from immutables import MapMutation
 
 _ID = attrgetter("id")
 _NODE = attrgetter("node")
@@ -98,47 +101,53 @@ def from_charged_allocations(cluster: Ledger, by_name: Mapping[str, Allocation])
 
 
 def from_first_allocations(cluster: Ledger, allocations: Collection[Allocation]) -> Steps[None]:
-    """As `from_allocation` for each, on a ledger that had none, but equal ones are summed once."""
-    by_node: defaultdict[str, dict[str, Allocation]] = defaultdict(dict)
-    by_name: dict[str, tuple[Allocation, ...]] = {}
-    claims: set[str] = set()
+    """As `from_allocation` for each, on a ledger that had none, but equal ones are summed once.
+
+    It visits each allocation only once: at this size, fetching one from memory is most of the cost.
+    """
+    held: defaultdict[str, MapMutation[str, Allocation]] = defaultdict(EMPTY.mutate)
+    alike: dict[_Charge, tuple[Allocation, list[str]]] = {}
+    names = EMPTY.mutate()
     for count, each in enumerate(allocations):
-        by_node[each.node][each.id] = each
+        held[each.node][each.id] = each
+        if (group := alike.get(charge := _CHARGE(each))) is None:
+            group = alike[charge] = each, []
+        group[1].append(each.node)
         key = each.task.key
-        by_name[key] = tuple(sorted((*by_name[key], each), key=_ID)) if key in by_name else (each,)
+        names[key] = tuple(sorted((*names[key], each), key=_ID)) if key in names else (each,)
         _index_where_it_applies(cluster, each, 1)
         _count_replica_name(cluster, key, 1)
         if each.workload:
             cluster.cohorts = gangs.recount_member(cluster.cohorts, None, each)
-        if each.task.shape.claims:
-            claims.update(each.task.shape.claim_keys)
         if not count % _ALLOCATIONS_PER_STEP:
             yield
-    cluster.names = Map(by_name)
-    yield from _charge_nodes(cluster, by_node)
-    for key in claims:
+    cluster.names = names.finish()
+    yield from _charge_first(cluster, alike.values(), held)
+    for key in cluster.claim_users:
         _recharge_claim(cluster, key)
         yield
 
 
-def _charge_nodes(cluster: Ledger, by_node: Mapping[str, dict[str, Allocation]]) -> Steps[None]:
-    footprints: dict[_Charge, Footprint] = {}
-    totals: Counter[_Charge] = Counter()
+def _charge_first(
+    cluster: Ledger,
+    alike: Iterable[tuple[Allocation, list[str]]],
+    held: "Mapping[str, MapMutation[str, Allocation]]",
+) -> Steps[None]:
+    """`alike` has one of each set of allocations with an equal charge, and the nodes of them all."""
+    charges: defaultdict[str, list[tuple[Footprint, int]]] = defaultdict(list)
     residents: defaultdict[Shape, Counter[tuple[str, Presence]]] = defaultdict(Counter)
-    for name, held in by_node.items():
-        state, everyone = cluster.node_state(name) or NodeState.of(Node(name)), Map(held)
-        charges = list(map(_CHARGE, held.values()))
-        examples = dict(zip(charges, held.values(), strict=True))
-        for charge, count in Counter(charges).items():
-            if (footprint := footprints.get(charge)) is None:
-                footprint = footprints[charge] = allocation_footprint(examples[charge])
-            state = state.charged(footprint, count, everyone)
-            totals[charge] += count
-            residents[charge[0]][name, footprint.presence] += count
-        _put_node_state(cluster, name, state)
+    for example, nodes in alike:
+        footprint, places = allocation_footprint(example), residents[example.task.shape]
+        _charge_payer(cluster, footprint, len(nodes))
+        for name, count in Counter(nodes).items():
+            charges[name].append((footprint, count))
+            places[name, footprint.presence] += count
         yield
-    for charge, count in totals.items():
-        _charge_payer(cluster, footprints[charge], count)
+    for name, counted in charges.items():
+        state, everyone = cluster.node_state(name) or NodeState.of(Node(name)), held[name].finish()
+        for footprint, count in counted:
+            state = state.charged(footprint, count, everyone)
+        _put_node_state(cluster, name, state)
         yield
     for shape, places in residents.items():
         cluster.residents = cluster.residents.set(shape, Map(places))

@@ -28,7 +28,8 @@ class Gangs(Controller):
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._stranded_since: dict[GangKey, dict[str, int]] = {}
         """When each subgroup that is under its minimum fell under it."""
-        members = (each for each in cluster.allocations.values() if is_in_gang(cluster, each))
+        in_workloads = (each for members in cluster.members.values() for each in members.values())
+        members = (each for each in in_workloads if is_in_gang(cluster, each))
         for gang in sorted({(member.workload, member.manager) for member in members}):
             self.alarms.ring(gang)
 
