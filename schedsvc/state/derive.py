@@ -133,7 +133,7 @@ def _charge_first(
     alike: Iterable[tuple[Allocation, list[str]]],
     held: "Mapping[str, MapMutation[str, Allocation]]",
 ) -> Steps[None]:
-    """`alike` has one of each set of allocations with an equal charge, and the nodes of them all."""
+    """`alike` has one of each set of equally charged allocations, and the nodes of them all."""
     charges: defaultdict[str, list[tuple[Footprint, int]]] = defaultdict(list)
     residents: defaultdict[Shape, Counter[tuple[str, Presence]]] = defaultdict(Counter)
     for example, nodes in alike:

@@ -1,6 +1,6 @@
 """Reads a commit's changes as events in workloads' stories."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 from schedsvc.drivers import is_gpu_driver
