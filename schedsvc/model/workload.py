@@ -23,7 +23,7 @@ class WorkloadSpec(Value, frozen=True):
     succeeded: tuple[SucceededTask, ...] = ()
     """Their workload and manager are not filled in yet."""
     resets_terms: bool = False
-    """Its terms were given, and are all defaults."""
+    """Its terms were given, so they hold even if all are defaults."""
 
     @property
     def is_lone_task(self) -> bool:

@@ -58,9 +58,8 @@ def test_a_quota_by_model_or_of_joined_drivers_has_a_demand_and_a_share(on_serve
     h100, joined = f"{GPU}:H100", f"{GPU}+gpu.nvidia.com"
     client.register_nodes(node(model, gpus=8, gpu_model=model) for model in ("A10", "H100"))
     client.put_queues([queue("a", quota={h100: 6}), queue("b", quota={h100: 2, joined: 4})])
-    for name in "ab":
-        tasks = (task(f"{name}{index}", gpus=1, gpu_models="H100") for index in range(8))
-        client.enqueue(workload(each.name, each, queue=name) for each in tasks)
+    tasks = [task(f"{name}{n}", gpus=1, gpu_models="H100") for name in "ab" for n in range(8)]
+    client.enqueue(workload(each.name, each, queue=each.name[0]) for each in tasks)
     a, b = on_server("get", "queues", "a", "b", "-o", "json").json()
     assert (a["demand"][h100], a["fair_share"][h100], b["fair_share"][h100]) == (8000, 6000, 2000)
     assert b["demand"][joined] == b["fair_share"][joined] == 8000

@@ -21,6 +21,7 @@ from schedsvc.model.change import edit_of
 from schedsvc.model.job import GroupSpec, JobSpec, Template
 from schedsvc.model.task import Shape, Terms
 from schedsvc.model.workload import Queue
+from schedsvc.planning import schedule
 from schedsvc.planning.jobs import commands
 from schedsvc.planning.jobs.reconcile import Reconciler
 from schedsvc.planning.proposal import Proposal
@@ -79,6 +80,11 @@ def long_searches(monkeypatch):
     """Any planning for more than one task counts as a search."""
     is_long = property(lambda self: self.budget.units > Proposal().budget.units + 200)
     monkeypatch.setattr(Proposal, "is_searching", is_long)
+
+
+@pytest.fixture(autouse=True)
+def frequent_pauses(monkeypatch):
+    monkeypatch.setattr(schedule, "_LONE_TASKS_PER_STEP", 1)
 
 
 def two_nodes(**options):

@@ -27,7 +27,9 @@ class Chore(Controller):
 
 async def test_a_line_of_long_writes_does_not_keep_a_controller_asleep():
     done = []
-    journal = SimpleNamespace(durable=Cluster(), append=id, when_durable=lambda _, finish: finish())
+    journal = SimpleNamespace(
+        durable=Cluster(), append=id, flush=tuple, when_durable=lambda _, finish: finish()
+    )
     writer = Writer(journal, [Chore(done)], EngineOptions())
 
     def long_work(draft):

@@ -56,6 +56,7 @@ def churn(client):
 def test_memory_and_store_size_level_off():
     samples = []
     flags = [f"--{name}={bound * _SCALE}" for name, bound in _BOUNDS.items()]
+    flags.append("--history-days=0")  # Its bound is one of time, and has a test of its own.
     with LocalServer(flags) as server, server.client() as client:
         began = time.monotonic()
         for rounds, _ in enumerate(churn(client), 1):

@@ -332,3 +332,10 @@ def test_a_stopped_job_no_longer_speaks_of_its_rollout(fleet):
     fleet.run(web("v2"))
     assert fleet.client.revert_job("web").job.message == "reverted to version 1"
     assert fleet.client.stop_job("web").job.message == ""
+
+
+def test_a_version_with_default_terms_inherits_none_from_the_one_before(fleet):
+    fleet.run(web("v1", terms={"priority": 9}))
+    fleet.client.put_job(web("v1", count=0, terms={"priority": 9}))
+    fleet.run(web("v2"))
+    assert {each.terms.priority for each in fleet.client.list_allocations()} == {0}

@@ -10,7 +10,7 @@ from schedsvc.model.allocation import State
 from schedsvc.model.runtimes import NEVER_MS
 from schedsvc.placement.runtimes import expected_end_ms
 from schedsvc.placement.timeline import Timeline
-from schedsvc.planning import attempt
+from schedsvc.planning import model_fence
 from schedsvc.planning.preemption.findings import NO_VICTIMS, NoRoom
 from schedsvc_client import (
     GPU,
@@ -150,7 +150,7 @@ def test_long_searches_in_vain_back_off_but_free_room_is_taken_at_once(monkeypat
         yield
         return NoRoom(NO_VICTIMS)
 
-    monkeypatch.setattr(attempt, "find_room", in_vain)
+    monkeypatch.setattr(model_fence, "find_room", in_vain)
     world = World([node("n", gpus=2, cpu=8)])
     run(world, [lone("low", gpus=1), lone("stays", gpus=1)])
     run(world, lone("high", priority=1, gpus=1))

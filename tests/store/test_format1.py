@@ -26,6 +26,8 @@ def limited_to(expected, found):
 def assert_whole(server):
     expected = json.loads(format1.EXPECTED.read_text())
     found = format1.describe(server)
+    for each in (*expected["workloads"], *found["workloads"]):
+        each.get("preemption", {}).pop("message", None)  # The first pass words it anew.
     found["repeated"] = format1.as_dict(format1.repeatable_call(server.client()))
     assert limited_to(expected, found) == expected
     assert all(expected["counts"].values())

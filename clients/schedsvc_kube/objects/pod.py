@@ -155,7 +155,7 @@ class PodSpec(Part):
     preemption_policy: str = ""
     runtime_class_name: str = ""
     scheduler_name: str = ""
-    termination_grace_period_seconds: Int64 | None = None
+    termination_grace_period_seconds: Int64 = 30
     scheduling_gates: tuple[Gate, ...] = ()
     scheduling_group: dict[str, str] = {}
     workload_ref: dict[str, str] = {}

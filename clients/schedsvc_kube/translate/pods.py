@@ -84,7 +84,7 @@ def member(pod: Pod, around: Surroundings) -> Member:
 
 def terms(pod: Pod, around: Surroundings) -> Terms:
     reading, grace = around.reader.read(pod), pod.spec.termination_grace_period_seconds
-    found = Terms(
+    return Terms(
         queue=reading.queue,
         user=reading.user,
         priority=reading.priority,
@@ -95,10 +95,8 @@ def terms(pod: Pod, around: Surroundings) -> Terms:
         max_runtime_ms=reading.max_runtime_ms,
         resume_cost_ms=reading.resume_cost_ms,
         gang_grace_ms=_gang_grace_ms(reading) if around.is_ours(pod) else None,
+        exit_deadline_ms=(min(max(grace, 0), _MAX_GRACE_SECONDS) + _CLEAN_UP_SECONDS) * 1000,
     )
-    if grace is not None:
-        found.exit_deadline_ms = (min(max(grace, 0), _MAX_GRACE_SECONDS) + _CLEAN_UP_SECONDS) * 1000
-    return found
 
 
 def _gang_grace_ms(reading: Reading) -> int | None:

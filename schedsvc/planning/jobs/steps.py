@@ -93,10 +93,15 @@ def _obstacle(cluster: Cluster, task: Task, terms: Terms, manager: str) -> str:
     return rejection.message if rejection else ""
 
 
+def _spec_of(task: Task, terms: Terms) -> WorkloadSpec:
+    """A replica has its template's terms, and inherits none from its predecessor."""
+    return WorkloadSpec(workload_of(task), (task,), terms, resets_terms=True)
+
+
 def _enqueue(draft: Draft, task: Task, terms: Terms, manager: str) -> Steps[None]:
     """For a task that is placed, this keeps the record by which it returns to its queue if its
     placement is declined or withdrawn."""
-    return enqueue(draft, [WorkloadSpec(workload_of(task), (task,), terms)], manager)
+    return enqueue(draft, [_spec_of(task, terms)], manager)
 
 
 def _launch(draft: Draft, step: Launch, manager: str) -> Steps[str]:
@@ -129,7 +134,7 @@ def stop_and_place(
     if predecessor:
         lifecycle.stop(trial, predecessor, why)
     if obstacle := _place_unopposed(trial, rules, task, terms, manager):
-        spec = WorkloadSpec(workload_of(task), (task,), terms)
+        spec = _spec_of(task, terms)
         replacement = Replacement(spec, manager, predecessor.id if predecessor else "")
         if not (is_placed := (yield from preemptor(trial, replacement))):
             return SEARCHING if is_placed is None else obstacle

@@ -100,20 +100,22 @@ def _over_share(rights: Rights, notes: Notes) -> Rejection | None:
     if over_quota(rights.cluster, rights.work.terms, rights.least_charge):
         return None  # It would first evict its own work, and the share counts without that.
     name, needed, left = passed
+    division = next(each for each in rights.contest.divisions if each.name == name)
+    largest, _, _ = _holdings_once(rights, division)
+    if [account for account, _ in largest] == [rights.work.terms.queue + OWN_WORK]:
+        return None  # Nobody else has any of it, so no share would help.
     phrase = f"queue {side.removesuffix(OWN_WORK)} would pass its fair share of {name}"
-    unit = next(_unit(each) for each in rights.contest.divisions if each.name == name)
-    return replace(_finding(OVER_FAIR_SHARE, phrase), subject=name, unit=unit).short(needed, left)
+    finding = replace(_finding(OVER_FAIR_SHARE, phrase), subject=name, unit=_unit(division))
+    return finding.short(needed, left)
 
 
 def _holders(rights: Rights, residents: Residents) -> str:
     """Who holds the most of what the work lacks, where it could run, and what protects them."""
-    cluster, divisions = rights.cluster, rights.contest.divisions
+    divisions = rights.contest.divisions
     if not divisions:
         return ""
     division = max(divisions, key=lambda each: (each.is_scarce, _unit(each) is Unit.DEVICES))
-    largest, others, overdue = rights.shares.once(
-        cluster, ("holders", division), partial(_holdings, rights, division)
-    )
+    largest, others, overdue = _holdings_once(rights, division)
     show, parts = _unit(division).format, []
     for account, used in largest:
         queue = account.removesuffix(OWN_WORK)
@@ -124,6 +126,11 @@ def _holders(rights: Rights, residents: Residents) -> str:
     if overdue:
         parts.append(f"overdue tasks still hold {show(overdue)}")
     return f"of the {division.name} that it can use, {', '.join(parts)}" if parts else ""
+
+
+def _holdings_once(rights: Rights, division: Division) -> tuple[list[tuple[str, int]], int, int]:
+    count = partial(_holdings, rights, division)
+    return rights.shares.once(rights.cluster, ("holders", division), count)
 
 
 def _holdings(rights: Rights, division: Division) -> tuple[list[tuple[str, int]], int, int]:

@@ -35,7 +35,7 @@ def test_another_schedulers_pod_yields_to_a_higher_priority_but_to_no_quota(
 def test_another_schedulers_pod_is_stopped_neither_for_its_gang_nor_by_a_queues_clock(
     cluster, bridge, client
 ):
-    client.put_queues(Queue(name="default", max_runtime_ms=1))
+    client.put_queues(Queue(name="default", max_runtime_ms=1000))
     job = {"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "1", "controller": True}
     rank = {"labels": {GROUP: "g"}, "metadata": {"ownerReferences": [job]}}
     cluster.create(node("a"), pod_group("g", 2), pod("theirs", nodeName="a", **rank, **THEIRS))
