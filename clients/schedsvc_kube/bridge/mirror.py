@@ -3,7 +3,12 @@
 import collections
 from collections.abc import Callable, Iterable
 
-from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_RUNNING, Allocation, AllocationReport
+from schedsvc.v1.allocation_pb2 import (
+    ALLOCATION_STATE_RUNNING,
+    ALLOCATION_STATE_UNSPECIFIED,
+    Allocation,
+    AllocationReport,
+)
 from schedsvc_kube.bridge.outbox import Outbox
 from schedsvc_kube.bridge.records import Entry, Placed
 
@@ -45,10 +50,8 @@ class Mirror:
     def record(self, key: str, allocation: Allocation) -> Placed:
         known = self.entries[key].placed
         if (placed := known.get(allocation.id)) is None:
-            uid = allocation.task.reference
-            placed = known[allocation.id] = Placed(
-                allocation.id, uid, allocation.node, allocation.state
-            )
+            uid, state = allocation.task.reference, ALLOCATION_STATE_UNSPECIFIED
+            placed = known[allocation.id] = Placed(allocation.id, uid, allocation.node, state)
         placed.update(allocation)
         placed.in_gang = allocation.workload != key
         return placed

@@ -3,7 +3,12 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport, AllocationState
+from schedsvc.v1.allocation_pb2 import (
+    ALLOCATION_STATE_STOPPING,
+    Allocation,
+    AllocationReport,
+    AllocationState,
+)
 from schedsvc.v1.device_pb2 import DeviceGrant
 from schedsvc_kube.bridge.facts import Size, size, size_in
 from schedsvc_kube.objects import Pod
@@ -25,8 +30,9 @@ class Placed:
     """What room was found for. A pod can be resized while it waits."""
     revision: int = 0
     evicted: bool = False
+    """It may refuse to stop, unlike work that has run out of time."""
     eviction: str | None = None
-    """Why it is evicted, until that has been tried."""
+    """Why it is to stop, until that has been tried."""
     nomination: str = ""
     """The same for all the victims of one decision, and for the tasks that wait for them."""
     in_gang: bool = False
@@ -46,12 +52,15 @@ class Placed:
     """The pod's readiness, as last reported."""
 
     def update(self, allocation: Allocation) -> None:
+        was_stopping = self.state == ALLOCATION_STATE_STOPPING
+        is_stopping = allocation.state == ALLOCATION_STATE_STOPPING
         self.node, self.state = allocation.node, allocation.state
         self.revision, self.nomination = allocation.update_revision, allocation.nomination
         self.queue, self.requeues = allocation.terms.queue, allocation.terms.requeue
-        if allocation.evicted != self.evicted:  # Other news must not repeat a refused eviction.
+        if (is_stopping, allocation.evicted) != (was_stopping, self.evicted):
+            # Other news must not repeat a refused eviction.
             self.evicted = allocation.evicted
-            self.eviction = allocation.message if allocation.evicted else None
+            self.eviction = allocation.message if is_stopping else None
         if self.reported:  # The rest is only for binding its pod.
             return
         self.size = size_in(allocation.task.spec.resources)

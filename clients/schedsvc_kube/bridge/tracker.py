@@ -13,6 +13,7 @@ import structlog
 from schedsvc.v1.allocation_pb2 import (
     ALLOCATION_STATE_ASSIGNED,
     ALLOCATION_STATE_RUNNING,
+    ALLOCATION_STATE_STOPPING,
     ALLOCATION_STATE_WAITING,
     Allocation,
     AllocationReport,
@@ -32,6 +33,7 @@ from schedsvc_kube.bridge.waiting import Waiting
 from schedsvc_kube.objects import Pod
 from schedsvc_kube.translate import pods
 
+_SECONDS_BETWEEN_STOPS = 10
 _log = structlog.get_logger()
 
 
@@ -129,15 +131,17 @@ class Tracker:
         if entry.busy:
             return
         stand_in = self._stand_in(entry, pod)
-        pod, placed = stand_in or pod, None
+        pod, placed, is_requeued = stand_in or pod, None, False
         for each in list(entry.placed.values()):
             if placed is None and pod and _belongs_to(each, pod):
                 placed = each
             else:
                 self._mirror.release(entry, each, self._end_of(key, each))
                 if each.requeues and each.reported and not self._has_succeeded(key, each):
-                    self._mirror.cancel(key, entry)  # Its pod will not come back: a new one will.
-        if entry.queued and not (placed or self._waiting.may_stay(entry.queued, pod)):
+                    is_requeued = True  # Its pod will not come back: a new one will.
+        is_outdated = entry.queued and not self._waiting.may_stay(entry.queued, pod)
+        # A cancel goes by name, so it would also stop a placed pod.
+        if (is_requeued or is_outdated) and not placed:
             self._mirror.cancel(key, entry)
         if pod and pod.spec.node_name:
             self._reconcile_bound(entry, pod, placed, stand_in is not None)
@@ -251,11 +255,20 @@ class Tracker:
 
     async def _evict(self, chosen: list[tuple[Entry, Placed, Victim]]) -> None:
         refusals = await self._evictions.evict_together([victim for _, _, victim in chosen])
-        for entry, placed, (pod, _) in chosen:
-            if pod.key in refusals:
-                self._mirror.refuse_eviction(placed, refusals[pod.key])
+        for entry, placed, victim in chosen:
+            key = victim.pod.key
+            if key in refusals and placed.evicted:
+                self._mirror.refuse_eviction(placed, refusals[key])
+            elif key in refusals and placed.state == ALLOCATION_STATE_STOPPING:
+                self._tasks.create_task(self._evict_later(placed, victim))
             entry.busy = False
-            self._mirror.touch([pod.key], urgent=False)
+            self._mirror.touch([key], urgent=False)
+
+    async def _evict_later(self, placed: Placed, victim: Victim) -> None:
+        """The service takes no refusal of a stop, so a budget only delays it."""
+        await asyncio.sleep(_SECONDS_BETWEEN_STOPS)
+        placed.eviction = victim.why
+        self._mirror.touch([victim.pod.key])
 
 
 def _belongs_to(placed: Placed, pod: Pod) -> bool:
