@@ -32,6 +32,8 @@ NO_SUCH_ALLOCATION = Rejection(APPLIER, "allocation_not_found", "no such allocat
 NOT_OWNER = Rejection(APPLIER, "not_owner", "the allocation belongs to another manager")
 NOT_PREEMPTIBLE = Rejection(APPLIER, "not_preemptible", "the allocation is not preemptible")
 
+_LONGEST_TURN_MS = 24 * 3_600_000
+
 
 def name_taken(cluster: Cluster, task: Task) -> Rejection | None:
     key = task.key
@@ -61,6 +63,8 @@ def place(
     served_ms = pending.served_ms if pending else 0
     if task.shape.claims:
         _allocate_claims(draft, task.shape, assignment.node, grants)
+    workload = assignment.workload or (pending.workload if pending else "")
+    expected_ms = recorded_stay_ms(cluster, task, terms, served_ms)
     return draft.put(
         Allocation(
             unused_id(draft),
@@ -68,7 +72,7 @@ def place(
             assignment.node,
             state,
             grants,
-            assignment.workload or (pending.workload if pending else ""),
+            workload,
             terms,
             manager,
             draft.now_ms,
@@ -78,13 +82,24 @@ def place(
             volumes=bind_volumes(cluster, task.shape, assignment.node)
             if task.shape.volumes
             else (),
-            expected_ms=recorded_stay_ms(cluster, task, terms, served_ms),
+            expected_ms=expected_ms,
             served_ms=served_ms,
             time_limit_ms=time_limit_ms(cluster, task, terms),
             moved=bool(nomination) and _is_evicted_by(cluster, task, nomination),
+            turn_until_ms=_turn_until_ms(draft, workload, terms.queue, expected_ms),
             revision=cluster.revision,
         )
     )
+
+
+def _turn_until_ms(draft: Draft, workload: str, queue: str, expected_ms: int) -> int:
+    """A hold may start work that is larger than its queue's share. The queues that it kept out
+    would evict that at once, and it would get a hold again, for ever. So it has a turn first."""
+    cluster = draft.cluster
+    if workload not in cluster.holds or all(each == queue for each in cluster.pending_shapes):
+        return 0
+    waited_ms = draft.now_ms - cluster.workloads[workload].enqueue_ms
+    return draft.now_ms + max(waited_ms, min(expected_ms, _LONGEST_TURN_MS))
 
 
 def _is_evicted_by(cluster: Cluster, task: Task, nomination: str) -> bool:

@@ -3,9 +3,11 @@
 import itertools
 
 import pytest
+from msgspec.structs import replace
 
 from schedsvc.model.allocation import Event, State
 from schedsvc.model.workload import Hold
+from schedsvc.planning.queues import put_queues
 from schedsvc.v1.common_pb2 import Selector
 from schedsvc.v1.task_pb2 import AffinityTerm, HostPort
 from schedsvc_client import GPU, node, place, queue, task, workload
@@ -259,3 +261,29 @@ def test_a_hold_of_the_first_format_is_made_anew(resting):
     assert waiting(world) == ["big", "long1"]
     assert not world.allocations(State.STOPPING)
     world.audit()
+
+
+def _contested_start(quota):
+    """A task that needs the whole node starts by a hold, while queue "b" has small ones waiting."""
+    world = World([node("n", gpus=8)], [queue("a"), queue("b")])
+    run(world, stated("first", 30, queue="b", gpus=4))
+    run(world, stated("big", 120, queue="a", gpus=8, terms={"requeue": True}), MINUTE_MS)
+    run(world, stated("small", 60, queue="b", gpus=1), 29 * MINUTE_MS)
+    leave(world, "first")
+    assert list(nodes_of(world)) == ["big"]
+    world.write(lambda draft: put_queues(draft, [replace(world.cluster.queues["b"], quota=quota)]))
+    world.advance(MINUTE_MS)
+    return world
+
+
+def test_work_that_starts_by_a_hold_has_its_turn_before_borrowers_evict_it():
+    world = _contested_start(quota=())
+    world.advance(118 * MINUTE_MS)
+    assert not world.allocations(State.STOPPING)
+    world.advance(2 * MINUTE_MS)
+    assert names(world.allocations(State.STOPPING)) == ["big"]
+
+
+def test_a_turn_does_not_hold_up_entitled_work():
+    world = _contested_start(quota=((GPU, 1000),))
+    assert names(world.allocations(State.STOPPING)) == ["big"]

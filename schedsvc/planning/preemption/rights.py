@@ -16,7 +16,7 @@ from schedsvc.planning import demand
 from schedsvc.planning.demand import Shapes
 from schedsvc.planning.preemption.eligibility import Eligibility, Ground
 from schedsvc.planning.preemption.victims import Holding, Toll, Victim, VictimSet
-from schedsvc.planning.residents import Resident, resident_of
+from schedsvc.planning.residents import Resident, Tier, resident_of
 from schedsvc.planning.shares import Contest, FairShares
 from schedsvc.planning.work import Work
 from schedsvc.state.cluster import Cluster
@@ -171,6 +171,12 @@ class Rights:
                 for each in charges
             )
         return self._hopes[key]
+
+    def only_borrows_from(self, tier: Tier) -> bool:
+        """Whether a fair share is the only ground on which it could evict such work."""
+        if self.eligibility.ground(tier) is not Ground.BORROWED:
+            return False
+        return self.hope(*self.sides(tier.queue), with_credit=True) is not Stance.ENTITLED
 
     def share_excess(self, side: str) -> dict[str, int]:
         return {
