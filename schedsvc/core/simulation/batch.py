@@ -48,14 +48,16 @@ _REGROUPING_UNITS = 20_000
 _REGROUPING_UNITS_PER_NODE = 20
 
 
-class Turn(NamedTuple):
+class Served(NamedTuple):
+    """A workload that has had its turn, and what came of it."""
+
     work: Work
     step: Outcome
 
 
 class Arrangement(NamedTuple):
     trial: Draft
-    turns: list[Turn]
+    turns: list[Served]
     """In the order in which they were applied to the trial."""
 
     @property
@@ -117,15 +119,15 @@ class BatchPlanner:
                 extras += _split_off_extras(attempt)
             yield from conclude(attempt, failure, step)
             if step.placed or step.unplaced:
-                turns.append(Turn(work, step))
+                turns.append(Served(work, step))
         arrangement = Arrangement(trial, turns)
         yield from self._try_again(arrangement)
         for work in extras:
             turns.append((yield from self._turn(trial, work)))
         return arrangement
 
-    def _turn(self, trial: Draft, work: Work, budget: Budget | None = None) -> Steps[Turn]:
-        turn = Turn(work, Outcome())
+    def _turn(self, trial: Draft, work: Work, budget: Budget | None = None) -> Steps[Served]:
+        turn = Served(work, Outcome())
         budget = budget or self._budget_for(work)
         careful = yield from self._considerate(trial, work, budget)
         yield from place_work(trial, self._rules, careful, turn.step, self._rights, budget)
@@ -205,7 +207,7 @@ class BatchPlanner:
         return best
 
     def _as_one(
-        self, draft: Draft, given: Arrangement, newcomers: list[Turn]
+        self, draft: Draft, given: Arrangement, newcomers: list[Served]
     ) -> Steps[Arrangement | None]:
         """All that was placed, and the newcomers, with the rights of the least entitled."""
         members, rest = [], []
@@ -278,16 +280,16 @@ def _split_off_extras(attempt: Attempt) -> list[Work]:
     ]
 
 
-def _unplaced_part(turn: Turn) -> Turn:
+def _unplaced_part(turn: Served) -> Served:
     """Extras are not tried again, as they might start before a minimum that now waits."""
     work, step = turn
     if not (step.placed or work.live):
         return turn
     left = Outcome(unplaced=step.unplaced) if step.placed else step
-    return Turn(dataclasses.replace(work, needed=0), left)
+    return Served(dataclasses.replace(work, needed=0), left)
 
 
-def _came_close(turn: Turn) -> bool:
+def _came_close(turn: Served) -> bool:
     """Whether it was left out whole, for a cause that the others' places bear on."""
     work, step = turn
     if step.placed or work.needed != len(work.members):

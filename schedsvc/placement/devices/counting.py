@@ -15,7 +15,7 @@ from schedsvc.placement.devices.asks import Ask, Candidate, ask_of, defeats_coun
 from schedsvc.placement.devices.check import DeviceCheck
 from schedsvc.placement.devices.choice import DeviceOrder, best_linked, device_order
 from schedsvc.placement.devices.columns import device_layout, device_room
-from schedsvc.placement.devices.states import ROOM_AT, Room, has_room_for
+from schedsvc.placement.devices.states import ROOM_AT, RoomLeft, has_room_for
 from schedsvc.placement.devices.verdict import never_fits
 from schedsvc.placement.plugin import Failures, Score
 from schedsvc.state.cluster import Cluster
@@ -163,12 +163,12 @@ class CountingCheck(DeviceCheck):
 
 
 @memo()
-def _has_enough(ask: Ask, room: Room) -> bool:
+def _has_enough(ask: Ask, room: RoomLeft) -> bool:
     return sum([has_room_for(ask, each) for each in room.devices]) >= (ask.request.count or 1)
 
 
 @memo()
-def _best_position(ask: Ask, order: DeviceOrder, room: Room) -> int | None:
+def _best_position(ask: Ask, order: DeviceOrder, room: RoomLeft) -> int | None:
     """Of the first of the cheapest devices that have room, if there is one."""
     costs = [
         (order(each.kind, each.use), room.devices.index(each))

@@ -1,7 +1,7 @@
 """Devices and nodes that are in the same state, so that each state is judged and rated once.
 
 A fleet has many devices but few kinds of them, and few amounts in use. Equal states are one object
-here, so a function of a `DeviceState` or of a node's `Room` can be remembered at little cost.
+here, so a function of a `DeviceState` or of a node's `RoomLeft` can be remembered at little cost.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -92,7 +92,7 @@ def _hardware(lists: DeviceLists) -> _Hardware:
 
 
 def device_states(horizon: Horizon, node: NodeState) -> tuple[list[DeviceState], bool]:
-    """In the order of the node's `inventory`, and whether they are plain, as `Room` defines it."""
+    """In the order of the node's `inventory`, and whether they are plain, as `RoomLeft` defines it."""
     lists, uses = node.node.device_lists, node.loads[horizon].devices
     positions, idle, is_plain = _hardware(lists)
     if is_plain and uses.keys() <= positions.keys():
@@ -114,7 +114,7 @@ def free_amounts(node: NodeState, horizon: Horizon) -> tuple[int, ...]:
     return tuple([max(capacity.get(name, 0) - used.get(name, 0), 0) for name in PAIRED_RESOURCES])
 
 
-class Room:
+class RoomLeft:
     """What a node has left of its devices, and of the resources that go with them."""
 
     __slots__ = ("devices", "distinct", "free", "is_plain", "made_from")
@@ -126,14 +126,14 @@ class Room:
         self.made_from = [each.cells for each in devices]
 
 
-_room = memo(8)(Room)
+_room = memo(8)(RoomLeft)
 
 
-def _room_reader(horizon: Horizon) -> Callable[[NodeState], Room]:
+def _room_reader(horizon: Horizon) -> Callable[[NodeState], RoomLeft]:
     """It keeps the last few answers, since a node that changes is rated for each shape in turn."""
-    recent: dict[int, tuple[Room, object, object, object]] = {}
+    recent: dict[int, tuple[RoomLeft, object, object, object]] = {}
 
-    def room_of(node: NodeState) -> Room:
+    def room_of(node: NodeState) -> RoomLeft:
         load, lists = node.loads[horizon], node.node.device_lists
         entry = recent.get(id(load))
         if entry and entry[1] is lists and entry[2] is node.capacity:

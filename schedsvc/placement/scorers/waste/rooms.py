@@ -7,7 +7,7 @@ from schedsvc.model.forecast import PAIRED_RESOURCES, Mix
 from schedsvc.model.memo import memo
 from schedsvc.placement.devices.asks import Ask
 from schedsvc.placement.devices.choice import DeviceOrder
-from schedsvc.placement.devices.states import DeviceState, Room, has_room_for
+from schedsvc.placement.devices.states import DeviceState, RoomLeft, has_room_for
 from schedsvc.placement.scorers.waste.fleet import percent_of
 from schedsvc.placement.scorers.waste.formula import IDLE_SEAT, formula_of
 from schedsvc.state.device_room import free_percent
@@ -25,7 +25,9 @@ class Waste(NamedTuple):
 
 
 @memo(8, lambda _: 0)
-def waste_with_devices(mix: Mix, ask: Ask, count: int, asked: tuple[int, ...], room: Room) -> Waste:
+def waste_with_devices(
+    mix: Mix, ask: Ask, count: int, asked: tuple[int, ...], room: RoomLeft
+) -> Waste:
     """As if each of its `count` devices were like the room's best one for it."""
     marks = [_mark(mix, ask, each) for each in room.distinct] if ask.request.share else []
     on_seats, lost, taken = _seating(mix, min(marks, default=IDLE_SEAT), count)
@@ -35,7 +37,7 @@ def waste_with_devices(mix: Mix, ask: Ask, count: int, asked: tuple[int, ...], r
     return Waste(on_seats + stranded, rest, taken)
 
 
-def waste_without_devices(mix: Mix, driver: str, asked: tuple[int, ...], room: Room) -> Waste:
+def waste_without_devices(mix: Mix, driver: str, asked: tuple[int, ...], room: RoomLeft) -> Waste:
     usable, before = _standing(mix, driver, room)
     return Waste(formula_of(mix).stranded(usable, room.free, asked) - before, usable, 0)
 
@@ -49,7 +51,7 @@ def least_waste_first(mix: Mix, share: Share | None) -> DeviceOrder:
 
 
 @memo(8, lambda _: 0)
-def _standing(mix: Mix, driver: str, room: Room) -> tuple[int, float]:
+def _standing(mix: Mix, driver: str, room: RoomLeft) -> tuple[int, float]:
     """How much of the room's devices is usable, and how much is stranded as things are."""
     formula = formula_of(mix)
     percents = [each.percent for each in room.devices if driver in ("", each.driver)]
