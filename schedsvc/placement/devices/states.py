@@ -92,7 +92,7 @@ def _hardware(lists: DeviceLists) -> _Hardware:
 
 
 def device_states(horizon: Horizon, node: NodeState) -> tuple[list[DeviceState], bool]:
-    """In the order of the node's `inventory`, and whether they are plain, as `RoomLeft` defines it."""
+    """In the order of the node's `inventory`, and whether they are plain: see `RoomLeft`."""
     lists, uses = node.node.device_lists, node.loads[horizon].devices
     positions, idle, is_plain = _hardware(lists)
     if is_plain and uses.keys() <= positions.keys():
