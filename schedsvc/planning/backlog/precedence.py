@@ -6,6 +6,7 @@ does not pass several that ask for little, merely because it has nothing yet.
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import TypeAlias
 
 from schedsvc.model.base import finish
 from schedsvc.model.quota_key import amount_of
@@ -22,6 +23,8 @@ from schedsvc.state.queue_use import NO_USE
 
 _WITHIN_QUOTA, _BORROWING = range(2)
 
+_Request: TypeAlias = tuple[frozenset[Shape], Counter[str]]
+
 
 class Precedence:
     """Sort keys for one pass, lowest first. A rank names the workload that would be tried next."""
@@ -29,6 +32,7 @@ class Precedence:
     def __init__(self, shares: FairShares) -> None:
         self._shares = shares
         self._totals: dict[str, float] = {}
+        self._lone_requests: dict[Shape, _Request] = {}
         self._past: dict[str, Mapping[str, Counter[str]]] = {}
 
     def of_queue(self, account: str, cluster: Cluster, rank: Rank) -> tuple[float, ...]:
@@ -58,7 +62,8 @@ class Precedence:
     def of_user(self, queue: str, user: str, cluster: Cluster, rank: Rank) -> tuple[int, float]:
         """The work's priority first, then present and past use. Work that names no user counts as
         one more user's."""
-        use, after = cluster.queue_use.get(queue, NO_USE), self._request(cluster, rank[-1])[1]
+        use = cluster.queue_use.get(queue, NO_USE)
+        after = self._request(cluster, rank[-1])[1].copy()
         after.update(use.by_user.get(user, {}) if user else use.used)
         for amounts in () if user else use.by_user.values():
             after.subtract(amounts)
@@ -74,12 +79,19 @@ class Precedence:
         parts = (amount / self._totals[n] for n, amount in amounts.items() if self._totals[n])
         return max(parts, default=0.0)
 
-    def _request(self, cluster: Cluster, name: str) -> tuple[frozenset[Shape], Counter[str]]:
+    def _request(self, cluster: Cluster, name: str) -> _Request:
         """A workload's shapes, and about what its minimum, or else one more task, would cost."""
         pending = cluster.pending_by_workload.get(name, EMPTY)
         if not pending:
             return frozenset(), Counter()
-        shapes: Counter[Shape] = Counter()
+        if len(pending) > 1 or (shape := next(iter(pending.values())).task.shape).claims:
+            return self._priced(cluster, name)
+        if shape not in self._lone_requests:
+            self._lone_requests[shape] = self._priced(cluster, name)
+        return self._lone_requests[shape]
+
+    def _priced(self, cluster: Cluster, name: str) -> _Request:
+        pending, shapes = cluster.pending_by_workload[name], Counter[Shape]()
         if similar := cluster.similar_pending.get(name):
             for tasks in similar.values():
                 shapes[next(iter(tasks)).task.shape] += tasks.count
