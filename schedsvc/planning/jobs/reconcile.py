@@ -158,7 +158,7 @@ def has_budget(group: GroupIndex, priority: StepPriority) -> bool:
     counts, most = group.counts, group.desired.spec.update.max_parallel
     may_surge = counts[ReplicaStatus.SUCCESSOR] < group.desired.spec.update.max_surge
     match priority:
-        case StepPriority.MEND:
+        case StepPriority.CLEAR | StepPriority.MEND:
             return True
         case StepPriority.MOVE_UNPROVEN:
             # Where others are reported healthy this one is not yet; where none is, all are alike.

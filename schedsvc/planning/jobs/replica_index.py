@@ -17,14 +17,7 @@ from schedsvc.model.node import Node
 from schedsvc.model.workload import PendingTask, Workload
 from schedsvc.planning.jobs.desired import DesiredGroup, desired_groups
 from schedsvc.planning.jobs.replica_diff import ReplicaSlot
-from schedsvc.planning.jobs.verdict import (
-    NOTHING,
-    Discard,
-    ReplicaStatus,
-    Retire,
-    StepPriority,
-    Verdict,
-)
+from schedsvc.planning.jobs.verdict import NOTHING, ReplicaStatus, StepPriority, Verdict
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.maps import EMPTY
 
@@ -85,21 +78,19 @@ class GroupIndex:
         self._list(seat, verdict)
 
     def _list(self, seat: Seat, verdict: Verdict) -> None:
-        """What is not wanted goes first, from the highest index, as its room may spare a victim.
-        The rest goes from the lowest."""
-        if verdict.step and (verdict.priority, seat) not in self._listed:
-            self._listed.add((verdict.priority, seat))
-            is_dismissed = seat.canary and isinstance(verdict.step, Retire | Discard)
-            wanted = self.desired.wants(seat.number) and not is_dismissed
+        """What is not wanted goes first, from the highest index; the rest from the lowest."""
+        if verdict.step and (verdict.served_at, seat) not in self._listed:
+            self._listed.add((verdict.served_at, seat))
+            wanted = self.desired.wants(seat.number)
             order = seat.number if wanted else -seat.number
-            heapq.heappush(self._steps_due[verdict.priority], (wanted, order, seat))
+            heapq.heappush(self._steps_due[verdict.served_at], (wanted, order, seat))
 
     def first(self, priority: StepPriority) -> Seat | None:
         waiting = self._steps_due[priority]
         while waiting:
             seat = waiting[0][2]
             verdict = self.verdicts.get(seat, NOTHING)
-            if verdict.step and verdict.priority is priority and seat not in self.blocked:
+            if verdict.step and verdict.served_at is priority and seat not in self.blocked:
                 return seat
             heapq.heappop(waiting)
             self._listed.remove((priority, seat))

@@ -66,8 +66,10 @@ Step: TypeAlias = Launch | Retire | Discard | Replace | Refit | Promote
 class StepPriority(enum.IntEnum):
     """Where a step waits for its turn. Lower values are served first."""
 
+    CLEAR = -1
+    """It removes what is not wanted. That needs no search, and its room may spare a victim."""
     MEND = 0
-    """It takes no working replica away, or one that is not wanted, so it needs no budget."""
+    """It takes no working replica away, so it needs no budget."""
     MOVE_UNPROVEN = 1
     """Off a draining node: a replica that runs, and of whose health nothing was reported."""
     MOVE = 2
@@ -112,6 +114,10 @@ class Verdict(Value, frozen=True):
     priority: StepPriority = StepPriority.MEND
     wake_ms: int | None = None
     """When the verdict changes, even if nothing else does."""
+
+    @property
+    def served_at(self) -> StepPriority:
+        return StepPriority.CLEAR if isinstance(self.step, Retire | Discard) else self.priority
 
 
 NOTHING = Verdict()
