@@ -123,6 +123,24 @@ def test_a_shared_claim_is_counted_once(fleet):
     assert [each.gpu_hours for each in client.list_usage([])] == [1]
 
 
+@pytest.mark.parametrize(
+    ("exits", "hours"),
+    [(["a", "b"], {"a": 3, "b": 2}), (["b", "a"], {"a": 5}), (["ba"], {"a": 4})],
+)
+def test_a_claim_counts_for_all_its_time_as_users_come_and_go(fleet, exits, hours):
+    client, placed = fleet.client, {}
+    client.register_nodes(node("n", gpus=1))
+    client.put_claims(Claim(name="c", requests=[DeviceRequest(driver=GPU)]))
+    for name, wait_hours in [("a", 3), ("b", 0)]:
+        reply = client.schedule(workload(name, task(name, claims=["c"]), user=name))
+        [placed[name]] = reply.placements
+        fleet.wait(wait_hours * HOUR_MS)
+    for names in exits:
+        fleet.wait(HOUR_MS)
+        client.report_allocations(report(placed[name], "exited") for name in names)
+    assert {e.user: e.gpu_hours for e in client.list_usage("user") if e.gpu_hours} == hours
+
+
 def test_what_is_older_than_the_retention_leaves_the_store(start_server, url):
     fleet = Fleet(start_server, url, history_days=2)
     evict_training(fleet)

@@ -1,7 +1,9 @@
 """Reads a commit's changes as events in workloads' stories."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
 
 from schedsvc.drivers import is_gpu_driver
 from schedsvc.model.allocation import Allocation, EndReason, State
@@ -13,6 +15,7 @@ from schedsvc.model.workload import PendingTask, Workload
 from schedsvc.placement.lifecycle import NOT_LAUNCHED
 from schedsvc.placement.runtimes import served_ms
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.maps import EMPTY
 
 _NODES_NAMED = 8
 _MESSAGE_LENGTH = 500
@@ -44,13 +47,17 @@ def run_of(
     paid_claims: set[str],
     before: State | None = State.RUNNING,
     enqueue_ms: int | None = None,
+    claim_parts: Mapping[str, float] | None = None,
 ) -> FinishedAllocation:
     """An allocation that ends now, from the state `before`. A claim's devices count for one of
-    its users only: `paid_claims` are left out, and gain this one's."""
+    its users only: `paid_claims` are left out, and gain this one's. `claim_parts` are the
+    parts of its run for which claims count, if not for all of it."""
     shape, terms = allocation.task.shape, allocation.terms
-    gpus, other_devices = _devices_of(allocation, paid_claims)
-    paid_claims.update(shape.claim_keys)
+    parts = {key: 0.0 for key in shape.claim_keys if key in paid_claims}
+    gpus, other_devices = _devices_of(allocation, {**(claim_parts or {}), **parts})
     was_assigned = before not in NOT_LAUNCHED
+    if was_assigned:
+        paid_claims.update(shape.claim_keys)
     was_evicted = allocation.evicted and was_assigned
     was_stopped = before is State.STOPPING and not allocation.winding_down
     has_exited = allocation.end_reason in (EndReason.EXITED, EndReason.FAILED)
@@ -73,15 +80,15 @@ def run_of(
     )
 
 
-def _devices_of(allocation: Allocation, paid_claims: set[str]) -> tuple[Amounts, Amounts]:
+def _devices_of(allocation: Allocation, parts: Mapping[str, float]) -> tuple[Amounts, Amounts]:
     """Its GPUs and its other devices, each as its queue is charged for them."""
     if not allocation.devices:
         return (), ()
     namespace = allocation.task.shape.namespace
     grants = [
-        grant
+        grant if part == 1 else replace(grant, quota_milli=round(grant.quota_milli * part))
         for grant in allocation.devices
-        if not grant.claim or f"{namespace}/{grant.claim}" not in paid_claims
+        if (part := parts.get(f"{namespace}/{grant.claim}", 1))
     ]
     models = {grant.key: grant.model or grant.driver for grant in grants}
     gpus, others = dict[str, int](), dict[str, int]()
@@ -148,13 +155,26 @@ class _Narrator:
         return self._events
 
     def _tell_ends(self) -> None:
-        shapes = (each.task.shape for each, _ in self._ended)
-        paid = {k for shape in shapes for k in shape.claim_keys if k in self._cluster.claim_users}
-        for each, before in self._ended:
+        """The oldest first, since it has had a shared claim the longest."""
+        paid = set[str]()
+        for each, before in sorted(self._ended, key=lambda pair: pair[0].start_ms):
             workload = self._workload(each.workload)
             enqueue_ms = workload.enqueue_ms if workload else None
-            run = run_of(each, self._now_ms, paid, before, enqueue_ms)
+            unpaid = (key for key in each.task.shape.claim_keys if key not in paid)
+            parts = {key: self._part_before_others(each, key) for key in unpaid}
+            run = run_of(each, self._now_ms, paid, before, enqueue_ms, parts)
             self._tell(Happening.ALLOCATION_ENDED, each, each.message, 1, (each.node,), None, run)
+
+    def _part_before_others(self, ended: Allocation, claim: str) -> float:
+        """The part of its run before the claim's remaining users began. They pay for the rest."""
+        until_ms = self._now_ms
+        for other in self._cluster.claim_users.get(claim, EMPTY).values():
+            if other.state not in NOT_LAUNCHED:
+                if other.start_ms <= ended.start_ms:
+                    return 0
+                until_ms = min(until_ms, other.start_ms)
+        length_ms = self._now_ms - ended.start_ms
+        return (until_ms - ended.start_ms) / length_ms if length_ms > 0 else 1
 
     def _workload(self, name: str) -> Workload | None:
         return self._cluster.workloads.get(name) or self._removed.get(name)
