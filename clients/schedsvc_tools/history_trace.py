@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from schedsvc.v1.history_service_pb2 import HistoryEvent
@@ -10,6 +10,10 @@ from schedsvc.v1.node_pb2 import NodeStatus
 from schedsvc_client import Client
 from schedsvc_tools.cards import WHOLE, cards_of
 from schedsvc_tools.fleet import gpus_among
+from schedsvc_tools.replay.table import is_reserved
+
+_NAME_LENGTH = 180
+"""With a quote and a number, it is within the 200 that a trace's names may have."""
 
 
 class TraceJob(NamedTuple):
@@ -38,12 +42,34 @@ def jobs_of(ends: Iterable[HistoryEvent], live: Collection[tuple[int, str]] = ()
         for (submit_ms, name), events in sorted(runs.items())
         if events[-1].allocation.ran_to_end and (submit_ms, name) not in live
     ]
-    uses, jobs = Counter[str](), []
-    for submit_ms, name, events in finished:
-        uses[name] += 1
-        unique_name = name if uses[name] == 1 else f"{name} ({uses[name]})"
-        jobs.append(_job(unique_name, (submit_ms - finished[0][0]) // 1000, events))
-    return jobs
+    return [_job(name, (ms - finished[0][0]) // 1000, events) for ms, name, events in finished]
+
+
+def with_readable_names(jobs: Sequence[TraceJob], escape: Callable[[str], str]) -> list[TraceJob]:
+    """With names that `simulate-trace` reads back, and tells apart."""
+
+    def cells_of(names: Iterable[str]) -> dict[str, str]:
+        distinct = [*filter(None, dict.fromkeys(names))]
+        return {"": ""} | dict(zip(distinct, _cells(map(escape, distinct)), strict=True))
+
+    queues, users = cells_of(job.queue for job in jobs), cells_of(job.user for job in jobs)
+    return [
+        job._replace(job=name, queue=queues[job.queue], user=users[job.user])
+        for job, name in zip(jobs, _cells(escape(job.job) for job in jobs), strict=True)
+    ]
+
+
+def _cells(names: Iterable[str]) -> Iterator[str]:
+    """A different one for each name."""
+    uses = Counter[str]()
+    for name in names:
+        stem = name.replace("\ufeff", "")[:_NAME_LENGTH].strip()
+        cell = stem = "'" + stem if is_reserved(stem) else stem
+        while cell in uses:
+            uses[stem] += 1
+            cell = f"{stem} ({uses[stem]})"
+        uses[cell] = 1
+        yield cell
 
 
 def _job(name: str, submit_s: int, ends: Sequence[HistoryEvent]) -> TraceJob:

@@ -113,15 +113,16 @@ def history(
 def _write_trace(
     client: "Client", ends: "list[HistoryEvent]", path: Path, output: TableFormat
 ) -> None:
-    from schedsvc_tools.history_trace import TraceJob, fleet_for, jobs_of, live_workloads
+    from schedsvc_tools.history_trace import (
+        TraceJob,
+        fleet_for,
+        jobs_of,
+        live_workloads,
+        with_readable_names,
+    )
     from schedsvc_tools.words import counted
 
-    jobs = [
-        job._replace(
-            job=as_csv_text(job.job), queue=as_csv_text(job.queue), user=as_csv_text(job.user)
-        )
-        for job in jobs_of(ends, live_workloads(client))
-    ]
+    jobs = with_readable_names(jobs_of(ends, live_workloads(client)), as_csv_text)
     if not jobs:
         raise CommandError("no work with GPUs has run to its end in that time")
     fleet, fleet_path = fleet_for(jobs, client.list_nodes()), path.with_suffix(".json")

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from schedsvc_client import GPU, assignment, node, queue, report, task, workload
+from schedsvc_tools.job_traces.trace import read_trace
 
 USER = '=cmd|"Zoë" [red]x'
 BOOKING = ["window", "put", "w", "--start", "now", "--for", "1h"]
@@ -78,6 +79,22 @@ def test_a_file_gives_a_tree_of_queues(on_server, client, tmp_path):
     assert (team.parent, team.min_runtime_ms, team.quota[GPU]) == ("org", 600_000, 2000)
     path.write_text("queues:\n- name: org\n  queues:\n  - {name: team, qouta: {}}\n")
     assert "queues[0].queues[0]: " in on_server("queue", "put", "-f", path).error()
+
+
+def test_any_name_survives_the_way_into_a_trace(cli, on_server, client, tmp_path):
+    names = ["#1", "Total", "NA", "a", "a (2)", "a", "a ", "=b", "'=b", "c" * 253, "c" * 252]
+    client.register_nodes(node("n", gpus=1))
+    for name in names:
+        client.put_queues(queue(name))
+        reply = client.schedule(workload(name, task("t", gpus=1), queue=name, user=name[:128]))
+        client.report_allocations(report(reply.placements[0], "exited"))
+        time.sleep(0.002)  # Runs of one name are told apart by their start.
+    path = tmp_path / "t.csv"
+    assert on_server("history", "--trace", path).status == 0
+    trace = read_trace(path)
+    assert len(trace.jobs) == len(names)
+    assert len(trace.fleet.nodes_by_queue) == len(set(names))
+    assert all(job.user for job in trace.jobs)
 
 
 def test_a_window_is_booked_listed_and_removed(on_server):

@@ -113,6 +113,12 @@ def named_rows(path: Path, rows: Iterable[Row], column: str) -> Iterator[tuple[s
         raise ToolError(f"{path} has no rows below its header")
 
 
+def is_reserved(cell: str) -> bool:
+    """Whether it would be read as a comment, a row of totals or an empty cell."""
+    word = cell.lower()
+    return cell.startswith("#") or word.rstrip(":") in _TOTALS or word in _NOTHING
+
+
 def _ragged(path: Path, line: int, expected: int, found: int) -> ToolError:
     return ToolError(f"{path}, line {line}: the header has {expected} cells, this row {found}")
 
