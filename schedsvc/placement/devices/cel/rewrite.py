@@ -5,11 +5,14 @@ Every new name is as long as the old one, so that an error still points at the u
 
 import re
 
-_TOKEN = re.compile(
+_LITERALS = re.compile(
     r"""//.*|[rR]?\"\"\"(?s:.*?)\"\"\"|[rR]?\'\'\'(?s:.*?)\'\'\'"""
     r"""|[rR]"[^"]*"|[rR]'[^']*'|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
-    r"|(?P<presence>(?<![\w.])has\s*\(\s*device(?=\s*\.\s*\w+\s*\)))"
+)
+_TOKEN = re.compile(
+    _LITERALS.pattern + r"|(?P<presence>(?<![\w.])has\s*\(\s*device(?=\s*\.\s*\w+\s*\)))"
     r"|(?P<lookup>(?<![\w.])device(?=\s*\.\s*(?:attributes|capacity)\s*\[(?!\?)))"
+    r"|(?P<alias>\(\s*(?P<name>\w+)\s*,\s*device(?=\s*\.\s*(?:attributes|capacity)\s*,))"
     r"|(?P<whole>(?<![\w.])device\b(?!\s*\.\s*\w))"
     r"|(?P<substring>\.\s*substring(?=\s*\())"
     r"|(?P<search>\.\s*(?:indexOf|lastIndexOf)(?=\s*\())"
@@ -35,11 +38,19 @@ def rewritten(text: str) -> str:
 
     def respell(match: re.Match[str]) -> str:
         kind, token = match.lastgroup, match[0]
-        if kind in ("open", "presence", "optional"):
+        if kind in ("open", "presence", "optional", "alias"):
             # Python cannot return an optional value, so these return a list of one or none.
             after_closing.append("[?0]" if kind == "optional" else "")
         elif kind == "close" and after_closing:
             return token + after_closing.pop()
+        if kind == "alias" and _is_only_indexed(match["name"], text[match.end() :]):
+            return token.removesuffix("device") + "lookup"
         return token.replace(*_RESPELLED[kind]) if kind in _RESPELLED else token
 
     return _TOKEN.sub(respell, text)
+
+
+def _is_only_indexed(name: str, text: str) -> bool:
+    """Whether a variable of `cel.bind` may stand for the padded twin."""
+    other_use = re.compile(rf"(?<![\w.]){name}\b(?!\s*\[(?!\?))")
+    return not other_use.search(_LITERALS.sub("", text))

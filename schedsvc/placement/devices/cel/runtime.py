@@ -17,6 +17,8 @@ from schedsvc.placement.devices.cel.rewrite import rewritten
 
 _MAX_MESSAGE = 300
 _INDEX_LITERAL = re.compile(r"""\[\s*["']([^"']*)["']\s*\]""")
+_DOMAIN_LITERAL = re.compile(r"""["']([\w.-]+)(?=["'])""")
+_LOOKUP_BY_VARIABLE = re.compile(r"""\[\s*[A-Za-z_(]""")
 _STATUS = re.compile(r"^[A-Z_]+: (ERROR: )?(<input>:)?|\s*\[[A-Z_]+\]$")
 _TOO_COSTLY = "it could exceed the cost limit"
 
@@ -61,6 +63,10 @@ class Program:
             "entire" in text,
         )
         self._domains = set(_INDEX_LITERAL.findall(text))
+        # A variable that indexes may hold any text of the selector.
+        self._other_domains = set(
+            _DOMAIN_LITERAL.findall(text) if _LOOKUP_BY_VARIABLE.search(text) else ()
+        )
         self.cost = lru_cache(maxsize=16)(Estimator(tree).cost)
         self.nbytes = 3000 + 10 * len(tree)
         """As measured. Nearly all of it is in the runtime's own memory."""
@@ -80,12 +86,14 @@ class Program:
         facts = _by_domain(driver, [(each.name, _value_of(each)) for each in attributes])
         amounts = _by_domain(driver, [(name, values.whole_quantity(n)) for name, n in capacities])
         blank: dict[str, Any] = {domain: {} for domain in (driver, *self._domains)}
+        domains = (*blank, *self._other_domains, *facts, *amounts)
+        padding: dict[str, Any] = {domain: {} for domain in domains}
         data: dict[str, object] = {
             "device.driver": driver,
             "device.attributes": facts,
             "device.capacity": amounts,
-            "lookup.attributes": blank | facts,
-            "lookup.capacity": blank | amounts,
+            "lookup.attributes": padding | facts,
+            "lookup.capacity": padding | amounts,
             "device.allowMultipleAllocations": consumable,
         }
         if self._needs_entire:
