@@ -1,7 +1,7 @@
 """Queues as people write them: in whole units, and as a tree in YAML or JSON."""
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec import field, structs
@@ -91,12 +91,26 @@ def read_queue_file(path: str, drivers: Collection[str]) -> list[Queue]:
             or [*documents[0]] != ["queues"]
         ):
             raise ManifestError("expected one mapping, whose only key is queues")
-        return list(_tree(documents[0]["queues"], "queues", "", drivers))
+        return _distinct(_tree(documents[0]["queues"], "queues", "", drivers))
     except ManifestError as error:
         raise ToolError(f"{path}: {error}") from None
 
 
-def _tree(entries: object, path: str, parent: str, drivers: Collection[str]) -> Iterator[Queue]:
+def _distinct(found: Iterable[tuple[str, Queue]]) -> list[Queue]:
+    queues, paths = [], dict[str, str]()
+    for path, each in found:
+        if paths.setdefault(each.name, path) != path:
+            raise ManifestError(f"{path}: {shown(each.name)} is also at {paths[each.name]}")
+        queues.append(each)
+    return queues
+
+
+def _tree(
+    entries: object, path: str, parent: str, drivers: Collection[str]
+) -> Iterator[tuple[str, Queue]]:
+    """Each queue with its place in the file."""
+    if entries is None:
+        return
     if not isinstance(entries, list):
         raise ManifestError(f"{path}: expected a list, not {shown(entries)}")
     for index, entry in enumerate(entries):
@@ -108,7 +122,9 @@ def _tree(entries: object, path: str, parent: str, drivers: Collection[str]) -> 
             settings, unknown = conform(own, QueueSettings)
             if unknown:
                 raise ManifestError(f"{shown(unknown[0])} is not a field")
-            yield changed(Queue(parent=parent), settings, drivers)
+            if parent and settings.parent not in (None, parent):
+                raise ManifestError(f"parent: it is listed under {shown(parent)}")
+            yield here, changed(Queue(parent=parent), settings, drivers)
         except (ManifestError, ValueError) as error:
             raise ManifestError(f"{here}: {error}") from None
-        yield from _tree(entry.get("queues", []), f"{here}.queues", settings.name, drivers)
+        yield from _tree(entry.get("queues"), f"{here}.queues", settings.name, drivers)

@@ -49,6 +49,7 @@ def submit(
     namespace: Annotated[str, typer.Option("--namespace", "-n", help="Of its tasks.")] = "",
     gpus: Annotated[str, _each("Whole GPUs, or a share such as 0.5.")] = "0",
     gpu_model: Annotated[list[str] | None, _each("Only GPUs of these models.")] = None,
+    gpu_profile: Annotated[list[str] | None, _each("Partitions, such as 3g.40gb.")] = None,
     cpu: Annotated[str | None, _each("Cores.")] = None,
     memory: Annotated[str | None, _each("Such as 16Gi.")] = None,
     node_selector: Annotated[list[str] | None, _each("Labels.", metavar="KEY=VALUE")] = None,
@@ -66,7 +67,8 @@ def submit(
     if (min_tasks or 0) > tasks:
         raise typer.BadParameter(f"is more than the {tasks} of --tasks", param_hint="--min-tasks")
     with flag():
-        asks: dict[str, Any] = {"cpu": cpu, "memory": memory, "gpu_models": gpu_model or ()}
+        asks: dict[str, Any] = {"cpu": cpu, "memory": memory}
+        asks |= {"gpu_models": gpu_model or (), "gpu_profiles": gpu_profile or ()}
         each = task(
             gpus=0 if gpus == "0" else gpus, namespace=namespace, node_selector=selector, **asks
         )

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from schedsvc_client import GPU, assignment, node, queue, report, task, workload
+from schedsvc_client import GPU, assignment, mig_cards, node, queue, report, task, workload
 from schedsvc_tools.job_traces.trace import read_trace
 
 USER = '=cmd|"Zoë" [red]x'
@@ -79,6 +79,32 @@ def test_a_file_gives_a_tree_of_queues(on_server, client, tmp_path):
     assert (team.parent, team.min_runtime_ms, team.quota[GPU]) == ("org", 600_000, 2000)
     path.write_text("queues:\n- name: org\n  queues:\n  - {name: team, qouta: {}}\n")
     assert "queues[0].queues[0]: " in on_server("queue", "put", "-f", path).error()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_queue_file_may_come_from_windows_with_blanks(on_server, client, tmp_path, encoding):
+    path = tmp_path / "queues.yaml"
+    path.write_bytes("queues:\r\n- name: équipe\r\n  quota:\r\n  queues:\r\n".encode(encoding))
+    assert on_server("queue", "put", "-f", path).status == 0
+    assert client.list_queues()[-1].queue.name == "équipe"
+
+
+@pytest.mark.parametrize(
+    ("child", "words"),
+    [("name: a", "'a' is also at queues[0]"), ("name: b, parent: default", "listed under 'a'")],
+)
+def test_a_queue_has_one_place_in_a_file(on_server, tmp_path, child, words):
+    (path := tmp_path / "queues.yaml").write_text(f"queues: [{{name: a, queues: [{{{child}}}]}}]")
+    error = on_server("queue", "put", "-f", path).error()
+    assert "queues[0].queues[0]: " in error
+    assert words in error
+
+
+def test_a_partition_can_be_submitted(on_server, server, client):
+    client.register_nodes(node("n", device_lists=[mig_cards("A100-80GB", 1)]))
+    assert on_server("submit", "w", "--gpu-profile", "3g.40gb").status == 0
+    server.settle()
+    assert client.list_allocations()[0].devices[0].device_id == "gpu-0/3g.40gb/4"
 
 
 def test_any_name_survives_the_way_into_a_trace(cli, on_server, client, tmp_path):
