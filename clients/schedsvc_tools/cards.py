@@ -51,9 +51,9 @@ def _as_card(driver: str, device: Device, part_taken: int) -> Card:
 
 
 def _part_taken(use: DeviceUsage, with_promised: bool) -> int:
-    """The larger of the parts of its compute and its memory, in thousandths."""
+    """The largest of the parts of its compute, its memory and its capacities, in thousandths."""
     part = int(use.grant_count > 0)
-    for each in (use.compute_milli, use.memory_bytes):
+    for each in (use.compute_milli, use.memory_bytes, *use.capacities.values()):
         if taken := max(each.now, each.later) if with_promised else each.now:
             if taken >= each.capacity:
                 return WHOLE

@@ -6,7 +6,9 @@ from schedsvc.model import limits
 from schedsvc.model.device import UNUSED, DeviceList
 from schedsvc.model.node import Namespace, Node, Taint, TaintEffect
 from schedsvc.placement.devices.claims import misplaced_users
+from schedsvc.placement.devices.network import with_network
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.node_state import NodeState
 from schedsvc.v1 import cluster_service_pb2, node_service_pb2
 from schedsvc.v1 import node_pb2 as pb
 
@@ -82,13 +84,20 @@ def write_node_state(out: pb.NodeStatus, cluster: Cluster, name: str) -> None:
     for name in {*state.capacity, *now.resources, *later.resources}:
         amounts = (each.get(name, 0) for each in (state.capacity, now.resources, later.resources))
         _write_usage(usage.resources[name], *amounts)
+    _write_device_usage(usage, with_network(cluster, state))
+
+
+def _write_device_usage(usage: pb.NodeUsage, state: NodeState) -> None:
     for key, device in state.devices().items():
-        first, then = now.devices.get(key, UNUSED), later.devices.get(key, UNUSED)
+        first, then = state.now.devices.get(key, UNUSED), state.later.devices.get(key, UNUSED)
         entry = usage.devices.add(driver=key[0], device_id=key[1], grant_count=first.grants)
         _write_usage(entry.memory_bytes, device.memory_bytes, first.memory_bytes, then.memory_bytes)
         _write_usage(
             entry.compute_milli, device.compute_milli, first.compute_milli, then.compute_milli
         )
+        for name, capacity in device.capacities if device.consumable else ():
+            taken = (dict(each.capacities).get(name, 0) for each in (first, then))
+            _write_usage(entry.capacities[name], capacity, *taken)
 
 
 def read_namespace(message: cluster_service_pb2.Namespace) -> Namespace:

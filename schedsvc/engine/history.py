@@ -1,13 +1,14 @@
 """The history's way into the store, and out again."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from schedsvc.codec.history import Account, account_of, encode_event, name_hash, tags_of
 from schedsvc.core.history.stories import run_of
 from schedsvc.engine.accounting import HourlySums, Periods, PeriodUse, use_by_period
+from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.history import HistoryEvent
 from schedsvc.placement.lifecycle import NOT_LAUNCHED
@@ -28,13 +29,20 @@ def rows_of(events: Iterable[HistoryEvent]) -> Steps[HistoryRows]:
 def live_usage(cluster: Cluster, stored: set[str], now_ms: int) -> Steps[list[UsageRow]]:
     """As if every assigned allocation ended now, except those whose end is `stored` already."""
     sums, paid_claims = HourlySums(), set[str]()
-    for each in cluster.allocations.values():
+    for each in _oldest_claim_users_first(cluster):
         if each.state not in NOT_LAUNCHED and each.id not in stored:
             run = replace(run_of(each, now_ms, paid_claims), evicted=False, lost_its_work=False)
             queue, *above = cluster.lineage(each.terms.queue)
             sums.add_run(Account(queue, each.terms.user, "", tuple(above)), run, now_ms)
         yield
     return sums.rows()
+
+
+def _oldest_claim_users_first(cluster: Cluster) -> Iterator[Allocation]:
+    """A shared claim counts for the first of its users that is met."""
+    users = {each.id: each for users in cluster.claim_users.values() for each in users.values()}
+    yield from sorted(users.values(), key=lambda each: (each.start_ms, each.id))
+    yield from (each for each in cluster.allocations.values() if each.id not in users)
 
 
 def use_by_account(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from schedsvc.v1 import device_pb2 as schedsvc_dot_v1_dot_device__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16schedsvc/v1/node.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/device.proto\"M\n\x05Taint\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12(\n\x06\x65\x66\x66\x65\x63t\x18\x03 \x01(\x0e\x32\x18.schedsvc.v1.TaintEffect\"\x8a\x04\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x06labels\x18\x02 \x03(\x0b\x32\x1d.schedsvc.v1.Node.LabelsEntry\x12\x33\n\tresources\x18\x03 \x03(\x0b\x32 .schedsvc.v1.Node.ResourcesEntry\x12-\n\x0c\x64\x65vice_lists\x18\x04 \x03(\x0b\x32\x17.schedsvc.v1.DeviceList\x12\"\n\x06taints\x18\x05 \x03(\x0b\x32\x12.schedsvc.v1.Taint\x12\x15\n\x08\x63ordoned\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14heartbeat_timeout_ms\x18\x07 \x01(\x03H\x01\x88\x01\x01\x12\x0b\n\x03uid\x18\x08 \x01(\t\x12:\n\rvolume_limits\x18\t \x03(\x0b\x32#.schedsvc.v1.Node.VolumeLimitsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x33\n\x11VolumeLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0b\n\t_cordonedB\x17\n\x15_heartbeat_timeout_ms\"5\n\x05Usage\x12\x10\n\x08\x63\x61pacity\x18\x01 \x01(\x03\x12\x0b\n\x03now\x18\x02 \x01(\x03\x12\r\n\x05later\x18\x03 \x01(\x03\"\x9a\x01\n\x0b\x44\x65viceUsage\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12\x11\n\tdevice_id\x18\x02 \x01(\t\x12(\n\x0cmemory_bytes\x18\x03 \x01(\x0b\x32\x12.schedsvc.v1.Usage\x12)\n\rcompute_milli\x18\x04 \x01(\x0b\x32\x12.schedsvc.v1.Usage\x12\x13\n\x0bgrant_count\x18\x05 \x01(\x05\"\x89\x02\n\tNodeUsage\x12\x38\n\tresources\x18\x01 \x03(\x0b\x32%.schedsvc.v1.NodeUsage.ResourcesEntry\x12)\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x18.schedsvc.v1.DeviceUsage\x12\x18\n\x10\x61llocation_count\x18\x03 \x01(\x05\x12\x15\n\rovercommitted\x18\x04 \x03(\t\x12 \n\x18misplaced_allocation_ids\x18\x05 \x03(\t\x1a\x44\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.schedsvc.v1.Usage:\x02\x38\x01\"\xe3\x01\n\nNodeStatus\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.schedsvc.v1.Node\x12\x0f\n\x07manager\x18\x02 \x01(\t\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x13\n\x0bunreachable\x18\x04 \x01(\x08\x12\x17\n\x0f\x63reate_revision\x18\x05 \x01(\x03\x12\x17\n\x0fupdate_revision\x18\x06 \x01(\x03\x12%\n\x05usage\x18\x07 \x01(\x0b\x32\x16.schedsvc.v1.NodeUsage\x12#\n\x1b\x64rain_deadline_time_unix_ms\x18\x08 \x01(\x03*\x8b\x01\n\x0bTaintEffect\x12\x1c\n\x18TAINT_EFFECT_UNSPECIFIED\x10\x00\x12\x1c\n\x18TAINT_EFFECT_NO_SCHEDULE\x10\x01\x12#\n\x1fTAINT_EFFECT_PREFER_NO_SCHEDULE\x10\x02\x12\x1b\n\x17TAINT_EFFECT_NO_EXECUTE\x10\x03\x42\x33\n\x0bschedsvc.v1Z\x16schedsvc/v1;schedsvcv1\xaa\x02\x0bSchedsvc.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16schedsvc/v1/node.proto\x12\x0bschedsvc.v1\x1a\x18schedsvc/v1/device.proto\"M\n\x05Taint\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12(\n\x06\x65\x66\x66\x65\x63t\x18\x03 \x01(\x0e\x32\x18.schedsvc.v1.TaintEffect\"\x8a\x04\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x06labels\x18\x02 \x03(\x0b\x32\x1d.schedsvc.v1.Node.LabelsEntry\x12\x33\n\tresources\x18\x03 \x03(\x0b\x32 .schedsvc.v1.Node.ResourcesEntry\x12-\n\x0c\x64\x65vice_lists\x18\x04 \x03(\x0b\x32\x17.schedsvc.v1.DeviceList\x12\"\n\x06taints\x18\x05 \x03(\x0b\x32\x12.schedsvc.v1.Taint\x12\x15\n\x08\x63ordoned\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12!\n\x14heartbeat_timeout_ms\x18\x07 \x01(\x03H\x01\x88\x01\x01\x12\x0b\n\x03uid\x18\x08 \x01(\t\x12:\n\rvolume_limits\x18\t \x03(\x0b\x32#.schedsvc.v1.Node.VolumeLimitsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x33\n\x11VolumeLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x0b\n\t_cordonedB\x17\n\x15_heartbeat_timeout_ms\"5\n\x05Usage\x12\x10\n\x08\x63\x61pacity\x18\x01 \x01(\x03\x12\x0b\n\x03now\x18\x02 \x01(\x03\x12\r\n\x05later\x18\x03 \x01(\x03\"\x9f\x02\n\x0b\x44\x65viceUsage\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12\x11\n\tdevice_id\x18\x02 \x01(\t\x12(\n\x0cmemory_bytes\x18\x03 \x01(\x0b\x32\x12.schedsvc.v1.Usage\x12)\n\rcompute_milli\x18\x04 \x01(\x0b\x32\x12.schedsvc.v1.Usage\x12\x13\n\x0bgrant_count\x18\x05 \x01(\x05\x12<\n\ncapacities\x18\x06 \x03(\x0b\x32(.schedsvc.v1.DeviceUsage.CapacitiesEntry\x1a\x45\n\x0f\x43\x61pacitiesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.schedsvc.v1.Usage:\x02\x38\x01\"\x89\x02\n\tNodeUsage\x12\x38\n\tresources\x18\x01 \x03(\x0b\x32%.schedsvc.v1.NodeUsage.ResourcesEntry\x12)\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x18.schedsvc.v1.DeviceUsage\x12\x18\n\x10\x61llocation_count\x18\x03 \x01(\x05\x12\x15\n\rovercommitted\x18\x04 \x03(\t\x12 \n\x18misplaced_allocation_ids\x18\x05 \x03(\t\x1a\x44\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.schedsvc.v1.Usage:\x02\x38\x01\"\xe3\x01\n\nNodeStatus\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.schedsvc.v1.Node\x12\x0f\n\x07manager\x18\x02 \x01(\t\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x13\n\x0bunreachable\x18\x04 \x01(\x08\x12\x17\n\x0f\x63reate_revision\x18\x05 \x01(\x03\x12\x17\n\x0fupdate_revision\x18\x06 \x01(\x03\x12%\n\x05usage\x18\x07 \x01(\x0b\x32\x16.schedsvc.v1.NodeUsage\x12#\n\x1b\x64rain_deadline_time_unix_ms\x18\x08 \x01(\x03*\x8b\x01\n\x0bTaintEffect\x12\x1c\n\x18TAINT_EFFECT_UNSPECIFIED\x10\x00\x12\x1c\n\x18TAINT_EFFECT_NO_SCHEDULE\x10\x01\x12#\n\x1fTAINT_EFFECT_PREFER_NO_SCHEDULE\x10\x02\x12\x1b\n\x17TAINT_EFFECT_NO_EXECUTE\x10\x03\x42\x33\n\x0bschedsvc.v1Z\x16schedsvc/v1;schedsvcv1\xaa\x02\x0bSchedsvc.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,10 +39,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODE_RESOURCESENTRY']._serialized_options = b'8\001'
   _globals['_NODE_VOLUMELIMITSENTRY']._loaded_options = None
   _globals['_NODE_VOLUMELIMITSENTRY']._serialized_options = b'8\001'
+  _globals['_DEVICEUSAGE_CAPACITIESENTRY']._loaded_options = None
+  _globals['_DEVICEUSAGE_CAPACITIESENTRY']._serialized_options = b'8\001'
   _globals['_NODEUSAGE_RESOURCESENTRY']._loaded_options = None
   _globals['_NODEUSAGE_RESOURCESENTRY']._serialized_options = b'8\001'
-  _globals['_TAINTEFFECT']._serialized_start=1380
-  _globals['_TAINTEFFECT']._serialized_end=1519
+  _globals['_TAINTEFFECT']._serialized_start=1513
+  _globals['_TAINTEFFECT']._serialized_end=1652
   _globals['_TAINT']._serialized_start=65
   _globals['_TAINT']._serialized_end=142
   _globals['_NODE']._serialized_start=145
@@ -56,11 +58,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_USAGE']._serialized_start=669
   _globals['_USAGE']._serialized_end=722
   _globals['_DEVICEUSAGE']._serialized_start=725
-  _globals['_DEVICEUSAGE']._serialized_end=879
-  _globals['_NODEUSAGE']._serialized_start=882
-  _globals['_NODEUSAGE']._serialized_end=1147
-  _globals['_NODEUSAGE_RESOURCESENTRY']._serialized_start=1079
-  _globals['_NODEUSAGE_RESOURCESENTRY']._serialized_end=1147
-  _globals['_NODESTATUS']._serialized_start=1150
-  _globals['_NODESTATUS']._serialized_end=1377
+  _globals['_DEVICEUSAGE']._serialized_end=1012
+  _globals['_DEVICEUSAGE_CAPACITIESENTRY']._serialized_start=943
+  _globals['_DEVICEUSAGE_CAPACITIESENTRY']._serialized_end=1012
+  _globals['_NODEUSAGE']._serialized_start=1015
+  _globals['_NODEUSAGE']._serialized_end=1280
+  _globals['_NODEUSAGE_RESOURCESENTRY']._serialized_start=1212
+  _globals['_NODEUSAGE_RESOURCESENTRY']._serialized_end=1280
+  _globals['_NODESTATUS']._serialized_start=1283
+  _globals['_NODESTATUS']._serialized_end=1510
 # @@protoc_insertion_point(module_scope)

@@ -249,11 +249,33 @@ class DeviceUsage(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CapacitiesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Usage: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Usage | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     DRIVER_FIELD_NUMBER: _builtins.int
     DEVICE_ID_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     COMPUTE_MILLI_FIELD_NUMBER: _builtins.int
     GRANT_COUNT_FIELD_NUMBER: _builtins.int
+    CAPACITIES_FIELD_NUMBER: _builtins.int
     driver: _builtins.str
     """The device's driver."""
     device_id: _builtins.str
@@ -268,6 +290,10 @@ class DeviceUsage(_message.Message):
     def compute_milli(self) -> Global___Usage:
         """Compute, in thousandths of a device."""
 
+    @_builtins.property
+    def capacities(self) -> _containers.MessageMap[_builtins.str, Global___Usage]:
+        """A consumable device's capacities, by name."""
+
     def __init__(
         self,
         *,
@@ -276,10 +302,11 @@ class DeviceUsage(_message.Message):
         memory_bytes: Global___Usage | None = ...,
         compute_milli: Global___Usage | None = ...,
         grant_count: _builtins.int = ...,
+        capacities: _abc.Mapping[_builtins.str, Global___Usage] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["compute_milli", b"compute_milli", "memory_bytes", b"memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_milli", b"compute_milli", "device_id", b"device_id", "driver", b"driver", "grant_count", b"grant_count", "memory_bytes", b"memory_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacities", b"capacities", "compute_milli", b"compute_milli", "device_id", b"device_id", "driver", b"driver", "grant_count", b"grant_count", "memory_bytes", b"memory_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

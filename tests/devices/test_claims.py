@@ -55,6 +55,14 @@ def test_a_consumable_device_is_shared_until_it_is_used_up_and_evicted_by_amount
     world.audit()
 
 
+def test_a_nodes_usage_shows_what_is_taken_of_a_capacity(client):
+    client.register_nodes(having("n", nic()))
+    client.put_claims(claim("c", {"capacities": {"speed": 10}}))
+    assert client.schedule(task("t", claims=["c"])).placements
+    [usage] = client.get_node("n").usage.devices
+    assert usage.capacities["speed"].now == 10
+
+
 def test_a_tainted_device_needs_a_toleration(client):
     taint = pb.DeviceTaint(key="ecc", effect=pb.DEVICE_TAINT_EFFECT_NO_EXECUTE)
     client.register_nodes(having("n", pb.Device(id="g", taints=[taint])))

@@ -178,3 +178,18 @@ def test_a_class_backs_an_extended_resource_that_no_node_advertises(feasible):
         pod("one", {"deviceclass.resource.kubernetes.io/gpu": "1"}),
         pod("two", {"nvidia.com/gpu": "2"}),
     ) == {"one": ["a", "b"], "two": ["b"]}
+
+
+def test_counters_with_fractions_are_exact(feasible):
+    def part(name, amount):
+        consumed = {"counterSet": "card", "counters": {"cores": {"value": amount}}}
+        return {"name": name, "consumesCounters": [consumed]}
+
+    def machine(name, total, each):
+        counters = [{"name": "card", "counters": {"cores": {"value": total}}}]
+        parts = part("x", each), part("y", each)
+        return [node(name), resource_slice(name, *parts, sharedCounters=counters)]
+
+    cluster = [*machine("short", "1500m", "1"), *machine("ample", "1", "400m")]
+    cluster += [device_class(), claim("two", 2)]
+    assert feasible(cluster, pod("p", resourceClaims=using("two"))) == {"p": ["ample"]}

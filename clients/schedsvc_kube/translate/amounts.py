@@ -22,14 +22,14 @@ _Milli = dict[str, int]
 
 def whole_amount(text: str, field: str) -> int:
     """A quantity in whole units, rounded up."""
-    return -(-_milli(text, field) // 1000)
+    return -(-thousandths(text, field) // 1000)
 
 
 def node_resources(node: Node) -> dict[str, int]:
     field = "status.allocatable" if node.status.allocatable else "status.capacity"
     listed = node.status.allocatable or node.status.capacity
     return _in_contract_units(
-        {name: _milli(text, f"{field}.{name}") for name, text in listed.items()}, field
+        {name: thousandths(text, f"{field}.{name}") for name, text in listed.items()}, field
     )
 
 
@@ -96,8 +96,8 @@ def _add_claimed(total: _Milli, pod: Pod) -> None:
     path = "status.nodeAllocatableResourceClaimStatuses"
     for claim in pod.status.node_allocatable_resource_claim_statuses:
         for each in (*claim.mapping, *claim.overhead):
-            amount = _milli(each.quantity, path) + _milli(each.per_pod, path)
-            amount += _milli(each.per_container, path) * len(claim.containers)
+            amount = thousandths(each.quantity, path) + thousandths(each.per_pod, path)
+            amount += thousandths(each.per_container, path) * len(claim.containers)
             _add(total, {each.name: amount})
 
 
@@ -124,11 +124,11 @@ def _read(quantities: Mapping[str, str], path: str) -> _Milli:
                 f"{path}: {shown(name)} is not a resource; expected cpu, memory, "
                 "ephemeral-storage, hugepages-SIZE or DOMAIN/NAME"
             )
-        amounts[name] = _milli(text, f"{path}.{name}")
+        amounts[name] = thousandths(text, f"{path}.{name}")
     return amounts
 
 
-def _milli(text: str, field: str) -> int:
+def thousandths(text: str, field: str) -> int:
     try:
         return _parse_milli(text)
     except ValueError as error:

@@ -15,7 +15,7 @@ from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import ResourceSlice
 from schedsvc_kube.objects.base import NodeSelector
 from schedsvc_kube.objects.resource import Attribute, Capacity, Device, RequestPolicy
-from schedsvc_kube.translate.amounts import whole_amount
+from schedsvc_kube.translate.amounts import thousandths, whole_amount
 
 TAINT_EFFECTS = {
     "NoSchedule": pb.DEVICE_TAINT_EFFECT_NO_SCHEDULE,
@@ -131,9 +131,31 @@ class DevicePool:
     @functools.cached_property
     def _counters(self) -> dict[str, dict[str, int]]:
         return {
-            self._set_name(each.name): _amounts(each.counters, f"{parent.title}: {each.name}")
+            self._set_name(each.name): self._counted(each.counters, f"{parent.title}: {each.name}")
             for parent in self._slices
             for each in parent.spec.shared_counters
+        }
+
+    def _counted(self, given: Mapping[str, Capacity], path: str) -> dict[str, int]:
+        """Counters are compared only with each other, so those with fractions are scaled up."""
+        return {
+            name: min(
+                thousandths(each.value, f"{path}.{name}") // (1 if name in self._split else 1000),
+                INT64_MAX,
+            )
+            for name, each in given.items()
+        }
+
+    @functools.cached_property
+    def _split(self) -> set[str]:
+        """The names of the counters of which some amount is not whole."""
+        offered = (each.counters for parent in self._slices for each in parent.spec.shared_counters)
+        consumed = (e.counters for d in self.devices.values() for e in d.device.consumes_counters)
+        return {
+            name
+            for counters in (*offered, *consumed)
+            for name, each in counters.items()
+            if thousandths(each.value, f"{self.title}: counter {name}") % 1000
         }
 
     def _lacks_counters(self, device: Device) -> bool:
@@ -174,7 +196,7 @@ class DevicePool:
                 for name, value in device.attributes.items()
                 if not value.is_list
             },
-            capacities=_amounts(device.capacity, f"{path}: capacity"),
+            capacities=_capacities(device, f"{path}: capacity"),
             consumable=device.allow_multiple_allocations,
             reach=pb.DEVICE_REACH_UNSPECIFIED if published.node else pb.DEVICE_REACH_NETWORKED,
         )
@@ -184,7 +206,7 @@ class DevicePool:
                     key=taint.key, value=taint.value, effect=TAINT_EFFECTS[taint.effect]
                 )
         for each in () if self._lacks_counters(device) else device.consumes_counters:
-            amounts = _amounts(each.counters, f"{path}: consumesCounters")
+            amounts = self._counted(each.counters, f"{path}: consumesCounters")
             message.consumed_counters[self._set_name(each.counter_set)].amounts.update(amounts)
         for name, capacity in device.capacity.items() if message.consumable else ():
             if capacity.request_policy:
@@ -256,8 +278,15 @@ def _pool_key(given: ResourceSlice) -> PoolKey:
     return given.spec.driver, given.spec.pool.name
 
 
-def _amounts(given: Mapping[str, Capacity], path: str) -> dict[str, int]:
-    return quantities({name: each.value for name, each in given.items()}, path)
+def _capacities(device: Device, path: str) -> dict[str, int]:
+    """Requests are rounded up, so what they share out is rounded down."""
+    given = {name: each.value for name, each in device.capacity.items()}
+    if not device.allow_multiple_allocations:
+        return quantities(given, path)
+    return {
+        name: min(thousandths(text, f"{path}.{name}") // 1000, INT64_MAX)
+        for name, text in given.items()
+    }
 
 
 def quantities(given: Mapping[str, str], path: str) -> dict[str, int]:
