@@ -397,6 +397,11 @@ def test_a_task_groups_own_node_selector_is_named_unless_the_pod_has_it():
     assert not found["same0"].warnings
 
 
+def test_a_task_group_without_an_application_is_not_judged():
+    (found,) = candidates(*members(1, annotations=theirs.in_task_group("w"))).values()
+    assert "task-group-name (the pod has no" in found.unjudged[0]
+
+
 def test_what_an_operator_would_add_to_its_pods_is_named():
     exclusive = theirs.leader_worker_set()
     exclusive["metadata"]["annotations"]["leaderworkerset.sigs.k8s.io/exclusive-topology"] = "rack"

@@ -47,6 +47,7 @@ class Waiting:
         cluster.storage.claims.listeners.append(functools.partial(self._claim_changed, "volume/"))
         for view in cluster.views.values():
             view.listeners.append(self._source_changed)
+        gangs.listeners.append(self._members_changed)
 
     def includes(self, pod: Pod) -> bool:
         """Whether the pod is ours to place."""
@@ -186,6 +187,10 @@ class Waiting:
             self._mirror.touch(key for name in names for key in self._dependents.get(name, ()))
             if old and new and type(new) in GANG_PREFIXES:
                 self._redescribed.add(f"{GANG_PREFIXES[type(new)]}/{new.key}")
+
+    def _members_changed(self, gang: str) -> None:
+        """A dialect may have looked among them for the pod that describes the gang."""
+        self._mirror.touch(self._dependents.get(source_name(Pod, gang), ()), urgent=False)
 
     def _claim_changed(self, prefix: str, old: Object | None, new: Object | None) -> None:
         if changed := new or old:

@@ -208,9 +208,10 @@ def _group_of(job: VolcanoJob, _: Known) -> VolcanoPodGroup:
 def _layout(group: VolcanoPodGroup, _: Known) -> Layout:
     """As in Volcano, the tasks' minimums count only if the group's own covers them."""
     spec = group.spec
-    if spec.min_task_member and sum(spec.min_task_member.values()) <= spec.min_member:
-        return Layout.of_roles(spec.min_task_member, spec.min_member)
-    return Layout(spec.min_member)
+    minimums = spec.min_task_member
+    if sum(minimums.values()) > spec.min_member:
+        minimums = dict.fromkeys(minimums, 0)  # A gang that runs cannot do away with its subgroups.
+    return Layout.of_roles(minimums, spec.min_member) if minimums else Layout(spec.min_member)
 
 
 class Volcano(Dialect):

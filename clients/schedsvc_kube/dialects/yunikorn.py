@@ -10,7 +10,7 @@ import msgspec
 from schedsvc_kube.dialects import values
 from schedsvc_kube.dialects.base import Dialect
 from schedsvc_kube.dialects.layout import Layout
-from schedsvc_kube.dialects.reading import Reading
+from schedsvc_kube.dialects.reading import Reading, source_name
 from schedsvc_kube.errors import ManifestError
 from schedsvc_kube.objects import Pod, PriorityClass
 from schedsvc_kube.objects.base import Int32
@@ -69,7 +69,10 @@ class YuniKorn(Dialect):
             reading.warnings += _placeholder_rules(groups[own], pod) if own in groups else ()
         else:
             # That pod may have ended. The others keep their subgroups, which the service counts by.
-            reading.warnings.append(f"no pod of application {name} has {_TASK_GROUPS}")
+            has_begun = any(each.spec.node_name for each in itertools.chain([pod], members))
+            told = reading.warnings if has_begun else reading.obstacles
+            told.append(f"no pod of application {name} has {_TASK_GROUPS}")
+            reading.sources.append(source_name(Pod, reading.workload))
             named = {each.metadata.annotations.get(_TASK_GROUP, "") for each in members}
             minimums = dict.fromkeys(sorted(named | {own}), 0)
         if _SPARK_APP in pod.metadata.labels or pod.metadata.labels.get("type") == _FLINK:
@@ -81,8 +84,10 @@ class YuniKorn(Dialect):
         pod = reading.pod
         if queue := reading.stated(_QUEUE) or _bare_queue(pod):
             reading.queue = _path(queue)
-        if _TASK_GROUPS in pod.metadata.annotations and not _application(pod):
-            reading.unjudged.append(f"annotation {_TASK_GROUPS} (the pod has no {_APP})")
+        for key in (_TASK_GROUPS, _TASK_GROUP):
+            if key in pod.metadata.annotations and not _application(pod):
+                reading.unjudged.append(f"annotation {key} (the pod has no {_APP})")
+                break
         if reading.stated(_POLICY) not in (None, "", "gangSchedulingStyle=Hard"):
             reading.warnings.append(
                 f"{_POLICY} is not honoured: a gang waits whole, with no timeout"

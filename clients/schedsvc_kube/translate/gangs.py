@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Mapping
 
 from schedsvc.v1.task_pb2 import Workload
 from schedsvc_kube.dialects.reader import Reader
-from schedsvc_kube.dialects.reading import Reading
 from schedsvc_kube.objects import Job, Pod
 
 
@@ -23,7 +22,7 @@ def add_done_members(
     reader: Reader,
 ) -> None:
     """The pods are its gang's. More than the minimum in a subgroup would change nothing."""
-    most = workload.terms.min_tasks
+    most, leaves = workload.terms.min_tasks, _leaves(workload)
     of_this_run = ((pod, pod.metadata.name) for pod in _of_this_run(live, succeeded))
     subgroups: dict[str, str | None] = {}
     counts: collections.Counter[str] = collections.Counter()
@@ -32,7 +31,7 @@ def add_done_members(
         if kin not in subgroups:
             reading = reader.read(pod)
             belongs = reading.workload == workload.name
-            subgroups[kin] = reading.subgroup if belongs and _is_leaf(reading) else None
+            subgroups[kin] = reading.subgroup if belongs and reading.subgroup in leaves else None
         if (subgroup := subgroups[kin]) is not None and counts[subgroup] < most:
             counts[subgroup] += 1
             namespace = pod.metadata.namespace
@@ -41,8 +40,10 @@ def add_done_members(
             return
 
 
-def _is_leaf(reading: Reading) -> bool:
-    return reading.subgroup in (reading.layout.leaves or {""})
+def _leaves(workload: Workload) -> set[str]:
+    """A pod that has ended may name a subgroup that the live ones no longer know of."""
+    parents = {each.parent for each in workload.subgroups}
+    return {each.name for each in workload.subgroups} - parents or {""}
 
 
 def _of_this_run(live: Collection[Pod], succeeded: Collection[Pod]) -> Iterator[Pod]:

@@ -219,12 +219,35 @@ def test_a_yunikorn_gang_outlives_the_pod_that_listed_its_task_groups(cluster, c
     cluster.create(*rack("a", 3), *objects, last)
     with bridge():
         eventually(lambda: len(cluster.bound()) == 3)
-    cluster.end_pod("leader0", "Succeeded")
+    ended = {"type": "Ready", "status": "False", "lastTransitionTime": "2999-01-01T00:00:00Z"}
+    done = {"phase": "Succeeded", "conditions": [ended]}
+    cluster.api.call("PATCH", f"{PODS}/leader0/status", {"status": done})
     cluster.remove_pod("worker1")
     cluster.create(last)
     with bridge():
         cluster.await_node("worker1")
+    assert not cluster.terminating()
     assert [each.task.subgroup for each in client.list_allocations()] == ["worker"] * 2
+
+
+def test_a_yunikorn_gang_waits_for_the_pod_that_lists_its_task_groups(cluster, bridge):
+    team, leader, *workers = theirs.yunikorn_gang()
+    cluster.create(*rack("a", 3), team, *workers)
+    with bridge():
+        cluster.await_reason("worker1", "no pod of application g has")
+        cluster.create(leader)
+        eventually(lambda: len(cluster.bound()) == 3)
+
+
+def test_a_running_gang_may_lower_its_minimum_below_those_of_its_tasks(cluster, bridge):
+    *objects, last = theirs.volcano_gang()
+    cluster.create(*rack("a", 3), *objects, last)
+    with bridge():
+        eventually(lambda: len(cluster.bound()) == 3)
+        cluster.api.call("PATCH", f"{collection_of(objects[1])}/g", {"spec": {"minMember": 2}})
+        cluster.remove_pod("worker1")
+        cluster.create(last)
+        cluster.await_node("worker1")
 
 
 def test_a_running_pods_annotations_are_followed(cluster, client, bridge):
