@@ -10,7 +10,7 @@ from typing import Any
 import structlog
 
 from schedsvc.v1 import cluster_service_pb2 as pb
-from schedsvc.v1.allocation_pb2 import Allocation, AllocationReport
+from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_STOPPING, Allocation, AllocationReport
 from schedsvc.v1.common_pb2 import Revision
 from schedsvc_client import AsyncClient, SchedsvcError
 from schedsvc_client.aio import AsyncWatch
@@ -22,7 +22,7 @@ from schedsvc_kube.bridge.cluster import Cluster
 from schedsvc_kube.bridge.evictions import Evictions
 from schedsvc_kube.bridge.gangs import Gangs
 from schedsvc_kube.bridge.inventory import Inventory
-from schedsvc_kube.bridge.mirror import Mirror
+from schedsvc_kube.bridge.mirror import Mirror, key_of
 from schedsvc_kube.bridge.queues import Queues
 from schedsvc_kube.bridge.reporter import Reporter
 from schedsvc_kube.bridge.sending import is_refusal, send_each
@@ -141,7 +141,8 @@ class _Session:
     async def _sync(self, as_of: Revision) -> tuple[dict[str, Pod], set[str]]:
         """Returns the pods reported, by allocation id, and the nodes that had changed unseen."""
         known = await self._client.list_allocations(manager=self._manager)
-        ids = {(each.task.reference, each.node): each.id for each in known}
+        kept = (each for each in known if not self._has_yet_to_stop(each))
+        ids = {(each.task.reference, each.node): each.id for each in kept}
         synced = {
             ids.get((pod.metadata.uid, pod.spec.node_name)) or facts.new_allocation_id(pod): pod
             for each in self._cluster.pods.objects.values()
@@ -151,9 +152,10 @@ class _Session:
             name: feed.take_changes()[0] for name, feed in self._inventory.by_sync_field.items()
         }
         truth["allocations"] = await self._facts(synced, facts.fact)
-        for each in known:
-            if report := truth["allocations"].get(each.id):
-                facts.in_queue(report, each.terms.queue)
+        queues = {(each.task.reference, each.node): each.terms.queue for each in known}
+        for report in truth["allocations"].values():
+            place = report.assignment.task.reference, report.assignment.node
+            facts.in_queue(report, queues.get(place, ""))
         try:
             reply = await self._send(truth, as_of)
         except SchedsvcError as error:
@@ -170,6 +172,16 @@ class _Session:
                 for allocation_id in difference.superseded:
                     synced.pop(allocation_id, None)
         return synced, changed_nodes
+
+    def _has_yet_to_stop(self, allocation: Allocation) -> bool:
+        """Its cause may have gone since, and the service takes no refusal of a stop.
+
+        So its pod is reported under a new id, which the service stops again if it still must.
+        """
+        if allocation.state != ALLOCATION_STATE_STOPPING or allocation.evicted:
+            return False
+        pod = self._cluster.pods.objects.get(key_of(allocation))
+        return pod is not None and not pod.terminating
 
     async def _facts(
         self, pods: Mapping[str, Pod], describe: Callable[..., AllocationReport | None]

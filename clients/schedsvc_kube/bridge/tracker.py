@@ -227,6 +227,8 @@ class Tracker:
         if stand_in:
             entry.displaced = (placed.uid, placed.node)
             self._mirror.release(entry, placed, self._end_of(pod.key, placed), why)
+        elif pods.is_protected(pod) and not placed.evicted:
+            _log.info("a pod that is never evicted stays", pod=pod.key, cause=why)
         else:
             entry.busy = True
             decision = placed.nomination or pods.workload_name(pod, self._around)

@@ -78,7 +78,8 @@ class Waiting:
             self._reporter.event(pod, "NotHonoured", "; ".join(reading.warnings))
         if entry.queued is None or entry.queued.message != message:
             self._arrivals.setdefault(workload, []).append(message)
-        entry.queued = Queued(workload, pod.metadata.uid, pod, message, reading.reclaimable)
+        reclaimable = not pods.is_never_reclaimed(pod, self._around)
+        entry.queued = Queued(workload, pod.metadata.uid, pod, message, reclaimable)
         if reason := self._refusals.get(workload) or self._reasons.get(workload):
             self._reporter.pending(pod, reason)
 

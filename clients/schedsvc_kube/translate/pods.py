@@ -89,7 +89,7 @@ def terms(pod: Pod, around: Surroundings) -> Terms:
         user=reading.user,
         priority=reading.priority,
         min_tasks=reading.layout.min_tasks,
-        non_preemptible=not reading.preemptible or _is_protected(pod),
+        non_preemptible=not reading.preemptible or is_protected(pod),
         never_preempts=reading.never_preempts,
         critical=(pod.spec.priority or 0) >= SYSTEM_PRIORITY,
         max_runtime_ms=reading.max_runtime_ms,
@@ -107,7 +107,7 @@ def _gang_grace_ms(reading: Reading) -> int | None:
 
 def is_never_reclaimed(pod: Pod, around: Surroundings) -> bool:
     """Only a report may say so, and so it holds from the time that the pod is bound."""
-    return not (around.is_ours(pod) and around.reader.read(pod).reclaimable)
+    return is_protected(pod) or not (around.is_ours(pod) and around.reader.read(pod).reclaimable)
 
 
 def workload(name: str, members: Sequence[Member], enqueued: Iterable[Member] = ()) -> Workload:
@@ -246,7 +246,7 @@ def _footprint(pod: Pod, around: Surroundings) -> TaskSpec:
     return spec
 
 
-def _is_protected(pod: Pod) -> bool:
+def is_protected(pod: Pod) -> bool:
     """The cluster needs its critical pods, and evicting a node's own pods frees nothing."""
     return (pod.spec.priority or 0) >= SYSTEM_PRIORITY or any(
         owner.kind in ("Node", "DaemonSet") for owner in pod.metadata.owner_references

@@ -1,5 +1,7 @@
 """Other schedulers' pods, critical pods, and evictions that must not happen by halves."""
 
+from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_RUNNING as RUNNING
+from schedsvc.v1.allocation_pb2 import ALLOCATION_STATE_STOPPING as STOPPING
 from schedsvc.v1.queue_pb2 import Queue
 from schedsvc_client import queue
 from tests.kube.bridge.cluster import PODS, eventually
@@ -15,6 +17,15 @@ def nominate(cluster, name, node_name):
 
 def refused(client, text):
     return {each.task.name for each in client.list_allocations() if text in each.message}
+
+
+def states(client):
+    return {each.task.name: each.state for each in client.list_allocations()}
+
+
+def owned_by(api_version, kind):
+    owner = {"apiVersion": api_version, "kind": kind, "name": "a", "uid": "1", "controller": True}
+    return {"ownerReferences": [owner]}
 
 
 def test_another_schedulers_pod_yields_to_a_higher_priority_but_to_no_quota(
@@ -46,6 +57,43 @@ def test_another_schedulers_pod_is_stopped_neither_for_its_gang_nor_by_a_queues_
     assert not theirs.evicted
     assert not theirs.terms.HasField("gang_grace_ms")
     assert cluster.terminating() == {"ours"}
+
+
+def test_a_nodes_own_pods_and_critical_ones_outlast_time_limits_and_drains(
+    cluster, bridge, client, server
+):
+    client.put_queues(Queue(name="default", max_runtime_ms=1000))
+    cluster.create(node("a"), pod("agent", metadata=owned_by("apps/v1", "DaemonSet")))
+    cluster.create(pod("static", nodeName="a", metadata=owned_by("v1", "Node"), **THEIRS))
+    cluster.create(pod("dns", priorityClassName="system-cluster-critical"))
+    with bridge(), server.client(manager="kubernetes") as owner:
+        cluster.await_node("agent")
+        cluster.create(pod("timed"))
+        eventually(lambda: "timed" in cluster.terminating())
+        assert [name for name, state in states(client).items() if state == STOPPING] == ["timed"]
+        client.put_queues(Queue(name="default"))
+        cluster.create(pod("work", labels={"schedsvc.io/preemptible": "false"}))
+        cluster.await_node("work")
+        owner.drain_nodes(["a"], deadline_ms=1)
+        cluster.await_event("work", "Preempted", "deadline")
+    assert cluster.terminating() == {"timed", "work"}
+
+
+def test_a_stop_that_the_bridge_missed_is_made_only_if_its_cause_remains(
+    cluster, bridge, client, server
+):
+    names, labels = ["undone", "drained"], {"schedsvc.io/preemptible": "false"}
+    cluster.create(*map(node, names), *(pod(n, labels=labels, nodeName=n) for n in names))
+    with bridge():
+        eventually(lambda: states(client) == dict.fromkeys(names, RUNNING))
+    with server.client(manager="kubernetes") as owner:
+        owner.drain_nodes(names, deadline_ms=1)
+        eventually(lambda: states(client) == dict.fromkeys(names, STOPPING))
+        owner.drain_nodes(["undone"], undo=True)
+    with bridge():
+        cluster.await_event("drained", "Preempted", "deadline")
+    assert cluster.terminating() == {"drained"}
+    assert states(client) == {"undone": RUNNING, "drained": STOPPING}
 
 
 def test_a_critical_pod_gets_in_where_a_team_is_within_its_quota(cluster, bridge, client):
