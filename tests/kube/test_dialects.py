@@ -402,10 +402,18 @@ def test_a_task_group_without_an_application_is_not_judged():
     assert "task-group-name (the pod has no" in found.unjudged[0]
 
 
+def test_a_node_policy_that_is_not_ours_is_named():
+    found = candidates(pod("p", {GPU: 1}, annotations={"hami.io/node-scheduler-policy": "numa"}))
+    assert "node-scheduler-policy: 'numa' is not honoured" in found["p"].warnings[0]
+
+
 def test_what_an_operator_would_add_to_its_pods_is_named():
     exclusive = theirs.leader_worker_set()
     exclusive["metadata"]["annotations"]["leaderworkerset.sigs.k8s.io/exclusive-topology"] = "rack"
     assert "exclusive-topology" in candidates(exclusive)["g-0"].unjudged[0]
+    with_claims = theirs.leader_worker_set()
+    with_claims["spec"]["leaderWorkerTemplate"]["volumeClaimTemplates"] = [{"spec": {}}]
+    assert "volumeClaimTemplates" in candidates(with_claims)["g-0"].unjudged[0]
     with_volumes = theirs.volcano_job(volumes=[{"volumeClaimName": "data"}])
     with_volumes["spec"]["tasks"][0]["topologyPolicy"] = "single-numa-node"
     found = candidates(with_volumes)["g-ps-0"]

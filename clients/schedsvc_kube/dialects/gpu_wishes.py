@@ -16,15 +16,16 @@ _CHOICES = (
     "numa-bind",
     "vgpu-mode",
 )
-_POLICIES = {"", "binpack", "spread", "mutex"}
+_POLICIES = {
+    _POLICY: {"", "binpack", "spread", "mutex"},
+    "hami.io/node-scheduler-policy": {"", "binpack", "spread"},
+}
 
 
 class GpuWishes(Dialect):
     """Its resource names are often mistaken for annotations, and not all its scoring is ours."""
 
-    pod_annotations = frozenset(
-        {_POLICY, "hami.io/node-scheduler-policy"} | {f"nvidia.com/{name}" for name in _CHOICES}
-    )
+    pod_annotations = frozenset(_POLICIES.keys() | {f"nvidia.com/{name}" for name in _CHOICES})
 
     def read(self, reading: Reading) -> None:
         annotations = reading.pod.metadata.annotations
@@ -35,6 +36,7 @@ class GpuWishes(Dialect):
                 )
         if _WEIGHTS in annotations:
             reading.warnings.append(f"annotation {_WEIGHTS} is not honoured")
-        policies = {name.strip().lower() for name in annotations.get(_POLICY, "").split(",")}
-        for name in sorted(policies - _POLICIES):
-            reading.warnings.append(f"annotation {_POLICY}: {shown(name)} is not honoured")
+        for key in filter(annotations.get, _POLICIES):
+            policies = {name.strip().lower() for name in annotations[key].split(",")}
+            for name in sorted(policies - _POLICIES[key]):
+                reading.warnings.append(f"annotation {key}: {shown(name)} is not honoured")

@@ -1,6 +1,7 @@
 """LeaderWorkerSet: each leader and its workers are one gang."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec import field
 
@@ -27,6 +28,7 @@ class GroupTemplate(Part):
     size: Int32 = 1
     leader_template: PodTemplate | None = None
     worker_template: PodTemplate = field(default_factory=PodTemplate)
+    volume_claim_templates: tuple[Any, ...] = ()
 
 
 class LeaderWorkerSetSpec(Part):
@@ -55,6 +57,14 @@ class LeaderWorkerSet(Operated):
         return {self.spec.leader_worker_template.worker_template.spec.scheduler_name}
 
 
+def _added_later(reading: Reading, owner: LeaderWorkerSet) -> Iterator[str]:
+    """What a cluster's pods have, and those from files lack."""
+    for key in filter(reading.annotation, (_EXCLUSIVE, _SUBGROUP_EXCLUSIVE)):
+        yield f"annotation {key} (a webhook makes it an affinity)"
+    if owner.spec.leader_worker_template.volume_claim_templates:
+        yield "the volumeClaimTemplates of its LeaderWorkerSet"
+
+
 class LeaderWorkerSets(Dialect):
     """Pods name their set and their group in labels. Only workers name a leader."""
 
@@ -72,9 +82,8 @@ class LeaderWorkerSets(Dialect):
         owner = reading.find_owner(LeaderWorkerSet, metadata.labels[_NAME])
         if owner is None:
             return
-        for key in () if reading.pod.admitted else (_EXCLUSIVE, _SUBGROUP_EXCLUSIVE):
-            if reading.annotation(key):
-                reading.unjudged.append(f"annotation {key} (a webhook makes it an affinity)")
+        if not reading.pod.admitted:
+            reading.unjudged += _added_later(reading, owner)
         size = owner.spec.leader_worker_template.size
         if _SIZE in metadata.annotations:  # During a rollout, old groups have their old size.
             size = values.count(metadata.annotations[_SIZE], _SIZE, 2**31 - 1)
