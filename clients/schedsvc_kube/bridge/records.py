@@ -36,6 +36,7 @@ class Placed:
     nomination: str = ""
     """The same for all the victims of one decision, and for the tasks that wait for them."""
     in_gang: bool = False
+    subgroup: str = ""
     queue: str = ""
     """It stays in this one, whatever becomes of its pod's labels."""
     requeues: bool = False
@@ -57,6 +58,7 @@ class Placed:
         self.node, self.state = allocation.node, allocation.state
         self.revision, self.nomination = allocation.update_revision, allocation.nomination
         self.queue, self.requeues = allocation.terms.queue, allocation.terms.requeue
+        self.subgroup = allocation.task.subgroup
         if (is_stopping, allocation.evicted) != (was_stopping, self.evicted):
             # Other news must not repeat a refused eviction.
             self.evicted = allocation.evicted

@@ -133,6 +133,15 @@ class Waiting:
                     message = self._message(pod)
                     if not isinstance(message, str):
                         self._arrivals[workload] = [message]
+                self._follow_subgroup(pod)
+
+    def _follow_subgroup(self, pod: Pod) -> None:
+        """A member that the new description puts in another subgroup is reported again."""
+        entry = self._mirror.entries.get(pod.key)
+        for placed in entry.placed.values() if entry else ():
+            if placed.subgroup != self._around.reader.read(pod).subgroup:
+                placed.described_by = None
+                self._mirror.touch([pod.key])
 
     def _runs_undisturbed(self, pod: Pod) -> bool:
         entry = self._mirror.entries.get(pod.key)

@@ -250,6 +250,22 @@ def test_a_running_gang_may_lower_its_minimum_below_those_of_its_tasks(cluster, 
         cluster.await_node("worker1")
 
 
+def test_a_running_gang_may_be_given_minimums_for_its_tasks(cluster, client, bridge):
+    """Members that were left in no subgroup would be evicted for being under those."""
+    objects = theirs.volcano_gang()
+    minimums = {"minTaskMember": objects[1]["spec"].pop("minTaskMember")}
+    cluster.create(*rack("a", 3), *objects)
+
+    def subgroups():
+        running = (each for each in client.list_allocations() if each.state == RUNNING)
+        return sorted(each.task.subgroup for each in running)
+
+    with bridge():
+        eventually(lambda: subgroups() == [""] * 3)
+        cluster.api.call("PATCH", f"{collection_of(objects[1])}/g", {"spec": minimums})
+        eventually(lambda: subgroups() == ["ps", "worker", "worker"])
+
+
 def test_a_running_pods_annotations_are_followed(cluster, client, bridge):
     """A pod grouper may name a pod's group only after it has been bound."""
     cluster.create(node("a"), pod("p"), thing(VOLCANO, "PodGroup", "g", spec={"minMember": 1}))
