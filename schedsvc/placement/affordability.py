@@ -11,10 +11,9 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from schedsvc.model.allocation import Presence
 from schedsvc.model.base import Amounts
 from schedsvc.model.cards import DeviceLists
-from schedsvc.model.device import WHOLE, DeviceGrant, DeviceKey, DeviceUse
+from schedsvc.model.device import WHOLE, DeviceGrant, DeviceKey, DeviceList
 from schedsvc.model.memo import memo
 from schedsvc.model.quota_key import device_amounts
 from schedsvc.model.rejection import Rejection
@@ -28,11 +27,8 @@ from schedsvc.placement.quota import Bound, bounds_of, first_passed, quota_charg
 from schedsvc.placement.traits import ClusterEvent, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.device_room import inventory
-from schedsvc.state.load import Footprint
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Classes, Mask
-
-_TAKEN = DeviceUse(grants=1, exclusive_grants=1)
 
 
 def grants_within(
@@ -82,9 +78,19 @@ def _too_dear(
 
 
 def _without(node: NodeState, devices: set[DeviceKey]) -> NodeState:
-    """The node as if other work held these devices."""
-    taken = Footprint(node.name, Presence.ALWAYS, (), dict.fromkeys(devices, _TAKEN), (), None)
-    return node.charged(taken, 1, node.allocations)
+    """The node as if these devices were unhealthy. If they were taken, so would be counters."""
+
+    def masked(listed: DeviceList) -> DeviceList:
+        return replace(
+            listed,
+            devices=tuple(
+                replace(each, unhealthy=True) if (listed.driver, each.id) in devices else each
+                for each in listed.devices
+            ),
+        )
+
+    lists = tuple(map(masked, node.node.device_lists))
+    return replace(node, node=replace(node.node, device_lists=lists))
 
 
 def bound_checks(cluster: Cluster, compiled: CompiledTask, terms: Terms) -> tuple[Check, ...]:

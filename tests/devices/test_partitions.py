@@ -140,6 +140,17 @@ def test_a_partition_is_charged_as_its_part_of_the_card():
     assert len(world.allocations()) == 7
 
 
+def test_a_limit_leaves_the_smaller_of_two_profiles():
+    world = World([a100(cards=2)], [queue("q", limit={GPU: 0.2})])
+    choices = [
+        pb.DeviceRequest(name=name, driver=GPU, profiles=[profile])
+        for name, profile in {"large": HALF, "small": SMALL}.items()
+    ]
+    request = pb.DeviceRequest(first_available=choices)
+    [placed] = world.schedule(lone("t", queue="q", devices=[request])).placed
+    assert SMALL in placed.devices[0].device_id
+
+
 def test_its_part_follows_from_the_counters_where_it_is_not_stated(client):
     cards = mig_cards("A100-80GB", 1)
     for device in cards.devices:

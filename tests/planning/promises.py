@@ -260,9 +260,16 @@ class Loss(NamedTuple):
 def has_an_order(losses, amounts_of, keys_of, excess):
     """Whether they can go one after another, each while its side is over on something it uses."""
 
+    sizes, dead_ends = Counter(each.members[0].workload for each in losses), set()
+
+    def kind(loss):
+        workload = loss.members[0].workload
+        return (sizes[workload] > 1 and workload, loss.of_minimum, *amounts_of(loss).items())
+
     def goes_on(left, excess):
-        alike = {(e.members[0].workload, e.of_minimum, *amounts_of(e).items()): e for e in left}
-        for loss in alike.values():
+        if (state := frozenset(Counter(map(kind, left)).items())) in dead_ends:
+            return False
+        for loss in {kind(each): each for each in left}.values():
             rest = [each for each in left if each is not loss]
             workload = loss.members[0].workload
             if (
@@ -275,6 +282,7 @@ def has_an_order(losses, amounts_of, keys_of, excess):
                 after = {key: over - amounts_of(loss)[key] for key, over in excess.items()}
                 if goes_on(rest, after):
                     return True
+        dead_ends.add(state)
         return not left
 
     total = sum(map(amounts_of, losses), Counter())
