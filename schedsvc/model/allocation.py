@@ -103,6 +103,8 @@ class Allocation(Record, frozen=True):
     """WAITING: it is the new place of a task that its own group evicts."""
     refusals: int = 0
     """How many evictions of it were refused. Each protects it twice as long as the last."""
+    displaced: tuple[str, ...] = ()
+    """If it has claims: workloads that were reclaimed for it, and may not borrow its room back."""
     turn_until_ms: int = 0
     """It started by a hold while other queues waited, and no borrower evicts it before this."""
 

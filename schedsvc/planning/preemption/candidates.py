@@ -127,6 +127,10 @@ class Candidates:
             standing = 0 if is_moved else max(standing, self._standings.get(queue, _NO_GRADE))
             place = max(place, self._places.get((queue, each.tier.priority), 0))
             until_ms = max(until_ms, rights.eligibility.protected_until_ms(each))
+            if rights.work.name in each.allocation.displaced and rights.only_borrows_from(
+                each.tier
+            ):
+                return None
             if each.allocation.turn_until_ms > until_ms and rights.only_borrows_from(each.tier):
                 until_ms = each.allocation.turn_until_ms
         if until_ms > rights.now_ms:

@@ -24,6 +24,7 @@ from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
 
 _VICTIMS_PER_STEP = 64
+_MOST_DISPLACED = 16
 
 
 class Preemption(NamedTuple):
@@ -110,10 +111,21 @@ def commit_preemption(
             yield from could_be_undone(rights, trial, taken, members, usage)
         ):
             return NoRoom(STALE)
+    if taken.tolls:
+        placed = [_with_displaced(trial, each, taken) for each in placed]
     changed = (new for _, new in trial.changes if isinstance(new, Allocation))
     evicted = [each for each in changed if each.id in taken.by_id]
     draft.adopt(trial)
     return Room(preemption, placed, evicted)
+
+
+def _with_displaced(draft: Draft, placed: Allocation, taken: VictimSet) -> Allocation:
+    """A shared claim's charge passes to it when the payer leaves, which no search can foresee. Its
+    victims could then evict it back, and so on for ever."""
+    if not placed.task.shape.claims:
+        return placed
+    workloads = sorted({each.workload for each in taken.allocations()} - {""})
+    return draft.put(placed, displaced=tuple(workloads[:_MOST_DISPLACED]))
 
 
 def _victims_now(
