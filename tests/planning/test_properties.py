@@ -90,7 +90,9 @@ def test_no_victim_of_a_gang_is_needless_and_no_gang_is_left_broken():
 
 def test_evictions_stop_when_demand_is_fixed():
     evictions = 0
-    for seed in (*seeds(40), 135):  # In the last, a claim's charge passes from queue to queue.
+    # In 135 a claim's charge passes from queue to queue. In 667 a borrower would win room only
+    # for work of a higher priority to take it.
+    for seed in (*seeds(40), 135, 667):
         generator = Generator(seed, some_queues(seed))
         world, work = generator.world, [generator.workload() for _ in range(14)]
         for each in work:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from schedsvc_tools.bench.suite import Row, Run
+from schedsvc_tools.bench.suite import Row, Run, on_all_cores
 from schedsvc_tools.bench.waits import trace_of
 from schedsvc_tools.errors import ToolError
 from schedsvc_tools.job_traces.trace import JobTrace, fleet_file
@@ -24,11 +24,11 @@ _NOTE = (
 
 def forecasts(run: Run) -> Iterator[Row]:
     path, trace = trace_of(run, "KTH")
-    yield _row("Start forecasts, KTH", path, len(trace.jobs), 0.6)
     with tempfile.TemporaryDirectory() as folder:
         honest = Path(folder, path.name)
         _write_with_true_runtimes(honest, trace)
-        yield _row("Start forecasts, KTH, true runtimes stated", honest, len(trace.jobs), 0.9)
+        titles = "Start forecasts, KTH", "Start forecasts, KTH, true runtimes stated"
+        yield from on_all_cores(_row, titles, (path, honest), [len(trace.jobs)] * 2, (0.6, 0.9))
 
 
 def _write_with_true_runtimes(path: Path, trace: JobTrace) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from schedsvc_tools.bench.easy import easy_schedule
-from schedsvc_tools.bench.suite import CannotRunError, Row, Run
+from schedsvc_tools.bench.suite import CannotRunError, Row, Run, on_all_cores
 from schedsvc_tools.errors import ToolError
 from schedsvc_tools.job_traces.schedule import figures
 from schedsvc_tools.job_traces.trace import JobTrace, read_trace
@@ -19,6 +19,7 @@ TRACES = {"Venus": "helios-venus-sept.csv", "KTH": "kth-sp2.csv", "Philly": "phi
 _RESUME_S = 60
 _MOST_WASTED = 0.01
 _MOST_POOLED_WAIT_S = 40
+_POOLED = "Venus", ("--pooled",)
 _MOST_SECONDS = {"Venus": 30, "KTH": 40}
 _NOTE = (
     "Mean wait, 99th percentile, and mean wait of the largest 1% of jobs; then EASY backfill's, "
@@ -57,10 +58,14 @@ class _Played(NamedTuple):
 
 
 def waits(run: Run) -> Iterator[Row]:
+    # The slowest goes first.
+    plays = [_POOLED, *((name, mode.options) for name, modes in _MODES.items() for mode in modes)]
+    results = on_all_cores(lambda play: run.once(_play, *play).figures, plays)
+    played = dict(zip(plays, results, strict=True))
     for name, modes in _MODES.items():
         easy = run.once(_easy, name, False)
         for mode in modes:
-            ours = run.once(_play, name, mode.options).figures
+            ours = played[name, mode.options]
             mean, p99 = (ours[key] / (easy[key] or 1) for key in ("mean_wait_s", "p99_wait_s"))
             measured = f"{_shown(ours)}; EASY {_shown(easy)} ({mean:.2f}x / {p99:.2f}x)"
             target, met = f"{mode.mean}x / {mode.p99}x", mean <= mode.mean and p99 <= mode.p99
@@ -69,7 +74,7 @@ def waits(run: Run) -> Iterator[Row]:
                 target += f"; {_MOST_WASTED:.0%}"
                 met &= ours["wasted_share"] < _MOST_WASTED
             yield Row(f"Waits, {name}, {mode.title}", measured, target, met, _NOTE)
-    ours, easy = _play(run, "Venus", ("--pooled",)).figures, _easy(run, "Venus", True)
+    ours, easy = played[_POOLED], _easy(run, "Venus", True)
     met = ours["mean_wait_s"] < _MOST_POOLED_WAIT_S
     measured = f"{_shown(ours)}; EASY without quotas {_shown(easy)}"
     yield Row(
@@ -82,7 +87,7 @@ def trace_speed(run: Run) -> Iterator[Row]:
         one, other = run.once(_play, name, ()), _play(run, name, ())
         if one.schedule != other.schedule:
             raise ToolError(f"two runs of {name} gave different schedules")
-        wall_s, cpu_s = min((each.wall_s, each.cpu_s) for each in (one, other))
+        wall_s, cpu_s = other.wall_s, other.cpu_s  # The first may have shared the machine.
         measured = f"{wall_s:.0f} s, and {cpu_s:.0f} s of processor time; twice the same schedule"
         yield Row(f"simulate-trace, {name}", measured, f"{most_s} s", wall_s < most_s)
 

@@ -1,12 +1,14 @@
-"""The two tests of a whole way that keep queues from evicting each other in turn."""
+"""The tests of a whole way that keep queues from evicting each other in turn."""
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from schedsvc.model.allocation import Allocation
 from schedsvc.model.base import Steps
 from schedsvc.model.task import Shape, Terms
 from schedsvc.placement.entitlement import quota_of
+from schedsvc.placement.quota import effective_priority
 from schedsvc.planning import demand
 from schedsvc.planning.preemption.eligibility import Ground
 from schedsvc.planning.preemption.rights import Leeway, Rights, Stance, charge_of
@@ -22,8 +24,11 @@ from schedsvc.planning.preemption.way import (
 from schedsvc.planning.residents import resident_of
 from schedsvc.planning.shares import Contest
 from schedsvc.planning.work import Work
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.maps import added
+
+_MOST_SHAPES_TRIED = 8
 
 
 def is_stable(context: SearchContext, way: Way) -> Steps[bool]:
@@ -63,6 +68,8 @@ def could_be_undone(
     stances, alike = rights.stances(taken, usage), dict[object, list[Victim]]()
     if Stance.BORROWER not in stances.values():
         return False
+    if (yield from _would_be_preempted(rights, after, members)):
+        return True
     for victim in taken.victims:
         first = victim.members[0]
         is_reclaimed = (
@@ -97,6 +104,38 @@ def _swaps_quota_for_borrowing(rights: Rights, taken: VictimSet, usage: Holding)
             if not is_entitled and any(after.entitles(charge_of(each.members)) for each in own):
                 return True
     return False
+
+
+def _would_be_preempted(rights: Rights, after: Draft, members: Sequence[Allocation]) -> Steps[bool]:
+    """Whether waiting work of its own queue would take the room from it at once. That work had no
+    right to those victims, so they could then evict it in turn."""
+    terms, shares = rights.work.terms, rights.shares
+    priority = effective_priority(rights.cluster, terms)
+    waiting = shares.throughout("top priorities", partial(_top_priorities, rights.cluster))
+    higher = [shape for shape, top in waiting.get(terms.queue, {}).items() if top > priority]
+    if terms.non_preemptible or not higher:
+        return False
+    vacated = yield from without(after, members)
+    for shape in sorted(higher, key=lambda each: each.resources)[:_MOST_SHAPES_TRIED]:
+        fits = partial(demand.free_slots, rules=shares.rules, shape=shape)
+        if shape in after.cluster.pending_shapes.get(terms.queue, ()) and (
+            fits(vacated.cluster) and not fits(after.cluster)
+        ):
+            return True
+        yield
+    return False
+
+
+def _top_priorities(cluster: Cluster) -> dict[str, dict[Shape, int]]:
+    """By queue and shape, of the waiting tasks that may preempt and need no others beside them."""
+    tops: dict[str, dict[Shape, int]] = {}
+    for name, pending in sorted(cluster.pending_by_workload.items()):
+        terms = cluster.workloads[name].terms
+        if len(pending) == 1 == (terms.min_tasks or 1) and not terms.never_preempts:
+            [only], priority = pending.values(), effective_priority(cluster, terms)
+            of_queue = tops.setdefault(terms.queue, {})
+            of_queue[only.task.shape] = max(priority, of_queue.get(only.task.shape, priority))
+    return tops
 
 
 def _request(victim: Victim) -> tuple[Terms, frozenset[tuple[Shape, int]]]:
