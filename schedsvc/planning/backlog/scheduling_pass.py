@@ -193,7 +193,9 @@ class SchedulingPass:
             line.fail(failure, traits)
             is_local = line.needed and failure.reason.nodes and name not in cluster.members
             line.scope = (
-                scope_of(cluster, rules, line.shapes, workload.terms, traits) if is_local else None
+                scope_of(cluster, self._shares, line.shapes, workload.terms, traits)
+                if is_local
+                else None
             )
             line.holds_seen = cluster.holds if names_a_hold(failure.reason) else None
         return True

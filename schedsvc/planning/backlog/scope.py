@@ -1,6 +1,7 @@
 """Tells when a waiting workload's chances depend on a few nodes alone."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ from schedsvc.model.task import Shape, Terms
 from schedsvc.placement.minimum import Standing
 from schedsvc.placement.plugins.holds import has_quota
 from schedsvc.placement.quota import bounds_of, effective_priority
-from schedsvc.placement.rules import Rules
 from schedsvc.placement.traits import Traits
-from schedsvc.planning.demand import reach_of
+from schedsvc.planning.demand import bits_of, reach_of
+from schedsvc.planning.shares import FairShares
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.table import Mask
 
 _MAX_NODES = 256
 
@@ -27,7 +29,7 @@ class Scope(NamedTuple):
 
 
 def scope_of(
-    cluster: Cluster, rules: Rules, shapes: Iterable[Shape], terms: Terms, traits: Traits
+    cluster: Cluster, shares: FairShares, shapes: Iterable[Shape], terms: Terms, traits: Traits
 ) -> Scope | None:
     """None if the nodes are many, or if anything elsewhere could matter: a rule that reads other
     nodes, a limit, a quota, a fair share, or room to move victims to."""
@@ -36,19 +38,25 @@ def scope_of(
     lineage = filter(None, map(cluster.queues.get, cluster.lineage(terms.queue)))
     if has_quota(cluster, terms.queue) or any(queue.movable for queue in lineage):
         return None
-    rows = np.logical_or.reduce([reach_of(cluster, rules, e).rows for e in shapes]).nonzero()[0]
-    if not 0 < len(rows) <= _MAX_NODES:
+    rows = np.logical_or.reduce([reach_of(cluster, shares.rules, each).rows for each in shapes])
+    if not 0 < np.count_nonzero(rows) <= _MAX_NODES:
         return None
-    states, priority = cluster.table().states, effective_priority(cluster, terms)
-    nodes = [states[row] for row in rows.tolist()]
+    queue, priority = terms.queue, effective_priority(cluster, terms)
+    key = "scope", bits_of(rows), queue, priority
+    return shares.once(cluster, key, partial(_without_victims, cluster, rows, queue, priority))
+
+
+def _without_victims(cluster: Cluster, rows: Mask, queue: str, priority: int) -> Scope | None:
+    states = cluster.table().states
+    nodes = [states[row] for row in np.flatnonzero(rows).tolist()]
     residents = {
         (each.workload, each.manager, each.terms, each.task.subgroup): each
         for node in nodes
         for each in node.allocations.values()
     }
-    if any(could_evict(cluster, terms.queue, priority, each) for each in residents.values()):
+    if any(could_evict(cluster, queue, priority, each) for each in residents.values()):
         return None
-    return Scope(frozenset([node.name for node in nodes]), terms.queue, priority)
+    return Scope(frozenset([node.name for node in nodes]), queue, priority)
 
 
 def could_evict(cluster: Cluster, queue: str, priority: int, resident: Allocation) -> bool:
