@@ -8,7 +8,7 @@ from schedsvc.model.base import Steps
 
 T = TypeVar("T")
 
-SLICE_SECONDS = 0.002
+SLICE_SECONDS = 0.001
 """A call needs several turns of the loop, and waits this long at each while long work runs."""
 
 

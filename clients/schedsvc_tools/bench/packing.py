@@ -106,7 +106,7 @@ def allocation(outcome: Outcome) -> float:
     return outcome.allocation_at(100) or outcome.percent(outcome.curve[-1].allocated)
 
 
-def outcome_of(nodes: Sequence[TraceNode], pods: Sequence[Pod], placed: Iterable[bool]) -> Outcome:
+def _outcome_of(nodes: Sequence[TraceNode], pods: Sequence[Pod], placed: Iterable[bool]) -> Outcome:
     """Of pods that never leave, given whether each was placed."""
     outcome = Outcome("", gpu_capacity(nodes), pods, timed=False)
     load = allocated = 0
@@ -118,7 +118,7 @@ def outcome_of(nodes: Sequence[TraceNode], pods: Sequence[Pod], placed: Iterable
 
 
 def _by_fgd(nodes: Sequence[TraceNode], trace: Sequence[Pod], pods: Sequence[Pod]) -> Outcome:
-    return outcome_of(nodes, pods, map(bool, place_by_fgd(nodes, trace, pods)))
+    return _outcome_of(nodes, pods, map(bool, place_by_fgd(nodes, trace, pods)))
 
 
 def pod_list(run: Run, name: str, *, timed: bool = False) -> list[Pod]:

@@ -7,12 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from schedsvc.v1.task_pb2 import TaskSpec
-from schedsvc_client import Client
 from schedsvc_tools.bench import packing
 from schedsvc_tools.bench.suite import Row, Run, on_all_cores
 from schedsvc_tools.local_server import LocalServer
-from schedsvc_tools.replay.run import replay
+from schedsvc_tools.replay.run import Outcome, replay
 from schedsvc_tools.replay.trace import Pod, TraceNode, gpu_capacity
 
 _STRIDES = (152, 100, 10)
@@ -66,26 +64,19 @@ def _timed_pods(run: Run, name: str) -> list[Pod]:
 
 
 def _compare(nodes: Sequence[TraceNode], trace: Sequence[Pod], seed: int) -> list[_Figures]:
-    """One server does for all four runs: Simulate teaches it nothing, and binpack comes last."""
+    """The default policy learns, so each of its runs is the first on a server. Binpack follows."""
     pods = packing.arrivals(trace, gpu_capacity(nodes), seed)
-    staying, figures = packing.until_full(nodes, pods), []
+    staying = _by_policy(nodes, packing.until_full(nodes, pods), timed=False)
+    leaving = (each.figures() for each in _by_policy(nodes, pods, timed=True))
+    return [
+        _Figures(allocated, timed["gpu_demand_placed"] or 0, timed["gpu_time_served"] or 0)
+        for allocated, timed in zip(map(packing.allocation, staying), leaving, strict=True)
+    ]
+
+
+def _by_policy(nodes: Sequence[TraceNode], pods: Sequence[Pod], *, timed: bool) -> list[Outcome]:
     with LocalServer() as server, server.client() as client:
-        allocated = [_simulated(client, nodes, staying, policy) for policy in _POLICIES]
-        for policy, each in zip(_POLICIES, allocated, strict=True):
-            outcome = replay(
-                client, nodes, pods, policy=policy, timed=True, speedup=packing.SPEEDUP
-            )
-            timed = outcome.figures()
-            figures.append(
-                _Figures(each, timed["gpu_demand_placed"] or 0, timed["gpu_time_served"] or 0)
-            )
-    return figures
-
-
-def _simulated(
-    client: Client, nodes: Sequence[TraceNode], pods: Sequence[Pod], policy: str
-) -> float:
-    tasks = (pod.message(TaskSpec(node_policy=policy)) for pod in pods)
-    reply = client.simulate(tasks, nodes=(each.message() for each in nodes))
-    placed = {each.name for each in reply.placements}
-    return packing.allocation(packing.outcome_of(nodes, pods, (e.name in placed for e in pods)))
+        return [
+            replay(client, nodes, pods, policy=policy, timed=timed, speedup=packing.SPEEDUP)
+            for policy in _POLICIES
+        ]
