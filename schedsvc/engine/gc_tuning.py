@@ -9,7 +9,7 @@ from schedsvc.model.change import Change
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
-_YOUNG_OBJECTS = 15_000
+_YOUNG_OBJECTS = 5000
 _SWEEP_AFTER_MS = 3_600_000
 _SWEEP_AT_LATEST_MS = 24 * 3_600_000
 _QUIET_MS = 5000
@@ -23,7 +23,7 @@ class Collector(Controller):
     """
 
     def __init__(self) -> None:
-        gc.set_threshold(2 * _YOUNG_OBJECTS)  # Python's own turn comes only if no write does.
+        gc.set_threshold(4 * _YOUNG_OBJECTS)  # Python's own turn comes only if no write does.
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._swept_ms = self._collected_ms = now_ms

@@ -24,6 +24,8 @@ from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
 _SHORTEST_RUN = 4
+_LONGEST_RUN = 1000
+"""Ending a run is one step, which no other call can interrupt."""
 _LONE_TASKS_PER_STEP = 4
 
 
@@ -42,6 +44,8 @@ def schedule(
     learner = rules.learner(draft)
     run = TaskRun(draft, rules, manager) if len(workloads) >= _SHORTEST_RUN else None
     for index, spec in enumerate(workloads):
+        if run and not index % _LONGEST_RUN:
+            run.end()
         if learner.is_due():
             if run and draft.cluster.forecasts:  # Ratings may change with what is learnt.
                 run.end()
