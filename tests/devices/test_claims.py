@@ -126,3 +126,16 @@ def test_work_reported_on_another_node_than_its_claim_is_flagged(client):
             report(name, "running", assignment=assignment(task(name, claims=["c"]), name))
         )
     assert [each.usage.misplaced_allocation_ids for each in client.list_nodes()] == [[], ["b"]]
+
+
+def test_a_claim_that_is_reported_back_still_waits_for_its_victim():
+    world = World([having("n", pb.Device(id="g"))])
+    world.put_claims([claim("c")])
+    [victim] = world.schedule(lone("victim", devices=[pb.DeviceRequest()])).placed
+    world.schedule(lone("urgent", priority=9, claims=["c"]), preempt=True)
+    world.put_claims([claim("c", node="n", devices=[pb.DeviceGrant(driver="d", device_id="g")])])
+    assert not world.schedule(lone("second", claims=["c"])).placed
+    assert names(world.allocations(State.WAITING)) == ["urgent"]
+    world.report([victim])
+    assert names(world.allocations(State.ASSIGNED)) == ["urgent"]
+    world.audit()

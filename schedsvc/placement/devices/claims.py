@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Presence
-from schedsvc.model.device import ANY_NODE, UNUSED, Claim, DeviceGrant, peak_use
+from schedsvc.model.device import ANY_NODE, UNUSED, Claim, DeviceGrant, DeviceKey, peak_use
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices.demand import OWN, ClaimRules, Demand, demand_of
@@ -126,6 +126,8 @@ def uses_beside(
         return rejection
     loads = {Presence.LATER: node.later}
     if horizon is Horizon.NOW:
+        if rejection := _not_yet_vacated(node, held):
+            return rejection
         loads[Presence.NOW] = node.now
     peak = dict(node.loads[horizon].devices)
     for when, load in loads.items():
@@ -137,10 +139,25 @@ def uses_beside(
         for claim in absent:
             for key in (grant.key for grant in claim.devices):
                 if key in overdrawn:
-                    detail = f"{key[1]}, of claim {claim.key}, is taken by other work"
-                    return reasons_about(key[0]).in_use.because(detail)
+                    return _taken(claim, key)
                 peak[key] = peak.get(key, UNUSED).peak(uses[key])
     return peak
+
+
+def _not_yet_vacated(node: NodeState, held: Sequence[Claim]) -> Rejection | None:
+    """A claim that its manager reports is charged at once, though victims may be on its devices."""
+    if node.now is node.later:
+        return None
+    lists = node.node.device_lists
+    crowded = set(overdrawn_devices(lists, node.now.devices))
+    crowded.difference_update(overdrawn_devices(lists, node.later.devices))
+    taken = (_taken(c, grant.key) for c in held for grant in c.devices if grant.key in crowded)
+    return next(taken, None)
+
+
+def _taken(claim: Claim, key: DeviceKey) -> Rejection:
+    detail = f"{key[1]}, of claim {claim.key}, is taken by other work"
+    return reasons_about(key[0]).in_use.because(detail)
 
 
 def _unusable(node: NodeState, held: Sequence[Claim]) -> Rejection | None:
