@@ -136,9 +136,7 @@ class Tracker:
             if placed is None and pod and _belongs_to(each, pod):
                 placed = each
             else:
-                self._mirror.release(entry, each, self._end_of(key, each))
-                if each.requeues and each.reported and not self._has_succeeded(key, each):
-                    is_requeued = True  # Its pod will not come back: a new one will.
+                is_requeued |= self._release(key, entry, each)
         is_outdated = entry.queued and not self._waiting.may_stay(entry.queued, pod)
         # A cancel goes by name, so it would also stop a placed pod.
         if (is_requeued or is_outdated) and not placed:
@@ -151,6 +149,15 @@ class Tracker:
             self._waiting.reconcile(entry, pod)
         if entry.idle:
             del self._entries[key]
+
+    def _release(self, key: str, entry: Entry, gone: Placed) -> bool:
+        """Says whether the service will requeue it. Its pod will not come back: a new one will."""
+        self._mirror.release(entry, gone, self._end_of(key, gone))
+        if not self._has_succeeded(key, gone):
+            return gone.requeues and bool(gone.reported)
+        if entry.queued and entry.queued.uid == gone.uid:
+            entry.queued = None  # A cancel would go first, and lose the success.
+        return False
 
     def _stand_in(self, entry: Entry, pod: Pod | None) -> Pod | None:
         found = facts.stand_in(pod, self._around) if pod else None
