@@ -7,6 +7,7 @@ import yaml
 from schedsvc.cli.main import main
 from schedsvc_kube.explain import explain
 from schedsvc_kube.manifests import Manifests
+from schedsvc_kube.simulate import simulate
 from schedsvc_kube.staging import stage_dump
 from schedsvc_tools.control_plane import control_plane, missing_programs
 
@@ -39,6 +40,17 @@ def judge(client):
 @pytest.fixture
 def feasible(judge):
     return lambda *objects: {name: each.feasible for name, each in judge(*objects).items()}
+
+
+@pytest.fixture
+def outcome(client):
+    def simulated(cluster, *objects):
+        stage = stage_dump(client, manifests_of(objects), manifests_of(cluster), all_replicas=True)
+        found = simulate(stage)
+        found.notes.extend(stage.notes)
+        return found
+
+    return simulated
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import itertools
 import random
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import call
@@ -106,19 +106,15 @@ def allocation(outcome: Outcome) -> float:
     return outcome.allocation_at(100) or outcome.percent(outcome.curve[-1].allocated)
 
 
-def _outcome_of(nodes: Sequence[TraceNode], pods: Sequence[Pod], placed: Iterable[bool]) -> Outcome:
-    """Of pods that never leave, given whether each was placed."""
+def _by_fgd(nodes: Sequence[TraceNode], trace: Sequence[Pod], pods: Sequence[Pod]) -> Outcome:
     outcome = Outcome("", gpu_capacity(nodes), pods, timed=False)
     load = allocated = 0
-    for pod, is_placed in zip(pods, placed, strict=True):
+    for pod, spot in zip(pods, place_by_fgd(nodes, trace, pods), strict=True):
         load += pod.demand
-        allocated += pod.demand * is_placed
+        if spot:
+            allocated += pod.demand
         outcome.curve.append(Point(0, load, allocated))
     return outcome
-
-
-def _by_fgd(nodes: Sequence[TraceNode], trace: Sequence[Pod], pods: Sequence[Pod]) -> Outcome:
-    return _outcome_of(nodes, pods, map(bool, place_by_fgd(nodes, trace, pods)))
 
 
 def pod_list(run: Run, name: str, *, timed: bool = False) -> list[Pod]:

@@ -110,10 +110,12 @@ def _would_be_preempted(rights: Rights, after: Draft, members: Sequence[Allocati
     """Whether waiting work of its own queue would take the room from it at once. That work had no
     right to those victims, so they could then evict it in turn."""
     terms, shares = rights.work.terms, rights.shares
+    if terms.non_preemptible:
+        return False
     priority = effective_priority(rights.cluster, terms)
     waiting = shares.throughout("top priorities", partial(_top_priorities, rights.cluster))
     higher = [shape for shape, top in waiting.get(terms.queue, {}).items() if top > priority]
-    if terms.non_preemptible or not higher:
+    if not higher:
         return False
     vacated = yield from without(after, members)
     for shape in sorted(higher, key=lambda each: each.resources)[:_MOST_SHAPES_TRIED]:

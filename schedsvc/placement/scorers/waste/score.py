@@ -188,10 +188,9 @@ class _DeviceTask(_Task):
         return layout.per_node(np.where(open_to_it, each, IDLE_SEAT), np.minimum)
 
     def rate(self, cluster: Cluster, node: NodeState) -> float:
-        forecast = cluster.forecasts.get(self._driver)
-        if forecast is None:
+        outlook = self._outlook(cluster)
+        if outlook is None:
             return self._binpack.rate(cluster, node)
-        outlook = forecast.outlook
         cost, rest, taken = waste_with_devices(
             outlook.mix, self._ask, self._count, self._asked, self._room_of(node)
         )
