@@ -16,8 +16,8 @@ from schedsvc.model.plan import Group, Plan, Refusal
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.workload import PendingTask
 from schedsvc.placement.gangs import note_stated_successes
+from schedsvc.placement.groups import apply_group, place_each
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.verify import apply_group, place
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.membership import is_in_gang
 from schedsvc.planning.preemption.commit import Preemption, Room, assignments_of, commit_preemption
@@ -184,15 +184,11 @@ class ProposalApplier:
         self, trial: Draft, extras: Sequence[Allocation], nomination: str
     ) -> Steps[list[Allocation] | None]:
         """A gang's extras start with its minimum."""
-        placed = []
-        state = State.WAITING if nomination else State.ASSIGNED
-        for assignment in assignments_of(extras):
-            result = place(trial, self._rules, assignment, extras[0].manager, state, nomination)
-            if isinstance(result, Rejection):
-                return None
-            placed.append(result)
-            yield
-        return placed
+        state, manager = State.WAITING if nomination else State.ASSIGNED, extras[0].manager
+        placed, rejection = yield from place_each(
+            trial, self._rules, assignments_of(extras), manager, state, nomination
+        )
+        return None if rejection else placed
 
 
 def as_committed(placed: list[Allocation], cluster: Cluster) -> list[Allocation]:

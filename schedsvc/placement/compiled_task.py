@@ -12,6 +12,7 @@ from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices import DeviceCheck
 from schedsvc.placement.plugin import Check, NodeFactCheck, Score
+from schedsvc.placement.topology_counts import DomainLimit
 from schedsvc.placement.traits import Traits, combined
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.ledger import Ledger
@@ -101,10 +102,30 @@ class CompiledTask:
             rating += score.rate(cluster, node)
         return rating
 
-    def is_local(self, cluster: Cluster) -> bool:
-        """Whether `local_rating` is all that there is to say of a node."""
-        others = self._other_checks
-        return not self._other_scores and all(check.is_dormant(cluster) for check in others)
+    @property
+    def has_only_local_scores(self) -> bool:
+        return not self._other_scores
+
+    def domain_limits(self, cluster: Cluster) -> list[DomainLimit] | None:
+        """All that the checks that are not local say, if limits can say it."""
+        limits: list[DomainLimit] = []
+        for check in self._other_checks:
+            if (own := check.domain_limits(cluster)) is None:
+                return None
+            limits += own
+        return limits
+
+    def local_fit(
+        self, cluster: Cluster, node: NodeState, named: tuple[DeviceGrant, ...] = ()
+    ) -> tuple[DeviceGrant, ...] | None:
+        """`fit`, by the local checks alone and without a reason."""
+        for check in self._local_checks:
+            if check is not self.devices and not check.passes(cluster, node):
+                return None
+        if self.devices is None:
+            return None if named else ()
+        grants = self.devices.choose(cluster, node, named, self.scores)
+        return None if isinstance(grants, Rejection) else grants
 
     def local_rating(self, cluster: Cluster, node: NodeState) -> float:
         """What the local checks and scores say of a node: its score, or UNFIT."""
@@ -134,10 +155,14 @@ class CompiledTask:
         rules: list[Check | Score] = [*self._local_checks, *self._local_scores]
         return [rule.inputs(cluster) for rule in rules]
 
+    def local_ranking(self, cluster: Cluster) -> Floats:
+        """`local_ratings`, from the cache. The array is the cache's own."""
+        ratings: Floats = cluster.table().view(self, self._new_ranking).values
+        return ratings
+
     def ranking(self, cluster: Cluster, extra: tuple[Check, ...] = ()) -> Floats:
         """Each row's score, or UNFIT. The array may be the cache's own."""
-        ratings: Floats = cluster.table().view(self, self._new_ranking).values
-        unfit = None
+        ratings, unfit = self.local_ranking(cluster), None
         for check in self._other_checks + extra:
             for mask in check.rejected_rows(cluster):
                 unfit = mask if unfit is None else unfit | mask

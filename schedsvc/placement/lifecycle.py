@@ -27,6 +27,8 @@ import enum
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.task import Task
 from schedsvc.model.workload import PendingTask
@@ -144,11 +146,24 @@ def stop(
         reason = EndReason.WITHDRAWN if evict else EndReason.CANCELLED
         return end(draft, allocation, reason, message)
     if allocation.state is not State.STOPPING:
-        fields = {"evicted": evict, "nomination": nomination, "message": message}
-        return advance(draft, allocation, Trigger.TOLD_TO_STOP, **fields)
+        return draft.put(told_to_stop(draft, allocation, message, evict, nomination))
     if allocation.evicted and not evict:
         return draft.put(allocation, evicted=False, message=message)  # No longer refusable.
     return allocation
+
+
+def told_to_stop(
+    draft: Draft, launched: Allocation, message: str, evict: bool, nomination: str
+) -> Allocation:
+    """Its next record, which is not stored yet."""
+    return replace(
+        launched,
+        state=next_state(launched, Trigger.TOLD_TO_STOP),
+        evicted=evict,
+        nomination=nomination,
+        message=message,
+        revision=draft.revision,
+    )
 
 
 def end(draft: Draft, allocation: Allocation, reason: EndReason, message: str = "") -> Allocation:

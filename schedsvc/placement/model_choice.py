@@ -98,6 +98,11 @@ def unwanted_nodes(
     return Unwanted(np.isin(prices.values, others), is_entitled) if others else None
 
 
+def has_choice_of_models(cluster: Cluster, compiled: CompiledTask, terms: Terms) -> bool:
+    """If not, quotas have no say in which node or devices the task gets."""
+    return _open_demand(cluster, compiled, terms) is not None
+
+
 def _always(bounds: Sequence[Bound]) -> Callable[[Cluster], Sequence[Bound]]:
     return lambda _: bounds
 

@@ -16,6 +16,7 @@ from schedsvc.model.nomination import ANYTHING, Obstacle, scrambled
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape
 from schedsvc.placement.shortfall import Lack
+from schedsvc.placement.topology_counts import DomainLimit
 from schedsvc.placement.traits import OF_NODE_FACTS, OF_ROOM, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -61,10 +62,12 @@ class Check(ABC):
         """The rows of `failures`, without reasons. Override it if fewer masks can say as much."""
         return [mask for _, mask in self.failures(cluster)]
 
-    def is_dormant(self, cluster: Cluster) -> bool:
-        """For a check that is not local: it passes every node, and will do so while the only work
-        that comes is work whose other checks are local or dormant too."""
-        return False
+    def domain_limits(self, cluster: Cluster) -> Iterable[DomainLimit] | None:
+        """For a check that is not local: limits that give all its verdicts, or None if none could.
+
+        They must hold while work arrives that brings no new anti-affinity term.
+        """
+        return None
 
     def precheck(self, cluster: Cluster) -> Rejection | None:
         """A cause that rules out every node. `reject` must give it too."""

@@ -1,121 +1,257 @@
 """Places a run of simple tasks in one step, with the result that placing each in turn would have.
 
-A task is simple if only a node's own state decides whether it may go there. Then the next task
-needs nothing but the node that the last one changed, and the cluster's totals and indexes can wait
-until the run ends.
+A task is simple if all that decides where it may go is a node's own state, and counts by topology
+domain. The run keeps those itself, so the ledger and its node table can wait until the run ends.
+For any other task, and for one that does not fit, it answers None: `verify.place` then decides.
 """
 
-import msgspec
+from collections.abc import Hashable
 
-from schedsvc.model.allocation import Allocation, State
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.device import DeviceGrant
 from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.model.workload import PendingTask, WorkloadSpec
 from schedsvc.placement.compiled_task import UNFIT, CompiledTask
+from schedsvc.placement.fences import Fence
+from schedsvc.placement.gang_domains import domain_checks
 from schedsvc.placement.gangs import is_plain, record_of
+from schedsvc.placement.model_choice import has_choice_of_models
 from schedsvc.placement.order import ordering_queue
 from schedsvc.placement.quota import bounds_of, queue_refusal
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.runtimes import recorded_stay_ms, time_limit_ms
+from schedsvc.placement.topology_counts import DomainLimit
 from schedsvc.placement.verify import unused_id
 from schedsvc.state.draft import Draft
-from schedsvc.state.load import Horizon
+from schedsvc.state.load import Charge, Horizon, allocation_footprint
+from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats
+
+SHORTEST_RUN = 4
+"""Fewer tasks are placed sooner one by one."""
+_LONGEST_RUN = 500
+"""Ending a run is one step, which no other call can interrupt."""
+
+
+class _Form(msgspec.Struct):
+    """What the tasks of one shape have in common."""
+
+    compiled: CompiledTask
+    fences: list[Fence]
+    ratings: Floats | None = None
+    """A private copy of its local ranking, once one of them has had its node chosen."""
+    seen: int = 0
+    """How many of the run's placements those have taken in."""
+    leader: int | None = None
+    """The row with the best of them, if that is known."""
 
 
 class _Kind(msgspec.Struct):
-    """What the tasks with one shape and the same terms have in common."""
+    """What those that also have the same terms have in common."""
 
-    compiled: CompiledTask
-    ratings: Floats
-    """A private copy of the shape's ranking."""
-    seen: int
-    """How many of the run's placements those have taken in."""
-    expected_ms: int
-    time_limit_ms: int | None
+    form: _Form
+    template: Allocation
+    goes_by_score: bool
+    charges: dict[tuple[DeviceGrant, ...], list[Charge]] = {}
+    """By the devices that one gets."""
 
 
 class TaskRun:
-    """Call `end` before anything else reads the draft. The next `place` then begins a new run."""
+    """Call `end` before anything else reads the draft. The next task then begins a new run."""
 
-    def __init__(self, draft: Draft, rules: Rules, manager: str) -> None:
-        self._draft, self._rules, self._manager = draft, rules, manager
+    def __init__(
+        self, draft: Draft, rules: Rules, state: State = State.ASSIGNED, nomination: str = ""
+    ) -> None:
+        self._draft, self._rules, self._state, self._nomination = draft, rules, state, nomination
+        self._horizon = Horizon.LATER if state is State.WAITING else Horizon.NOW
+        self._begin()
+
+    def _begin(self) -> None:
+        self._forms: dict[Shape, _Form | None] = {}
         self._kinds: dict[tuple[Shape, Terms], _Kind] = {}
-        self._placed: dict[str, Allocation] = {}
-        self._rows: list[int] = []
-        """Where each of those went."""
+        self._fences: dict[Hashable, Fence] = {}
+        self._placed: list[Allocation] = []
+        self._nodes: dict[str, NodeState] = {}
+        """Those that it has changed."""
+        self._task_keys: set[str] = set()
         self._workloads: set[str] = set()
+        self._rows: dict[str, int] = {}
         self._names: list[str] = []
-        """Of the nodes, by row."""
-
-    def place(self, spec: WorkloadSpec) -> Allocation | None:
-        """None unless it is one simple task that fits somewhere."""
-        draft, cluster = self._draft, self._draft.cluster
-        name = spec.name
-        is_known = name and (name in self._workloads or record_of(cluster, name, self._manager))
-        if is_known or not is_plain(cluster, spec):
-            return None
-        task, terms = spec.tasks[0], spec.terms
-        key = task.key
-        if task.replica or key in self._placed or key in cluster.names:
-            return None
-        if cluster.pending and PendingTask.key_of(task) in cluster.pending:
-            return None
-        kind = self._kinds.get((task.shape, terms)) or self._new_kind(task, terms)
-        if kind is None or (row := self._best_row(kind)) is None:
-            return None
-        allocation = self._placed[key] = Allocation(
-            unused_id(draft),
-            task,
-            self._names[row],
-            State.ASSIGNED,
-            workload=name,
-            terms=terms,
-            manager=self._manager,
-            start_ms=draft.now_ms,
-            expected_ms=kind.expected_ms,
-            time_limit_ms=kind.time_limit_ms,
-            revision=cluster.revision,
-        )
-        cluster.begin_adding(allocation)
-        draft.changes.append((None, allocation))
-        self._rows.append(row)
-        if name:
-            self._workloads.add(name)
-        return allocation
+        self.has_devices = False
 
     def end(self) -> None:
         if self._placed:
-            self._draft.cluster.finish_adding(self._placed)
-        self._kinds, self._placed, self._rows, self._workloads = {}, {}, [], set()
+            self._draft.cluster.apply_all([(None, each) for each in self._placed])
+        if self._forms:
+            self._begin()
+
+    def schedule(self, spec: WorkloadSpec, manager: str) -> Allocation | None:
+        """Puts a workload on its best node, if it is one task that joins nothing."""
+        cluster, name = self._draft.cluster, spec.name
+        is_known = name and (name in self._workloads or record_of(cluster, name, manager))
+        if is_known or not is_plain(cluster, spec):
+            return None
+        return self._add(spec.tasks[0], "", (), name, spec.terms, manager)
+
+    def put(self, wanted: Assignment, manager: str) -> Allocation | None:
+        """Puts a task on the node that is named, or else on its best."""
+        task, workload = wanted.task, wanted.workload
+        if workload and domain_checks(self._draft.cluster, workload, manager, task.subgroup):
+            return None
+        return self._add(task, wanted.node, wanted.devices, workload, wanted.terms, manager)
+
+    def _add(
+        self,
+        task: Task,
+        name: str,
+        named: tuple[DeviceGrant, ...],
+        workload: str,
+        terms: Terms,
+        manager: str,
+    ) -> Allocation | None:
+        if len(self._placed) == _LONGEST_RUN:
+            self.end()
+        draft, cluster, key = self._draft, self._draft.cluster, task.key
+        if task.replica or key in self._task_keys or key in cluster.names:
+            return None
+        pending = cluster.pending.get(PendingTask.key_of(task)) if cluster.pending else None
+        if pending and not self._has_only_waited(pending, workload, manager):
+            return None
+        kind = self._kinds.get((task.shape, terms)) or self._new_kind(task, terms)
+        if kind is None:
+            return None
+        form = kind.form
+        if not name:
+            name = self._best(form) if kind.goes_by_score else ""
+        elif form.fences and self._is_fenced_off(form, name):
+            return None
+        # The checks judge the node itself, so room never rests on a cache.
+        node = self._nodes.get(name) or cluster.nodes.get(name)
+        if node is None or (grants := form.compiled.local_fit(cluster, node, named)) is None:
+            return None
+        if pending:
+            draft.remove(pending)
+        allocation = replace(
+            kind.template,
+            id=unused_id(draft),
+            task=task,
+            node=node.node.name,
+            devices=grants,
+            workload=workload,
+            manager=manager,
+            revision=cluster.revision,
+        )
+        self._task_keys.add(key)
+        self._note(kind, node, allocation)
+        return allocation
+
+    def _has_only_waited(self, pending: PendingTask, workload: str, manager: str) -> bool:
+        """Whether a pending task is this very one, and brings no past with it."""
+        owner = self._draft.cluster.workloads[pending.workload].manager
+        is_same = pending.workload == workload and owner == manager
+        return is_same and not (pending.served_ms or pending.declined_on)
+
+    def _note(self, kind: _Kind, node: NodeState, allocation: Allocation) -> None:
+        name, grants = allocation.node, allocation.devices
+        if (charge := kind.charges.get(grants)) is None:
+            charge = kind.charges[grants] = [(allocation_footprint(allocation), 1)]
+            self.has_devices |= bool(grants)
+        self._nodes[name] = node.charged(charge, node.allocations.set(allocation.id, allocation))
+        self._placed.append(allocation)
+        self._draft.changes.append((None, allocation))
+        self._workloads.add(allocation.workload)
+        for fence in self._fences.values():
+            fence.add(allocation.task.shape, self._rows[name])
 
     def _new_kind(self, task: Task, terms: Terms) -> _Kind | None:
-        cluster, shape = self._draft.cluster, task.shape
-        if shape.devices or shape.claims or shape.volumes or cluster.holds or cluster.windows:
+        draft, cluster, shape = self._draft, self._draft.cluster, task.shape
+        if shape not in self._forms:
+            self._forms[shape] = self._new_form(shape)
+        form = self._forms[shape]
+        if form is None or queue_refusal(cluster, terms) or bounds_of(cluster, terms):
             return None
-        compiled = self._rules.compiled(shape, Horizon.NOW)
-        if not (cluster.nodes and compiled.is_local(cluster)):
+        if shape.devices and has_choice_of_models(cluster, form.compiled, terms):
             return None
-        if queue_refusal(cluster, terms) or bounds_of(cluster, terms):
-            return None
-        if ordering_queue(cluster, terms):
-            return None
-        self._names = cluster.table().names
-        kind = self._kinds[shape, terms] = _Kind(
-            compiled,
-            compiled.ranking(cluster).copy(),
-            len(self._rows),
-            recorded_stay_ms(cluster, task, terms),
-            time_limit_ms(cluster, task, terms),
+        template = Allocation(
+            "",
+            task,
+            "",
+            self._state,
+            terms=terms,
+            start_ms=draft.now_ms,
+            nomination=self._nomination,
+            expected_ms=recorded_stay_ms(cluster, task, terms),
+            time_limit_ms=time_limit_ms(cluster, task, terms),
         )
+        goes_by_score = form.compiled.has_only_local_scores and not ordering_queue(cluster, terms)
+        kind = self._kinds[shape, terms] = _Kind(form, template, goes_by_score)
         return kind
 
-    def _best_row(self, kind: _Kind) -> int | None:
-        """The checks judge the chosen node itself, so a placement never rests on a cache."""
-        cluster, ratings, rate = self._draft.cluster, kind.ratings, kind.compiled.local_rating
-        nodes, names = cluster.nodes, self._names
-        fresh, kind.seen = set(self._rows[kind.seen :]), len(self._rows)
-        for row in fresh:
-            ratings[row] = rate(cluster, nodes[names[row]])
-        row = int(ratings.argmax())
-        rating = ratings.item(row) if row in fresh else rate(cluster, nodes[names[row]])
-        return row if rating > UNFIT else None
+    def _new_form(self, shape: Shape) -> _Form | None:
+        cluster = self._draft.cluster
+        if shape.claims or shape.volumes or cluster.holds or cluster.windows or not cluster.nodes:
+            return None
+        if any(term not in cluster.shapes_by_tag for term in shape.anti_affinity):
+            return None  # It would bring new limits for other shapes.
+        compiled = self._rules.compiled(shape, self._horizon)
+        limits = compiled.domain_limits(cluster)
+        return None if limits is None else _Form(compiled, [self._fence(each) for each in limits])
+
+    def _fence(self, limit: DomainLimit) -> Fence:
+        key = limit.count_key.identity, limit.slack, limit.min_domains
+        if key not in self._fences:
+            fence = self._fences[key] = Fence(self._draft.cluster, limit)
+            self._read_rows()
+            for each in self._placed:
+                fence.add(each.task.shape, self._rows[each.node])
+        return self._fences[key]
+
+    def _read_rows(self) -> None:
+        table = self._draft.cluster.table()
+        self._rows, self._names = table.rows, table.names
+
+    def _is_fenced_off(self, form: _Form, name: str) -> bool:
+        row = self._rows.get(name)
+        return row is None or any(fence.penalties.item(row) for fence in form.fences)
+
+    def _best(self, form: _Form) -> str:
+        """The node with the highest score; of equals, the first by name. Empty if none fits."""
+        if form.ratings is None:
+            form.ratings = form.compiled.local_ranking(self._draft.cluster).copy()
+            self._read_rows()
+        ratings = form.ratings
+        self._rate_changed_nodes(form, ratings)
+        if form.fences:
+            for fence in form.fences:
+                ratings = np.add(ratings, fence.penalties)
+            row = int(ratings.argmax())
+        else:
+            row = form.leader = int(ratings.argmax()) if form.leader is None else form.leader
+        return self._names[row] if ratings.item(row) > UNFIT else ""
+
+    def _rate_changed_nodes(self, form: _Form, ratings: Floats) -> None:
+        """While the leader's rating does not fall, no look at the other rows is needed."""
+        cluster, leader = self._draft.cluster, form.leader
+        changed, form.seen = {each.node for each in self._placed[form.seen :]}, len(self._placed)
+        for name in changed:
+            row = self._rows[name]
+            if form.fences and _is_closed_for_good(form.fences, row):
+                continue
+            rating = form.compiled.local_rating(cluster, self._nodes[name])
+            if leader is not None:
+                best = ratings.item(leader)
+                if row == leader and rating < best:
+                    leader = None
+                elif rating > best or (rating == best and row < leader):
+                    leader = row
+            ratings[row] = rating
+        form.leader = leader
+
+
+def _is_closed_for_good(fences: list[Fence], row: int) -> bool:
+    first = fences[0]
+    return not first.may_reopen and first.penalties.item(row) == UNFIT

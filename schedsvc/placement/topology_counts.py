@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
@@ -164,15 +164,25 @@ class TopologyCounts(View):
             self.build(table)
             return
         for row in rows:
-            step = self._count(table.cluster, table.states[row]) - self.values.item(row)
-            if step:
-                self.values[row] += step
-                if self._in_scope[row]:
-                    self.totals[self.domains[row]] += step
-                    self.total += step
-                    self._least = None
+            if step := self._count(table.cluster, table.states[row]) - self.values.item(row):
+                self.add(row, step)
         if self._node_clock != table.node_changes.clock:
             self._sum_domains(table)
+
+    def add(self, row: int, step: int) -> None:
+        self.values[row] = self.values.item(row) + step
+        if self._in_scope[row]:
+            domain = self.domains.item(row)
+            before = self.totals.item(domain)
+            self.totals[domain] = before + step
+            self.total += step
+            if step < 0 or before == self._least:
+                self._least = None
+
+    @property
+    def is_by_node(self) -> bool:
+        """Whether each node is a domain."""
+        return len(self.live_domains) == len(self.values)
 
     def _count(self, cluster: Ledger, node: NodeState) -> int:
         if len(self._included) > _MAX_REMEMBERED_SHAPES:
@@ -201,7 +211,7 @@ class TopologyCounts(View):
 
     def above(self, most: int) -> Mask:
         """The nodes whose domain counts more than this."""
-        if len(self.live_domains) == len(self.values):  # Each node is a domain.
+        if self.is_by_node:
             return self.values > most
         return (self.totals > most).take(self.domains)
 
@@ -228,10 +238,10 @@ class CountKey:
 
     def __init__(self, matcher: TaskMatcher, key: str, scope: CountedNodes | None = None) -> None:
         self.matcher, self.key = matcher, key
-        self._identity = _shared((matcher, key, scope or CountedNodes((key,))))
+        self.identity = _shared((matcher, key, scope or CountedNodes((key,))))
 
     def of(self, table: NodeTable) -> TopologyCounts:
-        return table.view(self._identity, self._make)
+        return table.view(self.identity, self._make)
 
     def near(self, cluster: Cluster, node: NodeState) -> list[Allocation]:
         """The allocations that are counted in a node's domain."""
@@ -248,4 +258,19 @@ class CountKey:
         ]
 
     def _make(self) -> TopologyCounts:
-        return TopologyCounts(*self._identity)
+        return TopologyCounts(*self.identity)
+
+
+class DomainLimit(NamedTuple):
+    """A task may join a domain that counts no more than a ceiling."""
+
+    count_key: CountKey
+    slack: int = 0
+    min_domains: int | None = None
+    """If set, it is a spread: a node needs the label, and given so many domains the ceiling is
+    `slack` above the emptiest. Otherwise the ceiling is `slack` itself."""
+
+    def ceiling(self, counts: TopologyCounts) -> int:
+        if self.min_domains is None or len(counts.live_domains) < self.min_domains:
+            return self.slack
+        return counts.least() + self.slack

@@ -2,16 +2,11 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from schedsvc.model.allocation import Allocation, Assignment, State
-from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceGrant
-from schedsvc.model.errors import InvalidArgumentError
-from schedsvc.model.plan import Group, Refusal, Stop
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy
 from schedsvc.model.task import Shape, Task
-from schedsvc.placement import disruption, gangs, lifecycle
+from schedsvc.placement import gangs, lifecycle
 from schedsvc.placement.affordability import grants_within
 from schedsvc.placement.devices.network import home_of
 from schedsvc.placement.gang_domains import domain_checks
@@ -28,9 +23,6 @@ from schedsvc.state.load import Horizon
 NODE_NOT_FOUND = Rejection(APPLIER, "node_not_found", "not registered")
 NAME_TAKEN = Rejection(APPLIER, "name_taken", "the name is taken", remedy=Remedy.TIME)
 UNWANTED_DEVICES = Rejection(APPLIER, "devices_not_requested", "the task asks for no devices")
-NO_SUCH_ALLOCATION = Rejection(APPLIER, "allocation_not_found", "no such allocation")
-NOT_OWNER = Rejection(APPLIER, "not_owner", "the allocation belongs to another manager")
-NOT_PREEMPTIBLE = Rejection(APPLIER, "not_preemptible", "the allocation is not preemptible")
 
 _LONGEST_TURN_MS = 24 * 3_600_000
 
@@ -147,79 +139,3 @@ def _allocate_claims(draft: Draft, shape: Shape, node: str, grants: Sequence[Dev
         if not claim.node:
             held = tuple(grant for grant in grants if grant.claim == claim.name)
             draft.put(claim, node=home_of(draft.cluster.nodes[node], held), devices=held)
-
-
-def apply_group(
-    draft: Draft, rules: Rules, group: Group, manager: str, joining: str = ""
-) -> Steps[list[Allocation] | Refusal]:
-    """Apply a group whole and return its placements, or leave the draft as it was.
-
-    With `joining`, its placements wait as part of that nomination.
-    """
-    stops = Stop in map(type, group.operations)
-    if group.reserve_ms is not None:
-        states = [State.RESERVED]
-    elif joining:
-        states = [State.WAITING]
-    else:
-        states = [State.ASSIGNED, State.WAITING] if stops or group.may_wait else [State.ASSIGNED]
-    nomination, stopped = joining or draft.next_id(), draft.trial() if stops else draft
-    for index, operation in enumerate(group.operations if stops else ()):
-        if isinstance(operation, Stop):
-            if rejection := _stop(stopped, operation, manager, nomination):
-                return Refusal(index, rejection)
-            yield
-    for state in states:
-        trial, own_nomination = stopped.trial(), nomination if state is State.WAITING else ""
-        result = yield from _place_all(trial, rules, group, manager, state, own_nomination)
-        if not isinstance(result, Refusal):
-            stopped.adopt(trial)
-            if stops:
-                draft.adopt(stopped)
-            break
-    return result
-
-
-def _place_all(
-    trial: Draft, rules: Rules, group: Group, manager: str, state: State, nomination: str
-) -> Steps[list[Allocation] | Refusal]:
-    lapse_ms = None if group.reserve_ms is None else trial.now_ms + group.reserve_ms
-    if group.gangs:
-        yield from _begin_gangs(trial, group, manager)
-    placed = []
-    for index, operation in enumerate(group.operations):
-        if isinstance(operation, Assignment):
-            result = place(trial, rules, operation, manager, state, nomination, lapse_ms)
-            if isinstance(result, Rejection):
-                return Refusal(index, result)
-            placed.append(result)
-            yield
-    return placed
-
-
-def _begin_gangs(trial: Draft, group: Group, manager: str) -> Steps[None]:
-    tasks: dict[str, list[Task]] = {gang.name: [] for gang in group.gangs}
-    for operation in group.operations:
-        if isinstance(operation, Assignment) and operation.workload in tasks:
-            tasks[operation.workload].append(operation.task)
-    for index, gang in enumerate(group.gangs):
-        try:
-            yield from gangs.begin(trial, replace(gang, tasks=tuple(tasks[gang.name])), manager)
-        except InvalidArgumentError as error:
-            raise error.within(f"gangs[{index}]") from None
-
-
-def _stop(draft: Draft, stop: Stop, manager: str, nomination: str) -> Rejection | None:
-    allocation = draft.cluster.allocations.get(stop.allocation_id)
-    if allocation is None:
-        # One that has already left is what the plan wanted.
-        ended = draft.cluster.deleted_at(Allocation, stop.allocation_id) is not None
-        return None if ended else NO_SUCH_ALLOCATION.because(stop.allocation_id)
-    if stop.evict and allocation.terms.non_preemptible:
-        return NOT_PREEMPTIBLE.because(allocation.id)
-    if not stop.evict and allocation.manager != manager:
-        return NOT_OWNER.because(allocation.id)
-    if stop.evict and (rejection := disruption.refusal(draft.cluster, [allocation])):
-        return rejection
-    lifecycle.stop(draft, allocation, stop.message, stop.evict, nomination)
-    return None

@@ -11,7 +11,7 @@ from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import gangs
 from schedsvc.placement.node_choice import best_node
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.task_run import TaskRun
+from schedsvc.placement.task_run import SHORTEST_RUN, TaskRun
 from schedsvc.placement.time_checks import time_checks
 from schedsvc.placement.verify import place
 from schedsvc.planning.attempt import Attempt
@@ -23,9 +23,6 @@ from schedsvc.planning.work import Failure, Work, work_of
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
-_SHORTEST_RUN = 4
-_LONGEST_RUN = 1000
-"""Ending a run is one step, which no other call can interrupt."""
 _LONE_TASKS_PER_STEP = 4
 
 
@@ -42,15 +39,13 @@ def schedule(
     rights = PreemptionOptions(FairShares(rules, workloads)) if preempt else None
     proposal = proposal or Proposal()
     learner = rules.learner(draft)
-    run = TaskRun(draft, rules, manager) if len(workloads) >= _SHORTEST_RUN else None
+    run = TaskRun(draft, rules) if len(workloads) >= SHORTEST_RUN else None
     for index, spec in enumerate(workloads):
-        if run and not index % _LONGEST_RUN:
-            run.end()
         if learner.is_due():
-            if run and draft.cluster.forecasts:  # Ratings may change with what is learnt.
+            if run and (run.has_devices or draft.cluster.forecasts):  # Ratings may change.
                 run.end()
             yield from learner.catch_up()
-        if not (placed := run and run.place(spec)):
+        if not (placed := run and run.schedule(spec, manager)):
             if run:
                 run.end()
             placed = _place_lone_task(draft, rules, spec, manager)

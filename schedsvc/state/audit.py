@@ -1,4 +1,4 @@
-"""Recounts everything that is derived, by plain sums that share no state with `derive`."""
+"""Recounts everything that is derived, by plain sums that share no code with `apply`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping

@@ -1,6 +1,7 @@
 """The whole state, with the one function that changes it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -8,7 +9,7 @@ from immutables import Map
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, State
-from schedsvc.model.base import Record, Steps
+from schedsvc.model.base import Record, Steps, finish
 from schedsvc.model.bookkeeping import Manager, Receipt, Tombstone, Watermark
 from schedsvc.model.change import Change, Edit, Removal
 from schedsvc.model.device import Claim, DeviceClass
@@ -26,6 +27,7 @@ from schedsvc.model.wall_time import WallTime
 from schedsvc.model.window import Window
 from schedsvc.model.workload import Hold, PendingTask, Queue, Workload
 from schedsvc.state import derive, volumes
+from schedsvc.state.allocations import AllocationChange, from_allocation, from_allocations
 from schedsvc.state.coverage import from_budget
 from schedsvc.state.ledger import Ledger
 from schedsvc.state.table import NodeTable
@@ -33,6 +35,7 @@ from schedsvc.state.table import NodeTable
 R = TypeVar("R", bound=Record)
 
 _RECORDS_PER_STEP = 100
+_ENDED = State.ENDED
 
 
 class Cluster(Ledger, eq=False):
@@ -73,7 +76,7 @@ class Cluster(Ledger, eq=False):
         field, update_derived = LEDGERS[kind]
         key, records = edit.key, getattr(self, field)
         old = records.get(key)
-        kept = None if isinstance(new, Allocation) and new.state is State.ENDED else new
+        kept = None if type(new) is Allocation and new.state is _ENDED else new
         if kept is not None:
             setattr(self, field, records.set(key, kept))
         elif old is not None:
@@ -82,6 +85,18 @@ class Cluster(Ledger, eq=False):
             update_derived(self, old, kept)
         return old, new
 
+    def apply_all(self, changes: Sequence[AllocationChange]) -> None:
+        """`apply` in bulk, for distinct allocations that do not end. Each is given as it is in
+        this state, and as it is to be."""
+        records = self.allocations.mutate()
+        for old, new in changes:
+            if new is not None:
+                records[new.id] = new
+            elif old is not None:
+                del records[old.id]
+        self.allocations = records.finish()
+        finish(from_allocations(self, changes))
+
     def load(self, kind: type[R], records: Mapping[str, R]) -> Steps[None]:
         """What `apply` would do with each of these, in bulk. It must have none of the kind yet."""
         field, update_derived = LEDGERS[kind]
@@ -89,24 +104,12 @@ class Cluster(Ledger, eq=False):
         if kind is Allocation or update_derived is None:
             setattr(self, field, Map(records))
             if kind is Allocation:
-                yield from derive.from_first_allocations(self, cast(Any, records.values()))
+                yield from from_allocations(self, zip(repeat(None), cast(Any, records.values())))
             return
         for count, record in enumerate(records.values()):
             self.apply(record)
             if count % _RECORDS_PER_STEP == 0:
                 yield
-
-    def begin_adding(self, allocation: Allocation) -> None:
-        """The first half of `apply` for a new allocation with no claims, on a registered node.
-
-        Until `finish_adding`, only that node's state shows it.
-        """
-        derive.charge_node(self, allocation)
-
-    def finish_adding(self, by_name: Mapping[str, Allocation]) -> None:
-        """The second half, in bulk. Each has a task key that no other allocation has."""
-        self.allocations = self.allocations.update({each.id: each for each in by_name.values()})
-        derive.from_charged_allocations(self, by_name)
 
 
 LEDGERS: dict[type[Record], tuple[str, Callable[[Ledger, Any, Any], None] | None]] = {
@@ -114,7 +117,7 @@ LEDGERS: dict[type[Record], tuple[str, Callable[[Ledger, Any, Any], None] | None
     Queue: ("queues", derive.from_queue),
     DisruptionBudget: ("disruption_budgets", from_budget),
     Claim: ("claims", derive.from_claim),
-    Allocation: ("allocations", derive.from_allocation),
+    Allocation: ("allocations", from_allocation),
     Nomination: ("nomination_records", derive.from_nomination),
     DeviceClass: ("device_classes", derive.from_definition),
     Namespace: ("namespaces", derive.from_definition),

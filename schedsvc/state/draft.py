@@ -1,6 +1,6 @@
 """A fork that remembers its changes. To roll back is to drop it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from schedsvc.model.base import Record
 from schedsvc.model.bookkeeping import Tombstone
 from schedsvc.model.change import Change, Removal
+from schedsvc.state.allocations import AllocationChange
 from schedsvc.state.cluster import Cluster
 
 R = TypeVar("R", bound=Record)
@@ -61,6 +62,11 @@ class Draft:
             record = replace(record, revision=cluster.revision, **fields)
         self.changes.append(cluster.apply(record))
         return record
+
+    def apply_all(self, changes: Sequence[AllocationChange]) -> None:
+        """`put` or `remove` in bulk: see `Cluster.apply_all`. New records bear this revision."""
+        self.cluster.apply_all(changes)
+        self.changes += changes
 
     def put_if_changed(self, record: Record) -> bool:
         old = self.cluster.ledger(type(record)).get(record.key)

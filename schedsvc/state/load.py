@@ -1,7 +1,8 @@
 """What is taken of a node, and by what."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import msgspec
 
@@ -47,6 +48,10 @@ class Footprint(msgspec.Struct, frozen=True, gc=False):
         if not self.devices:
             return self.resources
         return (*self.resources, *device_amounts(self.grants, self.devices))
+
+
+Charge: TypeAlias = tuple[Footprint, int]
+"""A footprint, and how many times it is added. Below 0 it is taken away."""
 
 
 def allocation_footprint(allocation: Allocation) -> Footprint:
@@ -101,23 +106,30 @@ class Load(msgspec.Struct, frozen=True, gc=False):
     devices: Mapping[DeviceKey, DeviceUse]
     ports: Mapping[HostPort, int]
 
-    def plus(self, footprint: Footprint, sign: int) -> "Load":
-        devices, ports = self.devices, self.ports
-        if footprint.devices:
-            devices = dict(devices)
-            for key, use in footprint.devices.items():
-                devices[key] = devices.get(key, UNUSED).plus(use, sign)
-                if not devices[key].grants:
-                    del devices[key]
-        if footprint.ports:
-            ports = added(ports, [(port, 1) for port in footprint.ports], sign)
-        return Load(added(self.resources, footprint.resources, sign), devices, ports)
+    def plus(self, charges: Iterable[Charge]) -> "Load":
+        resources, devices, ports = dict(self.resources), self.devices, self.ports
+        for footprint, times in charges:
+            for name, amount in footprint.resources:
+                if total := resources.get(name, 0) + times * amount:
+                    resources[name] = total
+                else:
+                    resources.pop(name, None)
+            if footprint.devices:
+                devices = dict(devices)
+                for key, use in footprint.devices.items():
+                    devices[key] = after = devices.get(key, UNUSED).plus(use, times)
+                    if not after.grants:
+                        del devices[key]
+            if footprint.ports:
+                ports = added(ports, [(port, 1) for port in footprint.ports], times)
+        return Load(resources, devices, ports)
 
     def peak(self, other: "Load") -> "Load":
         """The larger of the two, entry by entry."""
         resources, devices = dict(self.resources), dict(self.devices)
         for name, amount in other.resources.items():
-            resources[name] = max(amount, resources.get(name, 0))
+            if amount > resources.get(name, 0):
+                resources[name] = amount
         for key, use in other.devices.items():
             if (own := devices.setdefault(key, use)) != use:
                 devices[key] = use.peak(own)

@@ -1,6 +1,6 @@
 """One node with all that is placed on it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from immutables import Map
@@ -10,8 +10,10 @@ from schedsvc.model.allocation import Allocation, Presence
 from schedsvc.model.device import Device, DeviceKey
 from schedsvc.model.node import Node
 from schedsvc.state.device_room import overdrawn_devices
-from schedsvc.state.load import NO_LOAD, Footprint, Load
+from schedsvc.state.load import NO_LOAD, Charge, Load
 from schedsvc.state.maps import EMPTY
+
+_NOW, _LATER, _ALWAYS = Presence.NOW, Presence.LATER, Presence.ALWAYS
 
 
 class NodeState(msgspec.Struct, frozen=True, gc=False):
@@ -46,17 +48,15 @@ class NodeState(msgspec.Struct, frozen=True, gc=False):
         return not self.allocations and self.loads[0] == NO_LOAD
 
     def charged(
-        self, footprint: Footprint, sign: int, allocations: "Map[str, Allocation]"
+        self, charges: Sequence[Charge], allocations: "Map[str, Allocation]"
     ) -> "NodeState":
         now, later = self.now, self.loads[1]
         # On most nodes nothing is stopping or waiting, and one object serves as all three loads.
-        if now is later and footprint.presence is Presence.ALWAYS:
-            both = now = later = now.plus(footprint, sign)
+        if now is later and _are_lasting(charges):
+            both = now = later = now.plus(charges)
         else:
-            if footprint.presence & Presence.NOW:
-                now = now.plus(footprint, sign)
-            if footprint.presence & Presence.LATER:
-                later = later.plus(footprint, sign)
+            now = now.plus([each for each in charges if each[0].presence is not _LATER])
+            later = later.plus([each for each in charges if each[0].presence is not _NOW])
             both, later = (now, now) if now == later else (now.peak(later), later)
         loads = (both, later, NO_LOAD)
         return NodeState(self.node, self.labels, self.capacity, allocations, now, loads)
@@ -72,3 +72,10 @@ class NodeState(msgspec.Struct, frozen=True, gc=False):
         if load.devices:
             short |= {key[0] for key in overdrawn_devices(self.node.device_lists, load.devices)}
         return sorted(short)
+
+
+def _are_lasting(charges: Sequence[Charge]) -> bool:
+    for footprint, _ in charges:  # noqa: SIM110 - a generator costs more than the test
+        if footprint.presence is not _ALWAYS:
+            return False
+    return True

@@ -410,7 +410,8 @@ def count_one_holder_at_most(monkeypatch):
 
 
 def lose_names_beyond_the_count(monkeypatch):
-    monkeypatch.setattr("schedsvc.state.derive._count_replica_name", lambda *_: None)
+    monkeypatch.setattr("schedsvc.state.derive.count_replica_name", lambda *_: None)
+    monkeypatch.setattr("schedsvc.state.allocation_indexes.count_replica_name", lambda *_: None)
     monkeypatch.setattr("schedsvc.state.audit._Recount._add_replica_name", lambda *_: None)
 
 

@@ -45,11 +45,11 @@ def test_runs_change_no_decision_and_no_index(seed, monkeypatch):
     rules = Rules([clearance, one_zone], default_policy=["spread", "expected-waste"][seed % 2])
 
     def play(place):
-        monkeypatch.setattr(TaskRun, "place", place)
+        monkeypatch.setattr(TaskRun, "_add", place)
         draft = Draft(world.cluster, world.now_ms)
         return draft, finish(schedule(draft, rules, specs, DEFAULT))
 
-    in_runs, place = [], TaskRun.place
+    in_runs, place = [], TaskRun._add
     fast, fast_outcome = play(lambda *given: in_runs.append(place(*given)) or in_runs[-1])
     plain, plain_outcome = play(lambda *_: None)
     assert any(in_runs)

@@ -15,9 +15,9 @@ from schedsvc.model.task import DEFAULT_TERMS
 from schedsvc.placement import lifecycle
 from schedsvc.placement.devices import reported_grants
 from schedsvc.placement.gangs import note_success
+from schedsvc.placement.groups import NO_SUCH_ALLOCATION
 from schedsvc.placement.lifecycle import Trigger
 from schedsvc.placement.runtimes import recorded_stay_ms, time_limit_ms
-from schedsvc.placement.verify import NO_SUCH_ALLOCATION
 from schedsvc.state.draft import Draft
 
 ENDED = Rejection(APPLIER, "allocation_ended", "the allocation has ended")

@@ -12,9 +12,9 @@ from schedsvc.model.rejection import Summary
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement import disruption, lifecycle
 from schedsvc.placement.gangs import record_of, to_place
+from schedsvc.placement.groups import NOT_PREEMPTIBLE, apply_group
 from schedsvc.placement.minimum import Standing
 from schedsvc.placement.rules import Rules
-from schedsvc.placement.verify import NOT_PREEMPTIBLE, apply_group
 from schedsvc.planning.preemption.commit import assignments_of
 from schedsvc.planning.preemption.phases import PreemptionOptions
 from schedsvc.planning.proposal import SEARCH_UNITS, Proposal

@@ -38,7 +38,7 @@ def with_network(cluster: Cluster, node: NodeState) -> NodeState:
         for footprint in map(cluster.claim_footprints.__getitem__, _holders(cluster, node)):
             if footprint.node != node.name:
                 devices = {key: use for key, use in footprint.devices.items() if key in keys}
-                node = node.charged(replace(footprint, devices=devices), 1, node.allocations)
+                node = node.charged([(replace(footprint, devices=devices), 1)], node.allocations)
     return node
 
 

@@ -18,6 +18,7 @@ from schedsvc.placement.plugin import Check, Failures, one_of
 from schedsvc.placement.shortfall import Lack
 from schedsvc.placement.topology_counts import (
     CountKey,
+    DomainLimit,
     Matching,
     Repelling,
     TopologyCounts,
@@ -157,11 +158,14 @@ class _AntiAffinity(Check):
             return ()
         return [(reason, each.above(0)) for reason, each in self._counts(cluster) if each.total]
 
-    def is_dormant(self, cluster: Cluster) -> bool:
-        return not (self._own or (cluster.repelling_terms and self.count_keys(cluster)))
+    def domain_limits(self, cluster: Cluster) -> Iterable[DomainLimit]:
+        if not (self._own or cluster.repelling_terms):
+            return ()
+        return [DomainLimit(count_key) for _, count_key in self.count_keys(cluster)]
 
     def planning_traits(self, cluster: Cluster) -> Traits:
-        return OF_ROOM if self.is_dormant(cluster) else Traits(relents_on=ClusterEvent.DEPARTURE)
+        is_bound = self._own or (cluster.repelling_terms and self.count_keys(cluster))
+        return Traits(relents_on=ClusterEvent.DEPARTURE) if is_bound else OF_ROOM
 
     def labels_read(self, cluster: Cluster) -> Iterable[str]:
         return _keys_in((*self._shape.anti_affinity, *self._repelling(cluster)))

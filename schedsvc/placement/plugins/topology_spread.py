@@ -11,7 +11,7 @@ from schedsvc.placement.plugins.node_affinity import selected_nodes
 from schedsvc.placement.plugins.taints import blocked_nodes
 from schedsvc.placement.plugins.task_affinity import STAYING
 from schedsvc.placement.shortfall import Lack
-from schedsvc.placement.topology_counts import CountedNodes, CountKey, Matching, TopologyCounts
+from schedsvc.placement.topology_counts import CountedNodes, CountKey, DomainLimit, Matching
 from schedsvc.placement.traits import OF_NODE_FACTS, Traits
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.load import Horizon
@@ -57,18 +57,12 @@ class CompiledSpread:
         matcher = Matching(STAYING, (AffinityTerm(key, selector, (shape.namespace,)),))
         counts_itself = selector is not None and selector.matches(dict(shape.labels))
         self.count_key = CountKey(matcher, key, scope)
-        self._min_domains = max(spread.min_domains, 1)
-        self._slack = spread.max_skew - counts_itself
+        slack = spread.max_skew - counts_itself
+        self.limit = DomainLimit(self.count_key, slack, max(spread.min_domains, 1))
         self.unlabelled = Rejection(_PLUGIN, "topology_label_missing", f"no label {key}", key)
         self.skewed = Rejection(
             _PLUGIN, SPREAD_EXCEEDED, f"uneven spread over {key}", key, Remedy.EVICTION
         )
-
-    def ceiling(self, counts: TopologyCounts) -> int:
-        """The most that a domain may hold before the task joins it."""
-        if len(counts.live_domains) < self._min_domains:
-            return self._slack
-        return counts.least() + self._slack
 
 
 def compile_spread(shape: Shape, preferred: bool) -> list[CompiledSpread]:
@@ -93,7 +87,7 @@ class _Spread(Check):
         table = cluster.table()
         for constraint in self._counted:
             counts = constraint.count_key.of(table)
-            if counts.near(table.rows[node.name]) > constraint.ceiling(counts):
+            if counts.near(table.rows[node.name]) > constraint.limit.ceiling(counts):
                 return constraint.skewed
         return None
 
@@ -103,7 +97,10 @@ class _Spread(Check):
         for constraint, counts in zip(self._constraints, all_counts, strict=True):
             yield constraint.unlabelled, counts.unlabelled
         for constraint, counts in zip(self._counted, all_counts, strict=False):
-            yield constraint.skewed, counts.above(constraint.ceiling(counts))
+            yield constraint.skewed, counts.above(constraint.limit.ceiling(counts))
+
+    def domain_limits(self, cluster: Cluster) -> Iterable[DomainLimit]:
+        return [constraint.limit for constraint in self._counted]
 
     def inputs(self, cluster: Cluster) -> object:
         return None
@@ -117,7 +114,7 @@ class _Spread(Check):
     def shortfalls(self, cluster: Cluster, node: NodeState, count: int) -> Iterable[Lack]:
         for spread in self._counted:
             counts = spread.count_key.of(cluster.table())
-            excess = counts.near(cluster.table().rows[node.name]) - spread.ceiling(counts)
+            excess = counts.near(cluster.table().rows[node.name]) - spread.limit.ceiling(counts)
             if excess > 0:
                 yield Lack.of(excess, {e.id: 1 for e in spread.count_key.near(cluster, node)})
 

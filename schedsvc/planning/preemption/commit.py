@@ -8,7 +8,7 @@ from schedsvc.model.base import Steps
 from schedsvc.model.plan import Group, Refusal, Stop
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.workload import WorkloadSpec
-from schedsvc.placement.verify import apply_group
+from schedsvc.placement.groups import apply_group
 from schedsvc.planning.demand import Shapes
 from schedsvc.planning.gangs import in_rank_order
 from schedsvc.planning.placer import Placer

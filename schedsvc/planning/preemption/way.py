@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
@@ -22,6 +23,8 @@ from schedsvc.planning.preemption.victims import NOBODY, Holding, Victim, Victim
 from schedsvc.planning.work import Work
 from schedsvc.state.draft import Draft
 from schedsvc.state.table import Mask
+
+_VICTIMS_PER_STEP = 64
 
 
 class Way(NamedTuple):
@@ -134,14 +137,19 @@ class SearchContext(NamedTuple):
 
 def without(draft: Draft, victims: Iterable[Allocation]) -> Steps[Draft]:
     """A trial whose room later is as if they had been told to stop."""
-    trial = draft.trial()
-    for victim in victims:
-        if victim.task.shape.claims:
-            trial.put(victim, state=State.STOPPING)  # A claim without users would stay charged.
-        else:
-            trial.remove(victim)
+    trial, keys = draft.trial(), list(dict.fromkeys([each.id for each in victims]))
+    for start in range(0, len(keys), _VICTIMS_PER_STEP):
+        present = map(trial.cluster.allocations.get, keys[start : start + _VICTIMS_PER_STEP])
+        trial.apply_all([(each, _left_behind(trial, each)) for each in present if each])
         yield
     return trial
+
+
+def _left_behind(trial: Draft, victim: Allocation) -> Allocation | None:
+    """A claim without users would stay charged, so its user stays, as stopping."""
+    if not victim.task.shape.claims:
+        return None
+    return replace(victim, state=State.STOPPING, revision=trial.revision)
 
 
 def allocations_of(victims: Iterable[Victim]) -> list[Allocation]:
