@@ -21,7 +21,6 @@ from schedsvc.core.options import EngineOptions
 from schedsvc.core.write import Write
 from schedsvc.model.allocation import Allocation, Event, Report, State
 from schedsvc.model.base import DEFAULT, Steps
-from schedsvc.model.change import Change
 from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.rules import Rules
@@ -185,8 +184,8 @@ class TracePlayer:
             if self._policy.resume_ms is not None:
                 progress.left_ms = min(progress.left_ms, progress.end_ms - now_ms)
 
-    def _watch(self, _cluster: Cluster, changes: Sequence[Change]) -> Steps[None]:
-        for _, new in changes:
+    def _watch(self, commit: Draft) -> Steps[None]:
+        for _, new in commit.changes:
             if type(new) is Allocation:
                 if new.state is State.ASSIGNED:
                     self._launch(int(new.workload), new)

@@ -13,9 +13,11 @@ that, up to one that is marked as `fresh`. Format 1 has every value in place, an
 import functools
 import hashlib
 import operator
+import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from itertools import islice
+from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -35,6 +37,8 @@ from schedsvc.state.cluster import LEDGERS
 _FORMAT_1, _FORMAT_2 = b"\x01", b"\x02"
 _EDITS_PER_RUN = 500
 _BYTES_PER_RUN = 2**20
+_ARRAY_HEADER, _ARRAY_16 = struct.Struct(">BH"), 0xDC
+"""MessagePack's, which msgspec does not write for items that it is given one by one."""
 
 _Key: TypeAlias = bytes
 """The digest of a shared value's bytes."""
@@ -52,6 +56,7 @@ class _Frame(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 
 _encode = msgspec.msgpack.Encoder().encode
+_append = msgspec.msgpack.Encoder().encode_into
 _decode = msgspec.msgpack.decode
 _edit_type: Any = functools.reduce(operator.or_, LEDGERS, Removal)
 _frames = msgspec.msgpack.Decoder(_Frame)
@@ -73,10 +78,10 @@ def _key_of(data: bytes) -> _Key:
 
 
 def _swap_in_task(holder: Allocation | PendingTask, swap: _Swap) -> Edit:
-    task, replica = holder.task, holder.task.replica
-    if replica is not None:
-        replica = replace(replica, payload=swap(replica.payload))
-    return replace(holder, task=replace(task, shape=swap(task.shape), replica=replica))
+    task = holder.task
+    if (replica := task.replica) is not None:
+        task = replace(task, replica=replace(replica, payload=swap(replica.payload)))
+    return replace(holder, task=replace(task, shape=swap(task.shape)))
 
 
 def _swap_in_template(template: Template, swap: _Swap) -> Template:
@@ -119,7 +124,7 @@ SHARING: dict[type, Callable[[Any, _Swap], Edit]] = {
 _BLANKS: dict[type, object] = {Shape: Shape(), tuple: (), Summary: Summary()}
 
 
-class EncodedRun(NamedTuple):
+class EncodedRun(msgspec.Struct, gc=False):
     """Some encoded edits, and the shared values that they need."""
 
     data: bytes
@@ -128,13 +133,9 @@ class EncodedRun(NamedTuple):
 
 def encode_runs(edits: Iterable[Edit]) -> Iterator[EncodedRun]:
     """Each run is quick to make, and passes a megabyte only by its last edit."""
-    builder = _RunBuilder()
-    for edit in edits:
-        if builder.add(edit):
-            yield builder.run()
-            builder = _RunBuilder()
-    if builder.edits:
-        yield builder.run()
+    rest = iter(edits)
+    while run := _RunBuilder().fill(rest):
+        yield run
 
 
 def _keyed(value: object) -> tuple[_Key, bytes]:
@@ -150,32 +151,33 @@ class _RunBuilder:
     """Gathers the edits of one run."""
 
     def __init__(self) -> None:
-        self.edits: list[msgspec.Raw] = []
         self._blanks: list[_Key] = []
         self._values: dict[_Key, bytes] = {}
         self._met: dict[int, tuple[_Key, object]] = {}
         """By identity. It holds each value, so that no other can take its id."""
-        self._size = 0
+        self._shared_bytes = 0
 
-    def add(self, edit: Edit) -> bool:
-        """Says whether the run is full."""
-        swap_in = SHARING.get(type(edit))
-        data = _encode(swap_in(edit, self._take_out) if swap_in else edit)
-        self.edits.append(msgspec.Raw(data))
-        self._size += len(data)
-        return self._size >= _BYTES_PER_RUN or len(self.edits) == _EDITS_PER_RUN
+    def fill(self, edits: Iterator[Edit]) -> EncodedRun | None:
+        """Takes edits until the run is full. None if there were none."""
+        array, take_out, count = bytearray(_ARRAY_HEADER.size), self._take_out, 0
+        for edit in islice(edits, _EDITS_PER_RUN):
+            swap_in = SHARING.get(type(edit))
+            _append(swap_in(edit, take_out) if swap_in else edit, array, -1)
+            count += 1
+            if len(array) + self._shared_bytes >= _BYTES_PER_RUN:
+                break
+        _ARRAY_HEADER.pack_into(array, 0, _ARRAY_16, count)
+        data = count and _encode((self._blanks, msgspec.Raw(array)))
+        return EncodedRun(data, self._values) if data else None
 
     def _take_out(self, value: object) -> object:
         if (met := self._met.get(id(value))) is None:
             key, data = _keyed_shape(value) if type(value) is Shape else _keyed(value)
             met = self._met[id(value)] = key, value
             self._values[key] = data
-            self._size += len(data)
+            self._shared_bytes += len(data)
         self._blanks.append(met[0])
         return _BLANKS[type(value)]
-
-    def run(self) -> EncodedRun:
-        return EncodedRun(_encode((self._blanks, self.edits)), self._values)
 
 
 class Packer:

@@ -9,25 +9,32 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
+from schedsvc.core.bundle import Bundle
 from schedsvc.core.clock import ServiceClock
-from schedsvc.core.controller import Controller
+from schedsvc.core.controller import Controller, without_starts
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import PlanQueue, Ticket
 from schedsvc.core.searches import MAX_SEARCHES, Replay, Search, TablePool
 from schedsvc.core.supervisor import Supervisor
-from schedsvc.core.write import URGENT, AtomicPlanner, Planner, StalePlanError, Write, check_caller
+from schedsvc.core.write import (
+    URGENT,
+    AtomicPlanner,
+    Planner,
+    Routine,
+    StalePlanError,
+    Write,
+    check_caller,
+)
 from schedsvc.model.base import Steps, finish
 from schedsvc.model.bookkeeping import Manager, Receipt
-from schedsvc.model.change import Change
 from schedsvc.model.deadlines import Alarms, Deadlines
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
-Recorder: TypeAlias = Callable[[Cluster, Sequence[Change]], Steps[None]]
+Recorder: TypeAlias = Callable[[Draft], Steps[None]]
 """Is given each commit just before it becomes the head. If it raises, the commit is dropped."""
 
-_PLANNER_HOLDS_WRITER_MS = 10
 _MAX_CHANGES_REPLAYED_IN_WRITER = 200
 _REVISIONS_SKIPPED_PER_CHANGE = 4
 """More than facts can use up in the time that a replay takes."""
@@ -39,7 +46,7 @@ class RunawayError(Exception):
     """Controllers keep answering each other."""
 
 
-def unrecorded(_cluster: Cluster, _changes: Sequence[Change]) -> Steps[None]:
+def unrecorded(_commit: Draft) -> Steps[None]:
     yield from ()
 
 
@@ -128,9 +135,36 @@ class Core:
             if is_wanted and (ticket := supervisor.next_run(self.head)):
                 self.submit(ticket)
 
-    def write_next(self) -> Steps[None]:
-        """The writer's turn, if `queue.has_ready`. No two may overlap."""
-        ticket = self.queue.pop()
+    def write_next(self) -> Steps[int]:
+        """The writer's turn, if `queue.has_ready`. No two may overlap. Says how many it took."""
+        routine = self.queue.peek().write.routine
+        if routine and len(self.queue) > 1 and (count := (yield from self._write_bundle(routine))):
+            return count
+        yield from self._write_alone(self.queue.pop())
+        return 1
+
+    def _write_bundle(self, first: Routine) -> Steps[int]:
+        draft = Draft(self.head, self.now_ms())
+        if self._clock.wall_step(self.head.wall_time, draft.now_ms):
+            return 0
+        bundle, self._is_writing = Bundle(draft, first.rules), True
+        try:
+            bundle.fill(self.queue)
+            if bundle.tickets:
+                yield from self._react(draft)
+                yield from self._advance(draft)
+        except Exception:  # Done alone, the one at fault fails and the others do not.
+            for ticket in bundle.tickets:
+                ticket.write.routine, ticket.result, ticket.reply = None, None, b""
+                self.submit(ticket)
+        else:
+            for ticket in bundle.tickets:
+                ticket.end()
+        self._is_writing = False
+        return len(bundle.tickets)
+
+    def _write_alone(self, ticket: Ticket) -> Steps[None]:
+        ticket.write.routine = None  # Its planner may come back through the queue.
         search = self._planned.pop(ticket, None)
         if search is None:
             if ticket.abandoned:
@@ -196,21 +230,23 @@ class Core:
             if self._takes_long_to_replay(search):
                 self._replay_outside(search)
                 break
+            table = search.table
             try:
                 yield from self._commit(ticket, *(yield from self._verified(search)))
             except StalePlanError:
                 search = None
             else:
                 return True
+            finally:
+                self._tables.give_back(table)
         return False
 
     def _plan(self, ticket: Ticket, planner: Planner[Any]) -> Steps[Search | None]:
         """Returns the search if it ends soon. Otherwise it is left to go on among `searches`."""
         fork = self._draft(self.head.fork(self._tables.borrow()), ticket.write)
         search = Search(ticket, planner, self.head, fork)
-        until_ms = fork.now_ms + _PLANNER_HOLDS_WRITER_MS
         while search.step():
-            if planner.is_searching or self.now_ms() > until_ms:
+            if planner.is_searching or self.now_ms() > fork.now_ms + planner.writer_ms:
                 self.queue.right_of_way = ticket
                 self.searches.append(search)
                 return None
@@ -235,12 +271,13 @@ class Core:
         self.searches.append(self._replay)
 
     def _verified(self, search: Search) -> Steps[tuple[Draft, Any]]:
-        """A draft of the head that holds the plan. A fork of this very head already is one."""
-        self._tables.give_back(search.table)
+        """A draft of the head that holds the plan. A fork of this very head already is one.
+
+        It keeps the search's node table, which is the one that is warm.
+        """
         if search.error:
             raise search.error
         fork, base = search.fork, search.base
-        fork.cluster = fork.cluster.fork(self._table)
         if base is self.head:
             return fork, search.result
         if isinstance(search, Replay):
@@ -250,7 +287,7 @@ class Core:
             ):
                 fork.now_ms = self.now_ms()
                 return fork, search.result
-        draft = self._draft(self.head, search.ticket.write)
+        draft = self._draft(self.head.fork(search.table), search.ticket.write)
         return draft, (yield from search.planner.replay(draft, base))
 
     def _draft(self, base: Cluster, write: Write) -> Draft:
@@ -275,14 +312,22 @@ class Core:
         yield from self._react(draft)
         reply = write.reply(result, draft.cluster)
         if write.request_id:
-            manager, now_ms = write.caller.manager, self.now_ms()
-            draft.put(Receipt(manager, write.request_id, write.digest, reply, now_ms))
-        yield from self._record(draft.cluster, draft.changes)
-        self.head, ticket.reply = draft.cluster, reply
+            draft.put(write.receipt(reply, self.now_ms(), draft.revision))
+        yield from self._advance(draft)
+        ticket.reply = reply
+
+    def _advance(self, draft: Draft) -> Steps[None]:
+        """Makes the draft the head."""
+        if draft.cluster.table_cache is not self._table:
+            draft.cluster = draft.cluster.fork(self._table)
+        yield from self._record(draft)
+        self.head, changes = draft.cluster, draft.changes
         if self._replay:
-            self._replay.overtaking += draft.changes
+            self._replay.overtaking += changes
+        others = without_starts(changes)
         for supervisor in self._observing:
-            supervisor.observe(self.head, draft.changes, draft.now_ms)
+            if shown := changes if supervisor.controller.minds_starts else others:
+                supervisor.observe(self.head, shown, draft.now_ms)
 
     def _react(self, draft: Draft) -> Steps[None]:
         seen = 0
@@ -290,6 +335,8 @@ class Core:
             changes, seen = draft.changes[seen:], len(draft.changes)
             if not changes:
                 return
+            others = without_starts(changes)
             for controller in self._reacting:
-                yield from controller.react(draft, changes)
+                if shown := changes if controller.minds_starts else others:
+                    yield from controller.react(draft, shown)
         raise RunawayError(f"reactions went on for {_MAX_REACTION_ROUNDS} rounds")

@@ -9,13 +9,14 @@ from schedsvc.core.write import Planner
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Hold
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.task_run import TaskRun
 from schedsvc.planning.backlog.wakeups import Backlog
 from schedsvc.planning.proposal import Decision
 from schedsvc.planning.work import Failure
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
-_CHANGES_PER_COMMIT = 100
+_CHANGES_PER_COMMIT = 200
 
 
 class PassReplay:
@@ -24,9 +25,10 @@ class PassReplay:
     def __init__(
         self, rules: Rules, backlog: Backlog, planner: Planner[None], base: Cluster, fork: Draft
     ) -> None:
-        self._backlog, self.was_stale = backlog, False
+        self._rules, self._backlog, self.was_stale = rules, backlog, False
         self._applier = ProposalApplier(fork, rules, base, planner.insists)
         proposal = planner.proposal
+        self._decisions = deque(proposal.decisions)
         changed = (new or old for old, new in fork.changes)
         held = {record.key: None for record in changed if isinstance(record, Hold)}
         holds = [(name, base.holds.get(name), fork.cluster.holds.get(name)) for name in held]
@@ -34,7 +36,7 @@ class PassReplay:
         self._steps: deque[Callable[[Draft], Steps[None]]] = deque(
             [
                 *(partial(self._lift_hold, name) for name in held),
-                *(partial(self._decide, decision) for decision in proposal.decisions),
+                self._decide_some,
                 *(partial(self._put_hold, *each) for each in holds),
                 *(partial(self._record_reason, *each) for each in proposal.reasons.items()),
             ]
@@ -52,12 +54,20 @@ class PassReplay:
             draft.remove(hold)
         yield
 
-    def _decide(self, decision: Decision, draft: Draft) -> Steps[None]:
+    def _decide_some(self, draft: Draft) -> Steps[None]:
+        run = TaskRun(draft, self._rules)
+        while self._decisions and len(draft.changes) < _CHANGES_PER_COMMIT:
+            yield from self._decide(self._decisions.popleft(), draft, run)
+        run.end()
+        if self._decisions:
+            self._steps.appendleft(self._decide_some)
+
+    def _decide(self, decision: Decision, draft: Draft, run: TaskRun) -> Steps[None]:
         """Once one is stale, those after it go back too: they could take what it now needs."""
         if self.was_stale:
             self._applier.refuse(decision)
             self._backlog.take_back(decision)
-        elif (yield from self._applier.apply(decision)) is None:
+        elif (yield from self._applier.apply_in(run, decision)) is None:
             self._backlog.take_back(decision)
             self.was_stale = decision.workload in draft.cluster.pending_by_workload
         yield

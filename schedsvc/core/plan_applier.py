@@ -9,6 +9,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from schedsvc.core.freed_room import FreedRoom
+from schedsvc.core.write import Routine
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
@@ -18,6 +19,7 @@ from schedsvc.model.workload import PendingTask
 from schedsvc.placement.gangs import note_stated_successes
 from schedsvc.placement.groups import apply_group, place_each
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.task_run import TaskRun
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.membership import is_in_gang
 from schedsvc.planning.preemption.commit import Preemption, Room, assignments_of, commit_preemption
@@ -54,6 +56,24 @@ def apply_plan(
     return placed, refused
 
 
+def routine_of(rules: Rules, plan: Plan, manager: str) -> Routine | None:
+    """For a plan that only starts one task."""
+    group = plan.groups[0] if len(plan.groups) == 1 else None
+    if group is None or len(group.operations) > 1 or group.gangs or group.reserve_ms is not None:
+        return None
+    if not isinstance(assignment := group.operations[0], Assignment):
+        return None
+
+    def act(run: TaskRun, cluster: Cluster) -> tuple[list[Allocation], dict[int, Refusal]] | None:
+        is_foreign = plan.based_on and plan.based_on.epoch != cluster.epoch
+        if is_foreign or _replaced_node(cluster, group, plan):
+            return None
+        placed = run.put(assignment, manager)
+        return ([placed], {}) if placed else None
+
+    return Routine(rules, act)
+
+
 def _replaced_node(cluster: Cluster, group: Group, plan: Plan) -> Refusal | None:
     if plan.based_on is not None:
         for index, operation in enumerate(group.operations):
@@ -82,6 +102,15 @@ class ProposalApplier:
         """The next decisions go into another commit, and are judged by its state."""
         self._draft, self._head, self._freed = draft, draft.cluster.fork(), None
         self._verdicts = {name: False for name, holds in self._verdicts.items() if not holds}
+
+    def apply_in(self, run: TaskRun, decision: Decision) -> Steps[Decision | None]:
+        """`apply`, as part of a run on the same draft if the decision is simple enough."""
+        if _is_lone_start(decision) and self._is_still_wanted(decision):
+            [assignment] = assignments_of(decision.placed)
+            if placed := run.put(assignment, decision.placed[0].manager):
+                return decision._replace(placed=[placed])
+        run.end()
+        return (yield from self.apply(decision))
 
     def apply(self, decision: Decision) -> Steps[Decision | None]:
         """Returns the decision as committed. If it is stale, so are its workload's later ones."""
@@ -189,6 +218,13 @@ class ProposalApplier:
             trial, self._rules, assignments_of(extras), manager, state, nomination
         )
         return None if rejection else placed
+
+
+def _is_lone_start(decision: Decision) -> bool:
+    """One task that starts at once, with no victim and no gang to put on record."""
+    if len(decision.placed) != 1 or decision.rooms or (decision.work and decision.work.gang):
+        return False
+    return not decision.placed[0].nomination
 
 
 def as_committed(placed: list[Allocation], cluster: Cluster) -> list[Allocation]:

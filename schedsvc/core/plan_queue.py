@@ -52,8 +52,14 @@ class PlanQueue:
     def has_ready(self) -> bool:
         return bool(self._others or (self._taking_room and self.right_of_way is None))
 
-    def pop(self) -> Ticket:
+    def peek(self) -> Ticket:
         """The next write, if `has_ready`."""
+        return self._next_heap()[0][2]
+
+    def pop(self) -> Ticket:
+        return heapq.heappop(self._next_heap())[2]
+
+    def _next_heap(self) -> list[tuple[int, int, Ticket]]:
         placing = self._taking_room if self.right_of_way is None else []
         is_first = placing and (not self._others or placing[0] < self._others[0])
-        return heapq.heappop(placing if is_first else self._others)[2]
+        return placing if is_first else self._others

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from schedsvc.core.carry_over import PlanExtent, carry_over
 from schedsvc.core.plan_applier import ProposalApplier
-from schedsvc.core.write import AtomicPlanner, StalePlanError
+from schedsvc.core.write import AtomicPlanner, Routine, StalePlanError
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.model.plan import Outcome, Unplaced
 from schedsvc.model.rejection import APPLIER, Rejection, Remedy, Summary
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.task_run import TaskRun
 from schedsvc.planning.proposal import Decision, Proposal
 from schedsvc.planning.schedule import schedule
 from schedsvc.state.cluster import Cluster
@@ -36,6 +37,14 @@ class SchedulePlanner(AtomicPlanner[Outcome]):
         self._rules, self._search_units = rules, search_units
         self._workloads, self._manager, self._preempt = workloads, manager, preempt
 
+    def routine(self) -> Routine | None:
+        """For a request of one workload."""
+        return Routine(self._rules, self._place_in) if len(self._workloads) == 1 else None
+
+    def _place_in(self, run: TaskRun, _cluster: Cluster) -> Outcome | None:
+        placed = run.schedule(self._workloads[0], self._manager)
+        return Outcome([placed]) if placed else None
+
     def plan(self, fork: Draft) -> Steps[Outcome]:
         self.proposal = Proposal(self._search_units)
         return schedule(
@@ -44,14 +53,16 @@ class SchedulePlanner(AtomicPlanner[Outcome]):
 
     def replay(self, draft: Draft, base: Cluster) -> Steps[Outcome]:
         applier, outcome = ProposalApplier(draft, self._rules, base, self.insists), Outcome()
+        run = TaskRun(draft, self._rules)
         for spec, planned in zip(self._workloads, self.proposal.decisions, strict=True):
-            decision = (yield from applier.apply(planned)) or (
+            decision = (yield from applier.apply_in(run, planned)) or (
                 yield from self._mend(draft, spec, planned)
             )
             outcome.placed += decision.placed
             outcome.evicted += decision.evicted
             outcome.unplaced += decision.unplaced
             yield
+        run.end()
         self._extent = PlanExtent([each.name for each in self._workloads])
         yield from self._extent.add(draft.changes)
         return outcome

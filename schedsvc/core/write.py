@@ -6,9 +6,11 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from schedsvc.model.base import Steps
-from schedsvc.model.bookkeeping import Caller
+from schedsvc.model.bookkeeping import Caller, Receipt
 from schedsvc.model.change import Change
 from schedsvc.model.errors import FailedPreconditionError
+from schedsvc.placement.rules import Rules
+from schedsvc.placement.task_run import TaskRun
 from schedsvc.planning.proposal import Proposal
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -17,6 +19,7 @@ URGENT = 2**31
 """Above any plan's priority, and never refused for load: for writes that free room."""
 
 
+_PLANNER_HOLDS_WRITER_MS = 10
 _STALE_PLANS_BEFORE_INSISTING = 2
 
 T = TypeVar("T")
@@ -46,6 +49,11 @@ class Planner(Generic[T]):
         raise NotImplementedError
 
     @property
+    def writer_ms(self) -> int:
+        """How long it may stay in the writer, where every other write waits for it."""
+        return _PLANNER_HOLDS_WRITER_MS
+
+    @property
     def is_searching(self) -> bool:
         """Once it is, other writes that take room no longer wait for it."""
         return self.proposal.is_searching
@@ -67,6 +75,15 @@ class AtomicPlanner(Planner[T]):
         raise NotImplementedError
 
 
+class Routine(msgspec.Struct):
+    """A way to do a write that places one task, together with others like it."""
+
+    rules: Rules
+    act: Callable[[TaskRun, Cluster], Any]
+    """Returns what the write's action would. None says that it has changed nothing, and that the
+    write is to be done alone."""
+
+
 class Write(msgspec.Struct):
     """An action, who asks for it, and how it is answered."""
 
@@ -80,10 +97,15 @@ class Write(msgspec.Struct):
     priority: int = 0
     places: bool = False
     """Its action may place work, although it is no planner."""
+    routine: Routine | None = None
 
     @property
     def takes_room(self) -> bool:
         return self.places or isinstance(self.act, Planner)
+
+    def receipt(self, reply: bytes, now_ms: int, revision: int) -> Receipt:
+        manager = self.caller.manager
+        return Receipt(manager, self.request_id, self.digest, reply, now_ms, revision=revision)
 
 
 def check_epoch(cluster: Cluster, epoch: str) -> None:

@@ -22,6 +22,7 @@ from schedsvc.model.change import Change, Edit, edit_of
 from schedsvc.model.errors import TooLargeError
 from schedsvc.model.history import HistoryEvent
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
 from schedsvc.store import Chunk, Item, LogRecord, Position, Store, StoreError, StoreRefusedError
 
 log = structlog.get_logger()
@@ -33,26 +34,26 @@ _TRIM_HISTORY_MS = 600_000
 
 
 class Commit(NamedTuple):
-    """One revision, encoded and ready to be stored."""
+    """One revision or a few, encoded and ready to be stored."""
 
     cluster: Cluster
-    changes: Sequence[Change]
-    runs: list[stored.EncodedRun]
+    changes: list[tuple[int, Sequence[Change]]]
+    runs: list[tuple[int, stored.EncodedRun]]
+    """Both are by revision."""
     events: Sequence[HistoryEvent] = ()
 
 
-def encode_commit(
-    cluster: Cluster, changes: Sequence[Change], events: Sequence[HistoryEvent] = ()
-) -> Steps[Commit]:
+def encode_commit(draft: Draft, events: Sequence[HistoryEvent] = ()) -> Steps[Commit]:
     """Raises if the commit cannot be stored, so that it is refused before it takes effect."""
-    runs, size = [], 0
-    for run in stored.encode_runs(map(edit_of, changes)):
-        runs.append(run)
-        size += len(run.data)
-        if size > limits.MAX_COMMIT_BYTES:
-            raise TooLargeError("the records that this write changes", limits.MAX_COMMIT_BYTES)
-        yield
-    return Commit(cluster, changes, runs, events)
+    commit, size = Commit(draft.cluster, draft.by_revision(), [], events), 0
+    for revision, changes in commit.changes:
+        for run in stored.encode_runs([each[1] or edit_of(each) for each in changes]):
+            commit.runs.append((revision, run))
+            size += len(run.data)
+            if size > limits.MAX_COMMIT_BYTES:
+                raise TooLargeError("the records that this write changes", limits.MAX_COMMIT_BYTES)
+            yield
+    return commit
 
 
 @contextmanager
@@ -207,7 +208,7 @@ class Journal:
 
     async def _commit(self) -> None:
         commits, self._waiting = self._waiting, []
-        data = self._packer.pack((c.cluster.revision, run) for c in commits for run in c.runs)
+        data = self._packer.pack([run for each in commits for run in each.runs])
         last, events = commits[-1].cluster, [event for each in commits for event in each.events]
         history = await drive(rows_of(events))
         start = time.perf_counter()
@@ -216,7 +217,7 @@ class Journal:
         for listener in self.on_commit:
             listener(time.perf_counter() - start)
         self.durable = last
-        self._logged(((each.cluster.revision, each.changes) for each in commits), data)
+        self._logged([changes for each in commits for changes in each.changes], data)
         self.feed.wake()
         while self._callbacks and self._callbacks[0][0] <= last.revision:
             self._callbacks.popleft()[1]()

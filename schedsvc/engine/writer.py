@@ -17,15 +17,16 @@ from schedsvc.engine import pacing, spans
 from schedsvc.engine.journal import Journal, encode_commit
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
-from schedsvc.model.change import Change
 from schedsvc.model.errors import OverloadedError, UnavailableError
 from schedsvc.model.history import HistoryEvent
-from schedsvc.state.cluster import Cluster
+from schedsvc.state.draft import Draft
 
 _WRITES_BETWEEN_WAKES = 16
 _SMALL_WRITE_SECONDS = 0.001
 _GATHER_STEP_SECONDS = 0.001
 _MAX_GATHER_STEPS = 10
+_FULL_GROUP = 16
+"""With larger ones, the callers and the server would take turns at being idle."""
 
 
 class _Call(Ticket):
@@ -33,10 +34,10 @@ class _Call(Ticket):
 
     started_ns = ended_ns = 0
 
-    def __init__(self, write: Write, journal: Journal, core: Core) -> None:
-        super().__init__(write)
-        self._journal, self._core = journal, core
-        self.answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+    def __init__(
+        self, write: Write, journal: Journal, core: Core, answer: asyncio.Future[bytes]
+    ) -> None:
+        self.write, self._journal, self._core, self.answer = write, journal, core, answer
 
     def begin(self) -> None:
         self.started_ns = time.time_ns()
@@ -60,7 +61,7 @@ class Writer:
     def __init__(
         self, journal: Journal, controllers: Sequence[Controller], options: EngineOptions
     ) -> None:
-        self._journal, self._options = journal, options
+        self._journal, self._options, self._loop = journal, options, asyncio.get_running_loop()
         self.core = Core(journal.durable, controllers, options, self._record)
         self._unanswered: dict[_Call, None] = {}
         self._has_writes, self._has_searches = asyncio.Event(), asyncio.Event()
@@ -84,7 +85,8 @@ class Writer:
         waiting = len(self.core.queue)
         if waiting >= self._options.max_queued_writes and write.priority < URGENT:
             raise OverloadedError(f"{waiting} writes are waiting")
-        queued_ns, call = time.time_ns(), _Call(write, self._journal, self.core)
+        queued_ns = time.time_ns()
+        call = _Call(write, self._journal, self.core, self._loop.create_future())
         self._unanswered[call] = None
         self.core.submit(call)
         self._has_writes.set()
@@ -120,24 +122,26 @@ class Writer:
                     why = "the server stopped serving; retry with the same request id"
                     call.answer.set_exception(UnavailableError(why))
 
-    def _record(self, cluster: Cluster, changes: Sequence[Change]) -> Steps[None]:
+    def _record(self, commit: Draft) -> Steps[None]:
         events: Sequence[HistoryEvent] = ()
         if self._options.history_days:
-            events = yield from events_of(cluster, changes, self.core.now_ms())
-        self._journal.append((yield from encode_commit(cluster, changes, events)))
+            events = yield from events_of(commit.cluster, commit.changes, self.core.now_ms())
+        self._journal.append((yield from encode_commit(commit, events)))
 
     def _write(self) -> Steps[None]:
-        core, queue, count = self.core, self.core.queue, 0
+        core, queue, unwoken = self.core, self.core.queue, _WRITES_BETWEEN_WAKES
         while True:
             was_long = self._last_write_seconds >= _SMALL_WRITE_SECONDS
-            if was_long or count % _WRITES_BETWEEN_WAKES == 0 or not queue.has_ready:
+            if was_long or unwoken >= _WRITES_BETWEEN_WAKES or not queue.has_ready:
                 core.wake()
+                unwoken = 0
             if not queue.has_ready:
                 self._journal.flush()
                 return
-            count, started = count + 1, pacing.perf_counter()
-            yield from core.write_next()
-            self._last_write_seconds = pacing.perf_counter() - started
+            started = pacing.perf_counter()
+            taken = yield from core.write_next()
+            self._last_write_seconds = (pacing.perf_counter() - started) / taken
+            unwoken += taken
             if core.searches:
                 self._has_searches.set()
             yield
@@ -164,7 +168,7 @@ class Writer:
         if self._timer:
             self._timer.cancel()
         seconds = (due_ms - self.core.now_ms()) / 1000
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._timer_rang)
+        self._timer = self._loop.call_later(seconds, self._timer_rang)
         self._timer_ms = due_ms
 
     def _timer_rang(self) -> None:
@@ -181,7 +185,8 @@ class Writer:
         crowded = self._last_group > 1 or len(self._unanswered) > 1
         if crowded and self._last_write_seconds < _SMALL_WRITE_SECONDS and not self.core.searches:
             for _ in range(_MAX_GATHER_STEPS):
-                queued = len(queue)
+                if (queued := len(queue)) >= _FULL_GROUP:
+                    break
                 await asyncio.sleep(_GATHER_STEP_SECONDS)
                 if len(queue) == queued:
                     break

@@ -21,8 +21,10 @@ from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Mask, NodeTable, RowView, View
 
 UNFIT = -math.inf
-_ROWS_PER_SCALAR_UPDATE = 150
 _MIN_SCALAR_UPDATES = 12
+_ROWS_PER_SCALAR_UPDATE = 300
+_DEVICE_ROWS_PER_SCALAR_UPDATE = 20
+"""So many rows are rated as columns in the time that one node takes by itself."""
 
 
 class CompiledTask:
@@ -234,7 +236,8 @@ class _Ranking(RowView):
 
     def update(self, table: NodeTable, rows: Collection[int]) -> None:
         states = table.states
-        if len(rows) > _MIN_SCALAR_UPDATES + len(states) // _ROWS_PER_SCALAR_UPDATE:
+        ratio = _DEVICE_ROWS_PER_SCALAR_UPDATE if self._task.devices else _ROWS_PER_SCALAR_UPDATE
+        if len(rows) > _MIN_SCALAR_UPDATES + len(states) // ratio:
             self.build(table)
             return
         cluster, rate = cast(Cluster, table.cluster), self._task.local_rating

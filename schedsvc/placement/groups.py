@@ -78,19 +78,17 @@ def place_each(
 ) -> Steps[tuple[list[Allocation], Rejection | None]]:
     """`place` for each in turn, up to the first that is rejected."""
     is_run = len(assignments) >= SHORTEST_RUN and lapse_ms is None
-    run, placed = TaskRun(draft, rules, state, nomination) if is_run else None, list[Allocation]()
+    run, placed = TaskRun(draft, rules, state, nomination), list[Allocation]()
     for each in assignments:
-        result: Allocation | Rejection | None = run.put(each, manager) if run else None
+        result: Allocation | Rejection | None = run.put(each, manager) if is_run else None
         if result is None:
-            if run:
-                run.end()
+            run.end()
             result = place(draft, rules, each, manager, state, nomination, lapse_ms)
         if isinstance(result, Rejection):
             return placed, result
         placed.append(result)
         yield
-    if run:
-        run.end()
+    run.end()
     return placed, None
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.model.workload import PendingTask, WorkloadSpec
@@ -24,6 +25,7 @@ from schedsvc.placement.order import ordering_queue
 from schedsvc.placement.quota import bounds_of, queue_refusal
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.runtimes import recorded_stay_ms, time_limit_ms
+from schedsvc.placement.scorers.waste.learning import Learner
 from schedsvc.placement.topology_counts import DomainLimit
 from schedsvc.placement.verify import unused_id
 from schedsvc.state.draft import Draft
@@ -75,19 +77,27 @@ class TaskRun:
         self._kinds: dict[tuple[Shape, Terms], _Kind] = {}
         self._fences: dict[Hashable, Fence] = {}
         self._placed: list[Allocation] = []
+        self._path: list[str] = []
+        """Where each of those went."""
         self._nodes: dict[str, NodeState] = {}
         """Those that it has changed."""
         self._task_keys: set[str] = set()
         self._workloads: set[str] = set()
         self._rows: dict[str, int] = {}
         self._names: list[str] = []
-        self.has_devices = False
+        self._has_devices = False
 
     def end(self) -> None:
         if self._placed:
             self._draft.cluster.apply_all([(None, each) for each in self._placed])
         if self._forms:
             self._begin()
+
+    def let_learn(self, learner: Learner) -> Steps[None]:
+        """For a learner that is due. Where there are devices, ratings may change."""
+        if self._has_devices or self._draft.cluster.forecasts:
+            self.end()
+        return learner.catch_up()
 
     def schedule(self, spec: WorkloadSpec, manager: str) -> Allocation | None:
         """Puts a workload on its best node, if it is one task that joins nothing."""
@@ -159,9 +169,10 @@ class TaskRun:
         name, grants = allocation.node, allocation.devices
         if (charge := kind.charges.get(grants)) is None:
             charge = kind.charges[grants] = [(allocation_footprint(allocation), 1)]
-            self.has_devices |= bool(grants)
+            self._has_devices |= bool(grants)
         self._nodes[name] = node.charged(charge, node.allocations.set(allocation.id, allocation))
         self._placed.append(allocation)
+        self._path.append(name)
         self._draft.changes.append((None, allocation))
         self._workloads.add(allocation.workload)
         for fence in self._fences.values():
@@ -236,7 +247,8 @@ class TaskRun:
     def _rate_changed_nodes(self, form: _Form, ratings: Floats) -> None:
         """While the leader's rating does not fall, no look at the other rows is needed."""
         cluster, leader = self._draft.cluster, form.leader
-        changed, form.seen = {each.node for each in self._placed[form.seen :]}, len(self._placed)
+        changed = set(self._path[form.seen :]) if form.seen else self._nodes.keys()
+        form.seen = len(self._path)
         for name in changed:
             row = self._rows[name]
             if form.fences and _is_closed_for_good(form.fences, row):

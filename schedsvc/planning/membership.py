@@ -32,8 +32,8 @@ def follow_members(draft: Draft, changes: Sequence[Change]) -> Steps[None]:
                     gang = old.workload, old.manager
                     affected[gang] = affected.get(gang, False) or new.end_reason in _HAS_RUN
                     yield
-            elif new.workload and draft.cluster.succeeded and new.id in draft.cluster.allocations:
-                forget_success(draft, new.task.key, new.workload, new.manager)
+            elif new.workload and new.id in draft.cluster.allocations:
+                _member_came(draft, new, affected)
         elif type(old) is PendingTask:
             if new is None and (workload := draft.cluster.workloads.get(old.workload)):
                 affected.setdefault((workload.name, workload.manager), False)
@@ -53,6 +53,17 @@ def is_in_gang(cluster: Cluster, member: Allocation) -> bool:
         return True
     record = record_of(cluster, member.workload, member.manager)
     return record is not None and bool(record.subgroups or (record.terms.min_tasks or 1) > 1)
+
+
+def _member_came(draft: Draft, new: Allocation, affected: dict[GangKey, bool]) -> None:
+    """Its gang lives. If that never had to wait, there is nothing to tidy."""
+    cluster, gang = draft.cluster, (new.workload, new.manager)
+    if cluster.succeeded:
+        forget_success(draft, new.task.key, *gang)
+    if affected.get(gang) is False and new.workload not in cluster.holds:
+        workload = cluster.workloads.get(new.workload)
+        if workload and workload.reason is None:
+            del affected[gang]
 
 
 def _member_ended(draft: Draft, old: Allocation, ended: Allocation) -> None:

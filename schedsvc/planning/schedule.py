@@ -39,15 +39,12 @@ def schedule(
     rights = PreemptionOptions(FairShares(rules, workloads)) if preempt else None
     proposal = proposal or Proposal()
     learner = rules.learner(draft)
-    run = TaskRun(draft, rules) if len(workloads) >= SHORTEST_RUN else None
+    run, is_run = TaskRun(draft, rules), len(workloads) >= SHORTEST_RUN
     for index, spec in enumerate(workloads):
         if learner.is_due():
-            if run and (run.has_devices or draft.cluster.forecasts):  # Ratings may change.
-                run.end()
-            yield from learner.catch_up()
-        if not (placed := run and run.schedule(spec, manager)):
-            if run:
-                run.end()
+            yield from run.let_learn(learner)
+        if not (placed := run.schedule(spec, manager) if is_run else None):
+            run.end()
             placed = _place_lone_task(draft, rules, spec, manager)
         if placed:
             outcome.placed.append(placed)
@@ -68,8 +65,7 @@ def schedule(
             Decision(spec.name, step.placed, step.evicted, step.unplaced, work, rooms)
         )
         outcome.add(step)
-    if run:
-        run.end()
+    run.end()
     return outcome
 
 

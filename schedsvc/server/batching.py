@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
@@ -21,6 +22,8 @@ _BYTES_PER_MESSAGE = 2**20
 _MAX_UNSENT_BYTES = 8 * 2**20
 """While its caller leaves so much unread, a stream takes no more calls."""
 _BYTES_PER_REPLY = 64
+_LONGEST_TIMEOUT_SECONDS = 1e6
+_OK = StatusCode.OK
 
 
 class BatchServicer:
@@ -55,15 +58,14 @@ class BatchServicer:
 class _CallContext:
     """What a handler uses of gRPC's context, for one call of a stream."""
 
-    __slots__ = ("_call", "_deadline", "_stream", "reply", "status")
+    __slots__ = ("_call", "_stream", "deadline", "details", "message", "status")
 
-    def __init__(self, stream: Any, call: pb.BatchedCall) -> None:
-        self._stream, self._call = stream, call
-        self._deadline = time.monotonic() + call.timeout_ms / 1000 if call.timeout_ms else None
-        self.reply, self.status = pb.BatchedReply(id=call.id), StatusCode.OK
+    def __init__(self, stream: Any, call: pb.BatchedCall, deadline: float) -> None:
+        self._stream, self._call, self.deadline = stream, call, deadline
+        self.status, self.message, self.details = _OK, "", b""
 
     def time_remaining(self) -> float | None:
-        return None if self._deadline is None else self._deadline - time.monotonic()
+        return None if self.deadline == math.inf else self.deadline - time.monotonic()
 
     def invocation_metadata(self) -> list[tuple[str, str]]:
         """The stream's credential comes first, so it is the one that counts."""
@@ -78,13 +80,13 @@ class _CallContext:
         return self.status
 
     def set_code(self, code: StatusCode) -> None:
-        self.status, self.reply.code = code, code.value[0]
+        self.status = code
 
     def set_details(self, message: str) -> None:
-        self.reply.message = message
+        self.message = message
 
     def set_trailing_metadata(self, trailers: tuple[tuple[str, bytes], ...]) -> None:
-        self.reply.details = dict(trailers).get("grpc-status-details-bin", b"")
+        self.details = dict(trailers).get("grpc-status-details-bin", b"")
 
 
 class _BatchStream:
@@ -97,8 +99,13 @@ class _BatchStream:
         requests: AsyncIterator[pb.BatchCallsRequest],
     ) -> None:
         self._handlers, self._context = handlers, context
-        self._running: dict[int, asyncio.Task[None]] = {}
-        self._unsent: deque[tuple[pb.BatchedReply, int]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._running: dict[int, tuple[asyncio.Task[None], _CallContext]] = {}
+        self._unsent: deque[tuple[int, bytes, _CallContext, int]] = deque()
+        """Each call's id, response and outcome, and their size."""
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        """One timer serves all the deadlines. It is set no later than the first."""
         self._unsent_bytes = 0
         self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
         self._is_reading = True
@@ -114,14 +121,18 @@ class _BatchStream:
                 return None
             self._has_news.clear()
             await self._has_news.wait()
-        replies, size = [], 0
-        while self._unsent and (not size or size + self._unsent[0][1] < _BYTES_PER_MESSAGE):
-            reply, reply_bytes = self._unsent.popleft()
-            replies.append(reply)
+        message, size = pb.BatchCallsResponse(), 0
+        add = message.replies.add
+        while self._unsent and (not size or size + self._unsent[0][-1] < _BYTES_PER_MESSAGE):
+            identifier, response, context, reply_bytes = self._unsent.popleft()
+            reply = add(id=identifier, response=response)
+            if context.status is not _OK:
+                reply.code = context.status.value[0]
+                reply.message, reply.details = context.message, context.details
             size += reply_bytes
         self._unsent_bytes -= size
         self._has_room.set()
-        return pb.BatchCallsResponse(replies=replies)
+        return message
 
     def stop_reading(self, error: Exception | None) -> None:
         if self._is_reading:
@@ -129,8 +140,11 @@ class _BatchStream:
             self._has_news.set()
 
     def cancel(self) -> None:
-        for task in (self._reader, *self._running.values()):
+        self._reader.cancel()
+        for task, _ in self._running.values():
             task.cancel()
+        if self._timer:
+            self._timer.cancel()
 
     async def _read(self, requests: AsyncIterator[pb.BatchCallsRequest]) -> None:
         try:
@@ -148,39 +162,56 @@ class _BatchStream:
     def _take(self, message: pb.BatchCallsRequest) -> None:
         fields.bounded(message.calls, "calls", MAX_CALLS_PER_MESSAGE)
         fields.bounded(message.cancelled_ids, "cancelled_ids", MAX_CALLS_PER_MESSAGE)
-        loop = asyncio.get_running_loop()
+        now = time.monotonic()
         for index, call in enumerate(message.calls):
-            if call.id in self._running:
+            identifier, timeout_ms = call.id, call.timeout_ms
+            if identifier in self._running:
                 raise InvalidArgumentError(f"calls[{index}].id", "is that of an unanswered call")
             if len(call.metadata) > _MAX_METADATA_ENTRIES:
                 problem = f"has more than {_MAX_METADATA_ENTRIES} entries"
                 raise InvalidArgumentError(f"calls[{index}].metadata", problem)
-            answering = self._answer(call, _CallContext(self._context, call))
+            deadline = now + timeout_ms / 1000 if timeout_ms else math.inf
+            context = _CallContext(self._context, call, deadline)
+            answering = self._answer(identifier, call, context)
             # With an empty context, so that the call is no part of the stream's trace.
-            self._running[call.id] = loop.create_task(answering, context=contextvars.Context())
+            task = self._loop.create_task(answering, context=contextvars.Context())
+            self._running[identifier] = task, context
+            if now < deadline < self._timer_at:
+                self._set_timer(deadline)
         for identifier in message.cancelled_ids:
-            if task := self._running.get(identifier):
-                loop.call_soon(task.cancel)  # Once it has begun, so that it tidies up.
+            if running := self._running.get(identifier):
+                self._loop.call_soon(running[0].cancel)  # Once it has begun, so that it tidies up.
 
-    async def _answer(self, call: pb.BatchedCall, context: _CallContext) -> None:
-        task, loop, timer = asyncio.current_task(), asyncio.get_running_loop(), None
-        assert task is not None
-        if call.timeout_ms > 0:
-            timer = loop.call_later(min(call.timeout_ms / 1000, 1e6), task.cancel)
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        seconds = min(deadline - time.monotonic(), _LONGEST_TIMEOUT_SECONDS)
+        self._timer, self._timer_at = self._loop.call_later(seconds, self._expire), deadline
+
+    def _expire(self) -> None:
+        due = max(time.monotonic(), self._timer_at)
+        self._timer, self._timer_at, first = None, math.inf, math.inf
+        for task, context in self._running.values():
+            if context.deadline <= due:
+                self._loop.call_soon(task.cancel)
+            else:
+                first = min(first, context.deadline)
+        if first < math.inf:
+            self._set_timer(first)
+
+    async def _answer(self, identifier: int, call: pb.BatchedCall, context: _CallContext) -> None:
         response = b""
         try:
             if handler := self._handlers.get(call.method):
-                context.reply.response = response = await handler(call.request, context) or b""
+                response = await handler(call.request, context) or b""
             else:
                 context.set_code(StatusCode.UNIMPLEMENTED)
                 context.set_details("no method of that name has one request and one reply")
         except asyncio.CancelledError:
             is_late = (left := context.time_remaining()) is not None and left < 0.01
             context.set_code(StatusCode.DEADLINE_EXCEEDED if is_late else StatusCode.CANCELLED)
-        if timer:
-            timer.cancel()
-        del self._running[call.id]
-        size = len(response) + _BYTES_PER_REPLY if response else context.reply.ByteSize() + 1
-        self._unsent.append((context.reply, size))
+        del self._running[identifier]
+        size = _BYTES_PER_REPLY + len(response) + 4 * len(context.message) + len(context.details)
+        self._unsent.append((identifier, response, context, size))
         self._unsent_bytes += size
         self._has_news.set()

@@ -1,6 +1,7 @@
 """A fork that remembers its changes. To roll back is to drop it."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ R = TypeVar("R", bound=Record)
 class Draft:
     """The next revision of a cluster, in the making."""
 
-    __slots__ = ("_inherited", "changes", "cluster", "now_ms")
+    __slots__ = ("_earlier", "_inherited", "changes", "cluster", "now_ms")
 
     def __init__(self, base: Cluster, now_ms: int) -> None:
         self.cluster = base.fork()
@@ -26,10 +27,32 @@ class Draft:
         self.now_ms = now_ms
         self.changes: list[Change] = []
         self._inherited = 0
+        self._earlier: tuple[int, ...] = ()
+        """Where in `changes` each revision before its present one ends."""
 
     @property
     def revision(self) -> int:
         return self.cluster.revision
+
+    def next_revision(self) -> None:
+        """Further changes make a revision of their own, although they are in the same commit."""
+        self._earlier += (len(self.changes),)
+        self._inherited = -len(self.changes)
+        self.cluster.revision += 1
+
+    def drop_empty_revision(self) -> None:
+        """Takes back a `next_revision` after which nothing has changed."""
+        if self._earlier and self._earlier[-1] == len(self.changes):
+            self._earlier = self._earlier[:-1]
+            self._inherited = -self._earlier[-1] if self._earlier else 0
+            self.cluster.revision -= 1
+
+    def by_revision(self) -> list[tuple[int, Sequence[Change]]]:
+        if not self._earlier:
+            return [(self.revision, self.changes)]
+        spans = pairwise((0, *self._earlier, len(self.changes)))
+        parts = [self.changes[start:end] for start, end in spans]
+        return list(enumerate(parts, self.revision - len(self._earlier)))
 
     def trial(self) -> "Draft":
         """A draft of the same revision, which leaves no trace unless it is adopted."""

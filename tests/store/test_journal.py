@@ -70,7 +70,7 @@ async def leading(store, journal):
             draft.remove(record)
         for record in records:
             draft.put(record)
-        journal.append(finish(encode_commit(draft.cluster, draft.changes)))
+        journal.append(finish(encode_commit(draft)))
         while journal.durable.revision < draft.revision:
             await asyncio.sleep(0)
             if running.done():

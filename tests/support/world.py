@@ -35,10 +35,10 @@ class CoreWorld:
         self.controllers = standard_controllers(self.rules, self.options)
         self.core = Core(cluster, self.controllers, self.options, self._record)
 
-    def _record(self, cluster, changes):
-        self.commits.append(changes)
+    def _record(self, commit):
+        self.commits.append(commit.changes)
         for watcher in self.watchers:
-            watcher(cluster, changes)
+            watcher(commit.cluster, commit.changes)
         yield
 
     def restart(self):

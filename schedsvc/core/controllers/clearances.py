@@ -21,6 +21,8 @@ _WINDOWS = None
 class Clearances(Controller):
     """It has an alarm for each node that is to be cleared, and one for the next window."""
 
+    minds_starts = False
+
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._evicting: frozenset[Window] = frozenset()
         """The windows that evict and have started."""

@@ -17,6 +17,8 @@ class ExitDeadlines(Controller):
     A restart gives every task its full time again, as no exit could be reported meanwhile.
     """
 
+    minds_starts = False
+
     def __init__(self, options: EngineOptions) -> None:
         self._default_ms = round(options.exit_deadline_seconds * 1000)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from schedsvc.core.controller import Controller
 from schedsvc.core.options import EngineOptions
 from schedsvc.model.allocation import Allocation, State
-from schedsvc.model.base import Steps
+from schedsvc.model.base import Record, Steps
 from schedsvc.model.change import Change
 from schedsvc.model.gang import ScheduledGang, SucceededTask
 from schedsvc.model.workload import Workload
@@ -39,8 +39,7 @@ class Gangs(Controller):
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
         for old, new in changes:
             if type(new) is Allocation:
-                acknowledged = type(old) is Allocation and old.state is State.ASSIGNED
-                if new.workload and not (acknowledged and new.state is State.RUNNING):
+                if new.workload and not (old and _is_acknowledgement(old, new)):
                     gang = new.workload, new.manager
                     if gang in self._stranded_since or is_in_gang(cluster, new):
                         self.alarms.ring(gang)
@@ -70,3 +69,7 @@ class Gangs(Controller):
             elif retry_ms := (yield from evict_stranded(draft, standing, name)):
                 times.append(retry_ms)
         return min(times, default=None)
+
+
+def _is_acknowledgement(old: Record, new: Allocation) -> bool:
+    return type(old) is Allocation and old.state is State.ASSIGNED and new.state is State.RUNNING

@@ -13,6 +13,8 @@ from schedsvc.state.draft import Draft
 class Heartbeats(Controller):
     """Keeps an alarm for each node that has a timeout, which every heartbeat puts off."""
 
+    minds_starts = False
+
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         """Every node gets its full time again."""
         watched = (node for node in cluster.node_records.values() if node.heartbeat_timeout_ms)

@@ -16,6 +16,9 @@ from schedsvc.planning.proposal import Proposal
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
+_NEWCOMERS_HOLD_WRITER_MS = 30
+"""More are sure to overtake them outside, and a replay costs as much as placing them did."""
+
 
 class PendingQueue(Controller, Planner[None]):
     """Each run is one pass over the backlog, on a fork. A workload whose decision has gone stale
@@ -47,9 +50,14 @@ class PendingQueue(Controller, Planner[None]):
         self.proposal, self._fork = Proposal(self._search_units), fork
         self.stale_plans, self._stale_passes = self._stale_passes, 0
         backlog, on_fault = self._backlog, self.report_fault
-        return SchedulingPass(
+        self._pass = SchedulingPass(
             fork, self._rules, backlog, self._times, self.proposal, on_fault
-        ).run()
+        )
+        return self._pass.run()
+
+    @property
+    def writer_ms(self) -> int:
+        return _NEWCOMERS_HOLD_WRITER_MS if self._pass.places_newcomers else super().writer_ms
 
     def replay(self, draft: Draft, base: Cluster) -> Steps[None]:
         self._replay = PassReplay(self._rules, self._backlog, self, base, self._fork)

@@ -31,6 +31,8 @@ _CREDIT_MS = 2000
 class Relocations(Controller, Planner[None]):
     """It runs before the pending queue, so waiting work has the first claim on freed room."""
 
+    minds_starts = False
+
     def __init__(self, rules: Rules, options: EngineOptions) -> None:
         self._rules, self._search_units = rules, options.search_units
 

@@ -24,6 +24,8 @@ class Nominations(Controller):
 class Reservations(Controller):
     """Ends reservations that were not confirmed. Nothing else is ever freed by a timer."""
 
+    minds_starts = False
+
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         for identifier, allocation in sorted(cluster.reserved.items()):
             self.alarms.set(identifier, allocation.lapse_ms)

@@ -66,6 +66,8 @@ class _Receipts:
 class Retention(Controller):
     """Drops the oldest of each, once there are too many or they are too old."""
 
+    minds_starts = False
+
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
 

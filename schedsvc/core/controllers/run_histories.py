@@ -21,6 +21,8 @@ _ENDS_OF_A_RUN = (EndReason.EXITED, EndReason.FAILED)
 class RunHistories(Controller):
     """It adds to the commit that reports the exit, so what is learnt is stored with it."""
 
+    minds_starts = False
+
     def react(self, draft: Draft, changes: Sequence[Change]) -> Steps[None]:
         runs: dict[tuple[str, str], dict[str, PastRun]] = {}
         for old, new in changes:

@@ -14,6 +14,8 @@ from schedsvc.state.draft import Draft
 class Windows(Controller):
     """Removes each window at its end, which wakes the work that waits for its nodes."""
 
+    minds_starts = False
+
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         for name, window in sorted(cluster.windows.items()):
             self.alarms.set(name, window.end_ms)

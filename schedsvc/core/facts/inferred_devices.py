@@ -25,6 +25,10 @@ from schedsvc.state.node_state import NodeState
 
 
 class Guesses(Controller):
+    """Moves wrong guesses in the commit that shows them to be wrong."""
+
+    minds_starts = False
+
     def react(self, draft: Draft, changes: Sequence[Change]) -> Steps[None]:
         yield from follow_models(draft, changes)
         for name in sorted(_nodes_with_news(changes)):

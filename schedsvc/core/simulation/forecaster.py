@@ -7,7 +7,7 @@ ends when it is likely to, and managers obey at once.
 import dataclasses
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from schedsvc.core.clock import SteppedClock
 from schedsvc.core.controllers import standard_controllers
@@ -24,7 +24,6 @@ from schedsvc.core.simulation.likely_ends import LikelyEnds
 from schedsvc.core.write import URGENT, Write
 from schedsvc.model.allocation import Allocation, EndReason, State
 from schedsvc.model.base import Steps
-from schedsvc.model.change import Change
 from schedsvc.model.plan import Outcome
 from schedsvc.model.rejection import Rejection, Remedy, Summary
 from schedsvc.model.runtimes import NEVER_MS
@@ -73,9 +72,9 @@ class _Managers:
             if end_ms < NEVER_MS:
                 heapq.heappush(self._exits, (end_ms, allocation.id))
 
-    def watch(self, _cluster: Cluster, changes: Sequence[Change]) -> Steps[None]:
-        self.changes += len(changes)
-        for old, new in changes:
+    def watch(self, commit: Draft) -> Steps[None]:
+        self.changes += len(commit.changes)
+        for old, new in commit.changes:
             before = old.state if type(old) is Allocation else None
             if type(new) is Allocation and new.state not in (before, State.ENDED):
                 self._moved(new)

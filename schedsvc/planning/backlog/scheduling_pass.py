@@ -1,6 +1,7 @@
 """One bounded pass over the lines that are awake. Only this records why a workload waits."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from schedsvc.placement.verify import NAME_TAKEN
 from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.backlog.equivalence import EquivalenceClass
 from schedsvc.planning.backlog.hold_review import HoldReview, names_a_hold
+from schedsvc.planning.backlog.newcomers import place_all_or_none
 from schedsvc.planning.backlog.queue_order import QueueOrder
 from schedsvc.planning.backlog.scope import scope_of
 from schedsvc.planning.backlog.triage import Triage
@@ -65,10 +67,28 @@ class SchedulingPass:
         self._suspensions = Suspensions(draft, rules, proposal.budget)
         self._offer = _NOBODY
         """Whom the line that has its turn may suspend."""
+        self.places_newcomers = False
 
     def run(self) -> Steps[None]:
         draft, backlog = self._draft, self._backlog
         yield from backlog.wake(draft.cluster, draft.now_ms)
+        if newcomers := backlog.newcomers(draft.cluster):
+            yield from self._place_newcomers(newcomers)
+        yield from backlog.line_up_changed(draft.cluster, draft.now_ms)
+        if backlog.awake:
+            yield from self._give_turns()
+        yield from self._record_reasons()
+        backlog.plan_next_pass()
+
+    def _place_newcomers(self, names: list[str]) -> Steps[None]:
+        self.places_newcomers = True
+        with suppress(Exception):  # The turns will meet the same fault, and tell whose it is.
+            if (yield from place_all_or_none(self._draft, self._rules, names, self._proposal)):
+                self._backlog.forget(names)
+        self.places_newcomers = False
+
+    def _give_turns(self) -> Steps[None]:
+        draft, backlog = self._draft, self._backlog
         self._triage = Triage(self._rules, backlog.freed, self._shares)
         self._hold_review = HoldReview(
             draft, self._holds, self._triage, backlog.asleep, self._proposal
@@ -100,8 +120,6 @@ class SchedulingPass:
         backlog.charge_review(
             in_vain + _UNITS_PER_QUEUE * max(len(rivals) - _FREE_QUEUES, 0), draft.now_ms
         )
-        yield from self._record_reasons()
-        backlog.plan_next_pass()
 
     def _serve(self, line: EquivalenceClass) -> Steps[None]:
         draft, backlog, name = self._draft, self._backlog, line.first()[-1]

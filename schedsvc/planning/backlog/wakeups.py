@@ -5,7 +5,7 @@ else that might help is a reason for a review, and reviews are spaced by what th
 """
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Amounts, Record, Steps
@@ -30,6 +30,8 @@ _REVIEW_UNITS_PER_MS = 2
 _LONG_SEARCH_UNITS = 2000
 _REST_UNITS_PER_MS = 4
 _LONGEST_VICTIM_REST_MS = 600_000
+_MAX_NEWCOMERS = 2000
+"""They would make one commit."""
 _REVIEW_CREDIT_MS = 2000
 """A short backlog is reviewed without delay."""
 
@@ -169,7 +171,7 @@ class Backlog:
             self._alarms.set(None, None)
 
     def wake(self, cluster: Cluster, now_ms: int) -> Steps[None]:
-        """Brings `awake` up to date."""
+        """Wakes the lines that something has happened to."""
         if not self.awake:
             self.freed = set()
         if now_ms >= self._review_ms:
@@ -186,6 +188,23 @@ class Backlog:
                         if line.scope is None or not line.scope.nodes.isdisjoint(nodes):
                             self._rouse(line, Recheck.FREED_ROOM, now_ms)
                 yield
+
+    def newcomers(self, cluster: Cluster) -> list[str]:
+        """The workloads that have changed, if they alone want a turn and stand behind no other."""
+        if self.awake or len(self._changed) > _MAX_NEWCOMERS:
+            return []
+        names = [name for name in self._changed if name in cluster.pending_by_workload]
+        for name in names if self._lines else ():
+            if name in self._line_of or line_key(cluster, cluster.workloads[name]) in self._lines:
+                return []
+        return names
+
+    def forget(self, newcomers: Iterable[str]) -> None:
+        """They have been placed."""
+        for name in newcomers:
+            del self._changed[name]
+
+    def line_up_changed(self, cluster: Cluster, now_ms: int) -> Steps[None]:
         changed, self._changed = self._changed, {}
         for name, asks_anew in changed.items():
             own = self._line_of.get(name)

@@ -11,11 +11,12 @@ from schedsvc.codec.replies import Serializable, serialized
 from schedsvc.codec.tasks import TaskReader
 from schedsvc.core.facts import definitions
 from schedsvc.core.facts.definitions import Definition
-from schedsvc.core.write import Planner, Write
+from schedsvc.core.write import Planner, Routine, Write
 from schedsvc.engine.engine import Engine
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Record, Steps
 from schedsvc.model.bookkeeping import Caller
+from schedsvc.model.memo import memo
 from schedsvc.server.servicers.paging import Pager
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -66,6 +67,7 @@ class BaseServicer:
         fill: Callable[[ReplyT, T, Cluster], None] | None = None,
         priority: int = 0,
         places: bool = False,
+        routine: Routine | None = None,
     ) -> Awaitable[bytes]:
         """Have the writer run `act` with a draft and the caller's manager.
 
@@ -90,6 +92,7 @@ class BaseServicer:
                 digest,
                 priority,
                 places,
+                routine,
             )
         )
 
@@ -117,7 +120,12 @@ class BaseServicer:
 def caller_of(request: Any) -> Caller:
     if not request.HasField("caller"):
         return _LONE_CALLER
-    return fields.inside("caller", read_caller, request.caller)
+    return _parse_caller(request.caller.SerializeToString())
+
+
+@memo()
+def _parse_caller(data: bytes) -> Caller:
+    return fields.inside("caller", read_caller, common_pb2.Caller.FromString(data))
 
 
 def stamped(reply_type: type[ReplyT], cluster: Cluster) -> ReplyT:

@@ -16,7 +16,7 @@ from schedsvc.codec.tasks import read_terms, workload_name
 from schedsvc.codec.volumes import read_storage_pool, read_volume
 from schedsvc.codec.windows import read_window
 from schedsvc.core.facts.definitions import Definition
-from schedsvc.core.plan_applier import apply_plan, as_committed
+from schedsvc.core.plan_applier import apply_plan, as_committed, routine_of
 from schedsvc.core.schedule_planner import SchedulePlanner
 from schedsvc.core.simulation.suppositions import (
     Suppositions,
@@ -182,8 +182,9 @@ class SchedulerServicer(BaseServicer):
             refused.update(applied[1])
             return applied
 
+        routine = routine_of(self.engine.rules, plan, caller_of(request).manager)
         reply = await self.write(
-            request, plan, act, pb.SubmitPlanResponse, _write_applied, plan.priority, places=True
+            request, plan, act, pb.SubmitPlanResponse, _write_applied, plan.priority, True, routine
         )
         for refusal in refused.values():
             self.engine.rejections["SubmitPlan", refusal.rejection.code] += 1
@@ -208,7 +209,8 @@ class SchedulerServicer(BaseServicer):
                 reply.hints.extend(hints)
             unplaced.extend(outcome.unplaced)
 
-        reply = await self.write(request, (workloads, preempt), planner, pb.ScheduleResponse, fill)
+        body, routine = (workloads, preempt), planner.routine()
+        reply = await self.write(request, body, planner, pb.ScheduleResponse, fill, routine=routine)
         for each in unplaced:
             engine.rejections["Schedule", each.reason.code] += 1
         return reply
