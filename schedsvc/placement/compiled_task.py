@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -11,7 +12,7 @@ from schedsvc.model.device import DeviceGrant
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.model.task import Shape
 from schedsvc.placement.devices import DeviceCheck
-from schedsvc.placement.plugin import Check, NodeFactCheck, Score
+from schedsvc.placement.plugin import Check, NodeFactCheck, Score, Scorer
 from schedsvc.placement.topology_counts import DomainLimit
 from schedsvc.placement.traits import Traits, combined
 from schedsvc.state.cluster import Cluster
@@ -34,18 +35,29 @@ class CompiledTask:
     """
 
     def __init__(
-        self, shape: Shape, horizon: Horizon, checks: Sequence[Check], scores: Sequence[Score]
+        self, shape: Shape, horizon: Horizon, checks: Sequence[Check], scorers: Sequence[Scorer]
     ) -> None:
         self.shape, self.horizon = shape, horizon
         self.made_from = shape
-        self.checks, self.scores = tuple(checks), tuple(scores)
+        self.checks, self._scorers = tuple(checks), scorers
         # Room first: in a busy fleet it is what most nodes lack.
         local = (check for check in checks if check.local)
         self._local_checks = sorted(local, key=lambda check: isinstance(check, NodeFactCheck))
         self._other_checks = tuple(check for check in checks if not check.local)
-        self._local_scores = [score for score in scores if score.local]
-        self._other_scores = [score for score in scores if not score.local]
         self.devices = next((each for each in checks if isinstance(each, DeviceCheck)), None)
+
+    @cached_property
+    def scores(self) -> tuple[Score, ...]:
+        """Made when first needed: most tasks that wait are never rated."""
+        return tuple(filter(None, [each(self.shape, self.horizon) for each in self._scorers]))
+
+    @cached_property
+    def _local_scores(self) -> list[Score]:
+        return [score for score in self.scores if score.local]
+
+    @cached_property
+    def _other_scores(self) -> list[Score]:
+        return [score for score in self.scores if not score.local]
 
     def precheck(self, cluster: Cluster) -> Rejection | None:
         return next(filter(None, (check.precheck(cluster) for check in self.checks)), None)
@@ -146,6 +158,8 @@ class CompiledTask:
         for check in self._local_checks:
             for mask in check.rejected_rows(cluster):
                 unfit |= mask
+        if unfit.all():
+            return np.full(size, UNFIT)
         ratings, feasible = np.zeros(size), ~unfit
         for score in self._local_scores:
             ratings += score.rate_all(cluster, feasible)

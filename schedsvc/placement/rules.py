@@ -75,5 +75,4 @@ class Rules:
         # A stored task may name a policy that has since been uninstalled.
         scorers = (self.policies.get(shape.node_policy, self._default), *_PREFERENCES)
         checks = [check for plugin in self._plugins if (check := plugin(shape, horizon))]
-        scores = [score for scorer in scorers if (score := scorer(shape, horizon))]
-        return CompiledTask(shape, horizon, checks, scores)
+        return CompiledTask(shape, horizon, checks, scorers)

@@ -5,13 +5,13 @@ This is the one place where planners turn a compiled task into the amounts that 
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from schedsvc.model.base import Amounts, Steps
 from schedsvc.model.device import WHOLE
+from schedsvc.model.memo import MIB, weight
 from schedsvc.model.quota_key import device_amounts, model_key
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
@@ -25,6 +25,7 @@ from schedsvc.planning.capacity_bounds import WHOLE_DEVICES
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.ledger import Ledger
 from schedsvc.state.load import Horizon
+from schedsvc.state.maps import added
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.table import Floats, Mask, NodeTable, View
 
@@ -32,6 +33,8 @@ Shapes: TypeAlias = Sequence[tuple[Shape, int]]
 """So many tasks of each shape."""
 
 _A_LITTLE = 1e-6
+_BYTES_PER_REACH = 600
+_MAX_REACH_BYTES = 16 * MIB
 
 
 class Price(NamedTuple):
@@ -97,10 +100,8 @@ def price_on(cluster: Cluster, rules: Rules, shape: Shape, node: NodeState) -> P
         return Price(shape.resources)
 
     def amounts(claim: str, resources: Amounts = ()) -> Amounts:
-        total = Counter(dict(resources))
-        for name, amount in device_amounts([each for each in grants if each.claim == claim]):
-            total[name] += amount
-        return tuple(sorted((+total).items()))
+        own = device_amounts([each for each in grants if each.claim == claim])
+        return tuple(sorted(added(dict(resources), own, 1).items()))
 
     claims = zip(shape.claims, shape.claim_keys, strict=True)
     unpaid = tuple((key, amounts(name)) for name, key in claims if key not in cluster.claim_payers)
@@ -117,51 +118,93 @@ def least_charge_on(
     return total_of([(price if is_exact else price.least(shape), count)])
 
 
-def _reach(cluster: Cluster, rules: Rules, shape: Shape, rows: Mask) -> ShapeReach:
-    if not rows.any():
+def _reach(cluster: Cluster, rules: Rules, shape: Shape, rows: Mask, bits: int) -> ShapeReach:
+    if not bits:
         return ShapeReach(rows, 0, Price())
     first = cluster.table().states[int(rows.argmax())]
-    return ShapeReach(rows, bits_of(rows), price_on(cluster, rules, shape, first))
+    return ShapeReach(rows, bits, price_on(cluster, rules, shape, first))
 
 
 def bits_of(rows: Mask) -> int:
     return int.from_bytes(np.packbits(rows).tobytes(), "little")
 
 
-class _ReachView(View):
+class _LastingReach(NamedTuple):
     """A shape's reach, as far as the checks go that read nothing but what nodes report."""
+
+    rows: Mask
+    changing: Sequence[Check]
+    """Its other checks."""
+    whole: ShapeReach | None
+    """If it has no others."""
+
+
+class _Reaches(View):
+    """Every pass asks about every shape that waits, so these are kept small: most share rows."""
 
     static = True
 
-    def __init__(self, rules: Rules, shape: Shape) -> None:
-        self._rules, self._shape = rules, shape
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._known: dict[Shape, _LastingReach] = {}
 
     def inputs(self, cluster: Ledger) -> object:
         return cluster.definitions()
 
     def build(self, table: NodeTable) -> None:
-        cluster, lasting = cast(Cluster, table.cluster), list[Check]()
-        self.changing: list[Check] = []
-        for check in self._rules.compiled(self._shape, Horizon.EMPTY).checks:
+        self._table, self._known, self._bytes = table, {}, 0
+        self._rows: dict[int, tuple[Mask, int]] = {}
+
+    def of(self, shape: Shape) -> _LastingReach:
+        if (known := self._known.get(shape)) is None:
+            if self._bytes > _MAX_REACH_BYTES:
+                self._known, self._rows, self._bytes = {}, {}, 0
+            known = self._known[shape] = self._work_out(shape)
+            self._bytes += _BYTES_PER_REACH + weight(shape)
+        return known
+
+    def _work_out(self, shape: Shape) -> _LastingReach:
+        cluster, lasting, changing = (
+            cast(Cluster, self._table.cluster),
+            list[Check](),
+            list[Check](),
+        )
+        for check in self._rules.compiled(shape, Horizon.EMPTY).checks:
             traits = check.planning_traits(cluster)
             # An empty node's room is a fact too.
             is_lasting = traits.relents_on is ClusterEvent.FACTS or (
                 check.local and traits == OF_ROOM
             )
-            (lasting if is_lasting else self.changing).append(check)
-        self.values = could_pass(cluster, lasting)
-        self.reach = (
-            None if self.changing else _reach(cluster, self._rules, self._shape, self.values)
-        )
+            (lasting if is_lasting else changing).append(check)
+        rows = could_pass(cluster, lasting)
+        if (bits := bits_of(rows)) not in self._rows:
+            self._rows[bits] = rows, bits
+            self._bytes += 2 * rows.nbytes
+        rows, bits = self._rows[bits]
+        whole = None if changing else _reach(cluster, self._rules, shape, rows, bits)
+        return _LastingReach(rows, changing or (), whole)
+
+    def nbytes(self) -> int:
+        return self._bytes
 
     def content(self) -> list[Any]:
-        return [self.values.tolist(), self.reach and self.reach.price]
+        """The shapes whose reach is wrong, of which a fresh view has none."""
+        known = list(self._known.items())
+        return [shape for shape, kept in known if _gist(kept) != _gist(self._work_out(shape))]
+
+
+def _gist(reach: _LastingReach) -> object:
+    return bits_of(reach.rows), reach.whole and reach.whole.price
 
 
 def reach_of(cluster: Cluster, rules: Rules, shape: Shape) -> ShapeReach:
-    view = cluster.table().view(("reach", rules, shape), partial(_ReachView, rules, shape))
-    rows = view.values
-    return view.reach or _reach(cluster, rules, shape, rows & could_pass(cluster, view.changing))
+    rows, changing, whole = (
+        cluster.table().view(("reach", rules), lambda: _Reaches(rules)).of(shape)
+    )
+    if whole:
+        return whole
+    rows = rows & could_pass(cluster, changing)
+    return _reach(cluster, rules, shape, rows, bits_of(rows))
 
 
 def deficits(cluster: Cluster, compiled: CompiledTask) -> Iterator[tuple[str, Floats]]:

@@ -1,16 +1,18 @@
 """Finds one task its best node."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.rejection import Rejection, Summary
 from schedsvc.placement.affordability import bound_checks
 from schedsvc.placement.compiled_task import CompiledTask
+from schedsvc.placement.groups import place_each
 from schedsvc.placement.node_choice import best_node
 from schedsvc.placement.plugin import Check, Failures
 from schedsvc.placement.quota import queue_refusal
@@ -103,6 +105,18 @@ class Placer:
         state = State.WAITING if self.nomination else State.ASSIGNED
         self.budget.spend()
         return place(draft, self.rules, assignment, self.manager, state, self.nomination)
+
+    def put_all(
+        self, draft: Draft, members: Sequence[Assignment], node: str
+    ) -> Steps[tuple[list[Allocation], Rejection | None]]:
+        """`put` for each in turn, up to the first that is rejected."""
+        wanted = [Assignment(each.task, node, (), each.workload, each.terms) for each in members]
+        state = State.WAITING if self.nomination else State.ASSIGNED
+        placed, rejection = yield from place_each(
+            draft, self.rules, wanted, self.manager, state, self.nomination
+        )
+        self.budget.spend(len(placed) + bool(rejection))
+        return placed, rejection
 
     def place(self, draft: Draft, member: Assignment) -> Allocation | Rejection | None:
         """None if no node fits."""

@@ -29,6 +29,7 @@ MIN_PENDING_INDEXED = 16
 """A workload with fewer pending tasks has no entry in `Cluster.similar_pending`."""
 
 _MAX_CHUNK = 512
+_WAITING, _STOPPING = State.WAITING, State.STOPPING
 
 
 class Cohort(msgspec.Struct, frozen=True, gc=False):
@@ -55,7 +56,11 @@ def recount_member(cohorts: Cohorts, old: Allocation | None, new: Allocation | N
     for membership, sign in ((before, -1), (after, 1)):
         if membership is not None:
             gang, subgroup, node, waiting, minimum = membership
-            cohort = cohorts.get(gang, EMPTY).get(subgroup, NOBODY)
+            of_gang = cohorts.get(gang, EMPTY)
+            cohort = of_gang.get(subgroup, NOBODY)
+            if sign < 0 and cohort.live == len(of_gang) == 1 and not cohort.succeeded:
+                cohorts = cohorts.delete(gang)
+                continue
             cohort = Cohort(
                 cohort.live + sign,
                 cohort.waiting + sign * waiting,
@@ -75,9 +80,9 @@ def count_success(cohorts: Cohorts, task: SucceededTask, sign: int) -> Cohorts:
 
 
 def _membership(member: Allocation | None) -> tuple[GangKey, str, str, bool, int | None] | None:
-    if member is None or not member.workload or member.state is State.STOPPING:
+    if member is None or not member.workload or member.state is _STOPPING:
         return None
-    gang, waiting = (member.workload, member.manager), member.state is State.WAITING
+    gang, waiting = (member.workload, member.manager), member.state is _WAITING
     return gang, member.task.subgroup, member.node, waiting, member.terms.min_tasks
 
 

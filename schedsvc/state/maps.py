@@ -21,8 +21,10 @@ def link(index: "Index[K, J, V]", outer: K, inner: J, value: V) -> "Index[K, J, 
 
 
 def unlink(index: "Index[K, J, V]", outer: K, inner: J) -> "Index[K, J, V]":
-    rest = index[outer].delete(inner)
-    return index.set(outer, rest) if rest else index.delete(outer)
+    entries = index[outer]
+    if len(entries) == 1 and inner in entries:
+        return index.delete(outer)
+    return index.set(outer, entries.delete(inner))
 
 
 def set_or_drop(entries: "Map[K, V]", key: K, value: V) -> "Map[K, V]":

@@ -13,6 +13,6 @@ def test_a_long_pass_that_was_overtaken_is_committed_in_parts_and_loses_nothing(
     world.commits.clear()
     world.settle()
     assert len(world.allocations()) == 140
-    assert 100 <= max(map(len, world.commits)) < 120
+    assert 200 <= max(map(len, world.commits)) < 220
     assert world.cluster.workloads["huge"].reason.code == "insufficient_resource"
     world.audit()

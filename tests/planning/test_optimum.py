@@ -9,11 +9,12 @@ from functools import partial
 
 import pytest
 
-from schedsvc.core.plan_applier import apply_plan, place
+from schedsvc.core.plan_applier import apply_plan
 from schedsvc.model.allocation import Assignment, Event, State
 from schedsvc.model.base import DEFAULT, finish
 from schedsvc.model.rejection import Rejection
 from schedsvc.placement import lifecycle
+from schedsvc.placement.verify import place
 from schedsvc.state.draft import Draft
 from schedsvc_client import GPU, queue
 from tests.planning.generate import Generator, seeds

@@ -295,9 +295,9 @@ def test_a_real_trace_in_one_pool_breaks_no_promise():
     watch = EvictionWatch(Cluster())
 
     class WatchedPlayer(TracePlayer):
-        def _watch(self, cluster, changes):
-            watch(cluster, changes)
-            return super()._watch(cluster, changes)
+        def _watch(self, commit):
+            watch(commit.cluster, commit.changes)
+            return super()._watch(commit)
 
     trace = read_trace(QUEUEING / "helios-venus-sept.csv", len(seeds(200)), pooled=True)
     jobs = [job for job in trace.jobs if job.gpus <= 16]

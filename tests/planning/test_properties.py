@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 from msgspec.structs import asdict
 
-from schedsvc.core.plan_applier import apply_plan, place
+from schedsvc.core.plan_applier import apply_plan
 from schedsvc.core.simulation.suppositions import Suppositions
 from schedsvc.model.allocation import Assignment, Event, State
 from schedsvc.model.base import DEFAULT
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.placement.gangs import members_of
 from schedsvc.placement.plugin import Check
+from schedsvc.placement.verify import place
 from schedsvc.planning.schedule import schedule
 from schedsvc.planning.workloads import cancel
 from schedsvc.state.draft import Draft

@@ -151,16 +151,16 @@ def test_a_plugin_that_rejects_in_trials_changes_neither_state_nor_reason(
 
 
 def test_a_fault_in_one_attempt_holds_up_no_other_workload(site, client, monkeypatch):
-    from schedsvc.planning.attempt import Attempt
+    from schedsvc.placement.compiled_task import CompiledTask
 
-    real = Attempt.place_minimum
+    real = CompiledTask.local_ranking
     monkeypatch.setattr(
-        Attempt,
-        "place_minimum",
-        lambda self, rights: 1 / 0 if self.work.name == "w0" else real(self, rights),
+        CompiledTask,
+        "local_ranking",
+        lambda self, cluster: 1 / 0 if self.shape.labels else real(self, cluster),
     )
     client.register_nodes(node("n", cpu=2))
-    site.enqueue(several("w", 2, cpu=1))
+    site.enqueue([lone("w0", cpu=1, labels={"cursed": "yes"}), lone("w1", cpu=1)])
     assert site.names() == ["w1"]
     assert client.get_workload("w0").reason.cause.code == "internal_error"
     assert {type(fault) for fault in site.server.faults} == {ZeroDivisionError}

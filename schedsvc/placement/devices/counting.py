@@ -136,7 +136,11 @@ class CountingCheck(DeviceCheck):
 
     def failures(self, cluster: Cluster) -> Failures:
         supply = supply_of(cluster.table(), self._ask)
-        counted = self._counted_failures(cluster.table(), supply)
+        ask, horizon = self._ask, self._horizon
+        counted = supply.never
+        if not self._any_health:
+            key = "device shortages", ask, horizon
+            counted = counted + cluster.table().view(key, lambda: _Shortages(ask, horizon)).failures
         if (searched := supply.needs_search) is None:
             return counted
         return [
@@ -144,13 +148,24 @@ class CountingCheck(DeviceCheck):
             *((rejection, mask & searched) for rejection, mask in super().failures(cluster)),
         ]
 
-    def _counted_failures(self, table: NodeTable, supply: "Supply") -> Failures:
-        count, reasons = self._count, self._ask.reasons
-        yield from supply.never
-        if self._any_health:
-            return
-        layout, room = device_layout(table), device_room(table, self._horizon)
-        roomy = supply.values & room.admitting(self._share)
+
+class _Shortages(View):
+    """The nodes that are short of free devices for an ask. All shapes with that ask share it."""
+
+    def __init__(self, ask: Ask, horizon: Horizon) -> None:
+        self._ask, self._horizon = ask, horizon
+
+    def build(self, table: NodeTable) -> None:
+        self.failures = list(self._count(table))
+
+    def _count(self, table: NodeTable) -> Failures:
+        request, reasons, supply = self._ask.request, self._ask.reasons, supply_of(table, self._ask)
+        layout, room, count = (
+            device_layout(table),
+            device_room(table, self._horizon),
+            request.count or 1,
+        )
+        roomy = supply.values & room.admitting(request.share)
         short = layout.per_node(roomy) < count
         healthy = roomy
         if supply.healthy is not None:
@@ -160,6 +175,12 @@ class CountingCheck(DeviceCheck):
         yield reasons.in_use, short
         if not room.values[room.OPEN].all():
             yield reasons.closed, layout.per_node(healthy & (room.values[room.OPEN] != 0)) < count
+
+    def nbytes(self) -> int:
+        return sum([mask.nbytes for _, mask in self.failures])
+
+    def content(self) -> list[Any]:
+        return [(reason, mask.tolist()) for reason, mask in self.failures if mask.any()]
 
 
 @memo()

@@ -7,7 +7,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from schedsvc.model.base import Steps
 from schedsvc.model.workload import Workload
@@ -21,13 +21,10 @@ _Judge: TypeAlias = Callable[[Cluster, Rank], tuple[Any, ...]]
 """Gives a branch's sort key among its siblings, from the rank of the work that it has next."""
 
 
-class _Entry(NamedTuple):
-    """A branch or a line in its parent's heap."""
+_Entry: TypeAlias = tuple[tuple[Any, ...], Rank, int, "_Branch | EquivalenceClass"]
+"""A branch or a line in its parent's heap, after its sort key, its rank and a serial number."""
 
-    key: tuple[Any, ...]
-    rank: Rank
-    number: int
-    turn: "_Branch | EquivalenceClass"
+_LINES_PER_STEP = 32
 
 
 class _Branch:
@@ -54,16 +51,19 @@ class QueueOrder:
 
     def line_up(self, cluster: Cluster, lines: Iterable[EquivalenceClass]) -> Steps[None]:
         users: dict[tuple[str, str], _Branch] = {}
-        for line in lines:
-            yield
-            workload = cluster.workloads[line.first()[-1]]
-            if _is_broken(cluster, workload):
-                self._push(self._repairs, (), line.first(), line)
+        for count, line in enumerate(lines, 1):
+            if not count % _LINES_PER_STEP:
+                yield
+            rank = line.first()
+            workload = cluster.workloads[rank[-1]]
+            standing = _standing(cluster, workload)
+            if standing and standing.is_broken:
+                self._push(self._repairs, (), rank, line)
                 continue
             owner = line.queue, workload.terms.user
             if owner not in users:
                 users[owner] = self._branch_of(cluster, *owner)
-            self._push_line(cluster, users[owner], line)
+            self._push(users[owner], _line_key(rank, standing), rank, line)
         yield from self._fill(cluster, self._root)
 
     def _branch_of(self, cluster: Cluster, queue: str, user: str) -> _Branch:
@@ -87,38 +87,36 @@ class QueueOrder:
             if not turn.waiting:
                 return None
             self._path.append(turn)
-            turn = heapq.heappop(turn.waiting).turn
+            turn = heapq.heappop(turn.waiting)[-1]
         return turn
 
     def done(self, cluster: Cluster, again: Iterable[EquivalenceClass]) -> None:
         """A repaired gang's extras are new work, and wait for the next pass."""
         for line in again if self._path[0] is not self._repairs else ():
-            self._push_line(cluster, self._path[-1], line)
+            rank = line.first()
+            key = _line_key(rank, _standing(cluster, cluster.workloads[rank[-1]]))
+            self._push(self._path[-1], key, rank, line)
         for child, parent in itertools.pairwise(reversed(self._path)):
             self._push_branch(cluster, parent, child)
 
-    def _push_line(self, cluster: Cluster, user: _Branch, line: EquivalenceClass) -> None:
-        """Of equal priority, minimums go before extras, which they could otherwise evict."""
-        rank = line.first()
-        self._push(user, (rank[0], _has_its_minimum(cluster, rank[-1])), rank, line)
-
     def _push_branch(self, cluster: Cluster, parent: _Branch, child: _Branch) -> None:
         if child.waiting:
-            rank = child.waiting[0].rank
+            rank = child.waiting[0][1]
             key = child.judge(cluster, rank) if len(parent.children) > 1 else ()
             self._push(parent, key, rank, child)
 
     def _push(
         self, branch: _Branch, key: tuple[Any, ...], rank: Rank, turn: _Branch | EquivalenceClass
     ) -> None:
-        heapq.heappush(branch.waiting, _Entry(key, rank, next(self._numbers), turn))
+        heapq.heappush(branch.waiting, (key, rank, next(self._numbers), turn))
 
 
-def _has_its_minimum(cluster: Cluster, name: str) -> bool:
-    gang = name, cluster.workloads[name].manager
-    return gang in cluster.cohorts and Standing(cluster, *gang).tally.is_met()
-
-
-def _is_broken(cluster: Cluster, workload: Workload) -> bool:
+def _standing(cluster: Cluster, workload: Workload) -> Standing | None:
+    """None if it has had no member."""
     gang = workload.name, workload.manager
-    return gang in cluster.cohorts and Standing(cluster, *gang).is_broken
+    return Standing(cluster, *gang) if gang in cluster.cohorts else None
+
+
+def _line_key(rank: Rank, standing: Standing | None) -> tuple[int, bool]:
+    """Of equal priority, minimums go before extras, which they could otherwise evict."""
+    return rank[0], standing is not None and standing.tally.is_met()

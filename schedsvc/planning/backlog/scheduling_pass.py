@@ -30,7 +30,8 @@ from schedsvc.state.draft import Draft
 
 UNITS_PER_PASS = 1000
 _UNITS_PER_PREEMPTION = 40
-"""Towards the end of a pass, which new work waits for. Its trials are a small part of its cost."""
+"""Its trials are a small part of its cost."""
+_LINES_PER_STEP = 32
 _MAX_SHAPES_ASKED = 64
 _REASONS_PER_PASS = 2000
 _LINES_PASSED_OVER_PER_UNIT = 8
@@ -93,9 +94,10 @@ class SchedulingPass:
         self._hold_review = HoldReview(
             draft, self._holds, self._triage, backlog.asleep, self._proposal
         )
-        for awake in backlog.awake:
+        for count, awake in enumerate(backlog.awake):
             awake.take_place(draft.cluster)
-            yield
+            if not count % _LINES_PER_STEP:
+                yield
         for suspended in [each for each in backlog.awake if each.served_ms and not each.failure]:
             yield from self._hold_review.hold_before_other_users(suspended)
         rivals = {line.queue: line.shapes for line in backlog.awake}
@@ -105,9 +107,7 @@ class SchedulingPass:
         yield from turns.line_up(draft.cluster, backlog.awake)
         budget, learner = self._proposal.budget, self._rules.learner(draft)
         limit = budget.spent + UNITS_PER_PASS + len(backlog.awake) // 4
-        while budget.spent < limit - _UNITS_PER_PREEMPTION * self._preemptions and (
-            line := turns.next()
-        ):
+        while budget.spent + self._other_units < limit and (line := turns.next()):
             name = line.first()[-1]
             yield from self._serve(line)
             if learner.is_due():
@@ -120,6 +120,11 @@ class SchedulingPass:
         backlog.charge_review(
             in_vain + _UNITS_PER_QUEUE * max(len(rivals) - _FREE_QUEUES, 0), draft.now_ms
         )
+
+    @property
+    def _other_units(self) -> int:
+        """What counts towards the end of a pass beside its budget. New work waits for that end."""
+        return _UNITS_PER_PREEMPTION * self._preemptions + self._passed_over
 
     def _serve(self, line: EquivalenceClass) -> Steps[None]:
         draft, backlog, name = self._draft, self._backlog, line.first()[-1]

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from schedsvc.placement.shortfall import Deficit, Lack
 from schedsvc.planning.preemption.harm import UNBOUNDED
 from schedsvc.planning.preemption.victims import Victim, VictimSet
+
+_Numbering: TypeAlias = Callable[[str], list[int]]
+"""Gives the victims that an allocation id is a member of."""
 
 
 class _Giver(NamedTuple):
@@ -58,24 +61,23 @@ _MET, _HOPELESS = Remainder(0), Remainder(UNBOUNDED)
 class Gaps:
     """Victims go by their numbers, which are their places in a list that may grow."""
 
-    def __init__(self, victims: Sequence[Victim], numbers_of: Callable[[str], list[int]]) -> None:
-        """`numbers_of` gives the victims that an allocation id is a member of."""
-        self._victims, self._numbers_of = victims, numbers_of
+    def __init__(self, victims: Sequence[Victim]) -> None:
+        self._victims = victims
         self._needs: list[_LackInGaps] = []
 
-    def add(self, lack: Lack, moves_help: bool) -> None:
+    def add(self, lack: Lack, numbers_of: _Numbering, moves_help: bool) -> None:
         options = [
-            [(deficit, self._gives(deficit, moves_help)) for deficit in option]
+            [(deficit, self._gives(deficit, numbers_of, moves_help)) for deficit in option]
             for option in lack.options
         ]
         reach = Counter(n for option in options for n in {n for _, gives in option for n in gives})
         gaps = [[self._gap(*each, reach, moves_help) for each in option] for option in options]
         self._needs.append(_LackInGaps(gaps, lack.wanted))
 
-    def _gives(self, deficit: Deficit, moves_help: bool) -> dict[int, int]:
+    def _gives(self, deficit: Deficit, numbers_of: _Numbering, moves_help: bool) -> dict[int, int]:
         gives: dict[int, int] = {}
         for key, amount in sorted(deficit.gives.items()):
-            for number in self._numbers_of(key) if amount else ():
+            for number in numbers_of(key) if amount else ():
                 if moves_help or not self._victims[number].is_moved:
                     gives[number] = gives.get(number, 0) + amount
         return gives

@@ -60,7 +60,7 @@ def packed(parts: Iterable[int]) -> int:
 
 
 def harm_of(resident: Resident, rank: int, now_ms: int) -> int:
-    devices, cpu, memory = [resident.charge.get(name, 0) for name in CAPACITY_NAMES]
+    devices, cpu, memory = map(resident.charge.get, CAPACITY_NAMES, (0, 0, 0))
     size, runtime_ms = devices or cpu or 1, max(now_ms - resident.start_ms, 0)
     return packed((devices, cpu, memory, 0, rank * size, runtime_ms * size, 1, resident.lowness))
 

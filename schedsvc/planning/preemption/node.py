@@ -50,12 +50,12 @@ class NodeSearch:
         self._row = cluster.table().rows[node]
         self._here = {e.allocation.id: e for e in context.candidates.residents.on_row[self._row]}
         checks, state = context.placer.compiled(members[0]).checks, cluster.nodes[node]
-        self._gaps = Gaps(self._victims, self._numbers_by_id)
+        self._gaps = Gaps(self._victims)
         for check in checks:
             for lack in check.shortfalls(cluster, state, len(members)):
-                self._gaps.add(lack, moves_help=True)
+                self._gaps.add(lack, self._numbers_by_id, moves_help=True)
         for lack in self._over_limits():
-            self._gaps.add(lack, moves_help=False)
+            self._gaps.add(lack, self._numbers_by_id, moves_help=False)
 
     def best(self, limit: int, has_answer: bool, is_last: bool) -> Steps[Way | None]:
         """The way that adds the least harm, if that is under the limit. `is_last` says that it
@@ -183,20 +183,15 @@ class NodeSearch:
     # Trials.
 
     def _try(self, taken: VictimSet) -> Steps[Way | _FailedTrial | None]:
-        context, way, placed = self._context, self._way, []
+        context, way = self._context, self._way
         fresh = taken.victims[len(way.taken.victims) :]
         trial = yield from without(way.trial, allocations_of(fresh))
-        for member in self._members:
-            result = context.placer.put(trial, member, self._node)
-            yield
-            if isinstance(result, Rejection):
-                return (
-                    _FailedTrial(trial, member, result)
-                    if result.remedy is Remedy.EVICTION
-                    else None
-                )
-            placed.append(result)
-        return (yield from completed(context, way, trial, taken, placed))
+        placed, rejection = yield from context.placer.put_all(trial, self._members, self._node)
+        if rejection is None:
+            return (yield from completed(context, way, trial, taken, placed))
+        if rejection.remedy is not Remedy.EVICTION:
+            return None
+        return _FailedTrial(trial, self._members[len(placed)], rejection)
 
     def _past_the_obstacle(self, choice: Choice, failed: _FailedTrial) -> Steps[list[Choice]]:
         """Finds victims that mend what the arithmetic did not foresee. Any other way does without

@@ -2,7 +2,7 @@
 
 import enum
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from schedsvc.model.allocation import Allocation
@@ -79,24 +79,37 @@ class Rights:
         """Each victim must have been made for the set as it is before it."""
         by_id, by_gang, budgeted = taken.by_id.mutate(), taken.by_gang, taken.budgeted
         tolls, credits = dict(taken.tolls), dict(taken.credits)
+        alike: dict[Hashable, list[Victim]] = {}
         for victim in victims:
             allocations = tuple([each.allocation for each in victim.members])
             for each in allocations:
                 by_id[each.id] = victim
             gang = (allocations[0].workload, allocations[0].manager)
-            if self.eligibility.gang_of(*gang):
+            if is_in_gang := self.eligibility.gang_of(*gang) is not None:
                 by_gang = by_gang.set(gang, by_gang.get(gang, ()) + allocations)
             if self.cluster.disruption_budgets:
                 budgeted += tuple(e for e in allocations if disruption.budgets_of(self.cluster, e))
             if self.contest.divisions and not victim.is_moved:
-                for queue in {each.tier.queue for each in victim.members}:
-                    self._book(victim, queue, tolls, credits)
+                key = id(victim) if is_in_gang else self._booked_as(victim.members[0])
+                alike.setdefault(key, []).append(victim)
+        for first, *others in alike.values():
+            for queue in {each.tier.queue for each in first.members}:
+                self._book(first, 1 + len(others), queue, tolls, credits)
         harm = taken.harm + sum([each.harm for each in victims])
         everyone = (*taken.victims, *victims)
         return VictimSet(everyone, by_id.finish(), by_gang, budgeted, tolls, credits, harm)
 
+    def _booked_as(self, alone: Resident) -> Hashable:
+        """Equal for lone tasks that take the same from the same accounts."""
+        return alone.tier, *alone.charge.items(), *self.contest.held_by((alone,)).values()
+
     def _book(
-        self, victim: Victim, queue: str, tolls: dict[str, Toll], credits: dict[str, Holding]
+        self,
+        victim: Victim,
+        times: int,
+        queue: str,
+        tolls: dict[str, Toll],
+        credits: dict[str, Holding],
     ) -> None:
         members = [each for each in victim.members if each.tier.queue == queue]
         charge, held = charge_of(members), self.contest.held_by(members)
@@ -105,7 +118,7 @@ class Rights:
                 break
             own = credits.get(account, Holding())
             credits[account] = Holding(
-                added(own.charge, charge.items(), 1), added(own.held, held.items(), 1)
+                added(own.charge, charge.items(), times), added(own.held, held.items(), times)
             )
         grounds = {self.eligibility.ground(each.tier) for each in members}
         if grounds.isdisjoint((Ground.BORROWED, Ground.OUTRANKED)):
@@ -116,11 +129,11 @@ class Rights:
         used = token_charge(frozenset().union(*(each.tier.names for each in members)))
         if keys := self.guarantee(side, own_side).keys_covering(used):
             at_last = charge if last is members else charge_of(last)
-            of_quota = of_quota.plus(keys, _by_key(keys, charge), _by_key(keys, at_last))
+            of_quota = of_quota.plus(keys, _by_key(keys, charge), _by_key(keys, at_last), times)
         if Ground.BORROWED in grounds:
             held_last = held if last is members else self.contest.held_by(last)
             names = tuple(name for name in self.contest.names if name in used)
-            of_share = of_share.plus(names, held, held_last)
+            of_share = of_share.plus(names, held, held_last, times)
         tolls[side] = Toll(own_side, of_quota, of_share)
 
     def _without_extras(self, victim: Victim, members: list[Resident]) -> list[Resident]:

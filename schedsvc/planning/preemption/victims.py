@@ -39,11 +39,11 @@ class Drawdown(NamedTuple):
     """By the keys that victims use: all that they take, and the most that the last could."""
 
     def plus(
-        self, keys: tuple[str, ...], taken: Mapping[str, int], last: Mapping[str, int]
+        self, keys: tuple[str, ...], taken: Mapping[str, int], last: Mapping[str, int], times: int
     ) -> "Drawdown":
         total, most = self.groups.get(keys, (_NOTHING, _NOTHING))
         most = {key: max(most.get(key, 0), last.get(key, 0)) for key in keys}
-        return Drawdown({**self.groups, keys: (added(total, taken.items(), 1), most)})
+        return Drawdown({**self.groups, keys: (added(total, taken.items(), times), most)})
 
     def left(self, excess: Mapping[str, int]) -> dict[str, int]:
         totals = [total for total, _ in self.groups.values()]
@@ -111,8 +111,8 @@ class VictimSet(NamedTuple):
     @property
     def grade(self) -> Grade:
         """The highest. Moves count only if there is nothing else."""
-        grades = [each.grade for each in self.victims]
-        grades = [each for each in grades if each.standing] or grades or [Grade(0, 0)]
+        grades = {each.grade for each in self.victims}
+        grades = {each for each in grades if each.standing} or grades or {Grade(0, 0)}
         return Grade(*map(max, zip(*grades, strict=True)))
 
 
