@@ -1,5 +1,6 @@
 """`schedsvc serve`. Its flags are made from the settings, so the two cannot differ."""
 
+import gc
 import inspect
 from typing import Annotated, Any
 
@@ -15,8 +16,11 @@ def serve(**flags: str | bool | None) -> None:
     Every flag can also be set in the environment: --log-level is SCHEDSVC_LOG_LEVEL.
     """
     settings = load_settings(**{name: value for name, value in flags.items() if value is not None})
+    gc.disable()  # Modules make no garbage, and walking them is a tenth of the time to import them.
     from schedsvc.server.process import run
 
+    gc.freeze()
+    gc.enable()
     run(settings)
 
 

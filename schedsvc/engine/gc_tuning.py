@@ -10,6 +10,7 @@ from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 
 _YOUNG_OBJECTS = 5000
+_MOST_YOUNG = 20_000
 _SWEEP_AFTER_MS = 3_600_000
 _SWEEP_AT_LATEST_MS = 24 * 3_600_000
 _QUIET_MS = 5000
@@ -23,7 +24,9 @@ class Collector(Controller):
     """
 
     def __init__(self) -> None:
-        gc.set_threshold(4 * _YOUNG_OBJECTS)  # Python's own turn comes only if no write does.
+        gc.set_threshold(
+            _MOST_YOUNG + _YOUNG_OBJECTS
+        )  # Python's own turn comes only if no write does.
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._swept_ms = self._collected_ms = now_ms
@@ -35,7 +38,8 @@ class Collector(Controller):
 
     def observe(self, cluster: Cluster, changes: Sequence[Change], now_ms: int) -> None:
         young, *older = gc.get_count()
-        if young > _YOUNG_OBJECTS or any(older):
+        # Any collection reads the upper levels of the ledger's maps, so large ones get fewer.
+        if young > min(_YOUNG_OBJECTS + len(cluster.allocations) // 10, _MOST_YOUNG) or any(older):
             self.alarms.ring()
 
     def run(self, draft: Draft) -> Steps[None]:

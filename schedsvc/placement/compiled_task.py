@@ -158,7 +158,7 @@ class CompiledTask:
         for check in self._local_checks:
             for mask in check.rejected_rows(cluster):
                 unfit |= mask
-        if unfit.all():
+        if np.count_nonzero(unfit) == size:
             return np.full(size, UNFIT)
         ratings, feasible = np.zeros(size), ~unfit
         for score in self._local_scores:

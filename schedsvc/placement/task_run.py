@@ -90,8 +90,17 @@ class TaskRun:
     def end(self) -> None:
         if self._placed:
             self._draft.cluster.apply_all([(None, each) for each in self._placed])
+        if self._has_devices:
+            self._hand_back_ratings()
         if self._forms:
             self._begin()
+
+    def _hand_back_ratings(self) -> None:
+        """Devices are slow to rate, so the cache is spared doing it again."""
+        for form in filter(None, self._forms.values()):
+            if form.ratings is not None and not form.fences:
+                self._rate_changed_nodes(form, form.ratings)
+                self._draft.cluster.table().renew(form.compiled, form.ratings)
 
     def let_learn(self, learner: Learner) -> Steps[None]:
         """For a learner that is due. Where there are devices, ratings may change."""

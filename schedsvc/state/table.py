@@ -244,6 +244,11 @@ class NodeTable(NodeRows):
                 entry = self._caught_up(key, entry)
         return entry.view  # type: ignore[return-value]
 
+    def renew(self, key: Hashable, values: NDArray[Any]) -> None:
+        """Gives a view that has only `values` those that it would have once it had caught up."""
+        if (entry := self._entries.get(key)) and entry.order is self.order:
+            entry.view.values, entry.clock = values, entry.log.clock
+
     def _outdated(self, entry: _KeptView) -> bool:
         if entry.view.inputs(self.cluster) != entry.inputs:
             return True
