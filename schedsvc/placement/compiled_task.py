@@ -43,6 +43,7 @@ class CompiledTask:
         # Room first: in a busy fleet it is what most nodes lack.
         local = (check for check in checks if check.local)
         self._local_checks = sorted(local, key=lambda check: isinstance(check, NodeFactCheck))
+        self._may_look_node_up = any(check.may_look_node_up for check in self._local_checks)
         self._other_checks = tuple(check for check in checks if not check.local)
         self.devices = next((each for each in checks if isinstance(each, DeviceCheck)), None)
 
@@ -116,12 +117,14 @@ class CompiledTask:
             rating += score.rate(cluster, node)
         return rating
 
-    @property
+    @cached_property
     def has_only_local_scores(self) -> bool:
-        return not self._other_scores
+        return all(each.local and not each.may_look_node_up for each in self.scores)
 
     def domain_limits(self, cluster: Cluster) -> list[DomainLimit] | None:
-        """All that the checks that are not local say, if limits can say it."""
+        """All that must be known besides a node's state, if limits can say it."""
+        if self._may_look_node_up:
+            return None
         limits: list[DomainLimit] = []
         for check in self._other_checks:
             if (own := check.domain_limits(cluster)) is None:

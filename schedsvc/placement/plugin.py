@@ -32,6 +32,9 @@ class Check(ABC):
     local = False
     """The verdict on a node depends on that node's state alone, so it is cached until the node
     changes. Namespace labels and device classes may be read too."""
+    may_look_node_up = True
+    """A local check might read its node through the cluster, and not as it is given. A run of tasks
+    lets the cluster lag, so such a check's tasks are placed one by one."""
 
     def inputs(self, cluster: Cluster) -> object:
         """The definitions that a local check reads. Its cached verdicts go when this changes."""
@@ -130,6 +133,7 @@ class NodeFactCheck(Check):
     """A check that reads only what the node reports."""
 
     local = True
+    may_look_node_up = False
 
     def inputs(self, cluster: Cluster) -> object:
         return None
@@ -142,6 +146,7 @@ class RoomCheck(Check):
     """A check that reads what the node has, and what is taken of it."""
 
     local = True
+    may_look_node_up = False
 
     def inputs(self, cluster: Cluster) -> object:
         return None
@@ -157,7 +162,8 @@ class Score(ABC):
     """
 
     local = False
-    """As for a check."""
+    may_look_node_up = True
+    """Both are as for a check."""
 
     def inputs(self, cluster: Cluster) -> object:
         """As for a check."""

@@ -208,3 +208,21 @@ def test_filter_says_when_the_queue_would_refuse_the_task(client):
 
     assert [refusal("q", 1), refusal("q", 2)] == ["", "queue_limit_exceeded"]
     assert refusal("nowhere", 1) == "queue_not_found"
+
+
+def test_each_call_of_a_stream_expires_at_its_own_deadline(server):
+    requests = queues.SimpleQueue()
+    calls = [
+        scheduling(1, timeout_ms=20_000),
+        scheduling(2, timeout_ms=400),
+        scheduling(3, timeout_ms=50),
+    ]
+    with grpc.insecure_channel(server.address) as channel:
+        answers = BatchServiceStub(channel).BatchCalls(iter(requests.get, None), timeout=30)
+        replies = ((each.id, each.code) for message in answers for each in message.replies)
+        with Stall(server):
+            requests.put(pb.BatchCallsRequest(calls=calls))
+            expired = grpc.StatusCode.DEADLINE_EXCEEDED.value[0]
+            assert {next(replies), next(replies)} == {(3, expired), (2, expired)}
+        assert next(replies) == (1, 0)
+        requests.put(None)

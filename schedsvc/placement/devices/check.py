@@ -47,6 +47,8 @@ from schedsvc.state.table import Classes, Mask, NodeTable
 class DeviceCheck(Check):
     """The horizon decides which allocations count. An empty node's devices count as healthy."""
 
+    may_look_node_up = False
+
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._shape, self._horizon = shape, horizon
         self.local = not shape.claims

@@ -47,6 +47,7 @@ class _Fullness(DeviceScore):
     """
 
     local = True
+    may_look_node_up = False
 
     def __init__(self, shape: Shape, horizon: Horizon, base: float, sign: float) -> None:
         self._amounts, self._horizon, self._base = shape.resources, horizon, base

@@ -22,6 +22,7 @@ class LeastLoss(Score):
     """It looks at one partition of the task's main request. Of equal nodes, the fullest wins."""
 
     local = True
+    may_look_node_up = False
 
     def __init__(self, shape: Shape, horizon: Horizon, request: DeviceRequest) -> None:
         self._key = ("least loss", ask := ask_of(request, ""), horizon)

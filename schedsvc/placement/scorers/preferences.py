@@ -43,6 +43,7 @@ class _PreferredNodes(Score):
     """Rates a node by the weights of the preferred terms that it matches."""
 
     local = True
+    may_look_node_up = False
 
     def __init__(self, shape: Shape) -> None:
         self._terms = shape.preferred_node_affinity
@@ -70,6 +71,7 @@ class AvoidedTaints(Score):
     """Charges for each soft taint that the task does not tolerate."""
 
     local = True
+    may_look_node_up = False
 
     def __init__(self, shape: Shape, _horizon: Horizon) -> None:
         self._tolerations = shape.tolerations

@@ -80,6 +80,7 @@ class _Task(DeviceScore):
     """What the ratings of tasks with and without devices have in common."""
 
     local = True
+    may_look_node_up = False
 
     def __init__(self, shape: Shape, horizon: Horizon) -> None:
         self._horizon, self._binpack = horizon, binpack(shape, horizon)

@@ -1,0 +1,60 @@
+"""New lone tasks skip their turns only if that can change nobody's chances."""
+
+import pytest
+
+from schedsvc.planning.backlog.queue_order import QueueOrder
+from schedsvc_client import node, queue
+from tests.core.test_searches import PausingWorld
+from tests.planning.support import World, lone, names, several
+
+QUEUES = [queue("a", quota={"cpu": 4}), queue("b", quota={"cpu": 4})]
+
+
+@pytest.fixture
+def turns(monkeypatch):
+    """An entry for each pass that has given turns."""
+    passes, line_up = [], QueueOrder.line_up
+    monkeypatch.setattr(QueueOrder, "line_up", lambda *given: passes.append(1) or line_up(*given))
+    return passes
+
+
+def test_those_that_all_fit_take_no_turns_although_other_work_is_stuck(turns):
+    world = World([node("n", cpu=8)], QUEUES)
+    world.enqueue(lone("huge", cpu=99))
+    world.settle()
+    turns.clear()
+    world.enqueue([*several("a", 6, queue="a", cpu=1), *several("b", 2, queue="b", cpu=1)])
+    world.settle()
+    assert (len(world.allocations()), turns) == (8, [])
+    assert list(world.cluster.pending_by_workload) == ["huge"]
+    world.audit()
+
+
+def test_if_one_does_not_fit_the_room_is_shared_and_nobody_is_evicted():
+    world = World([node("n", cpu=8)], QUEUES)
+    world.enqueue([*several("a", 6, queue="a", cpu=1), *several("b", 4, queue="b", cpu=1)])
+    world.settle()
+    assert names(world.allocations()) == [f"{q}{index}" for q in "ab" for index in range(4)]
+    assert not world.cluster.stopping
+
+
+def test_a_newcomer_does_not_take_the_room_that_older_work_waited_for():
+    world = World([node("n", cpu=2)])
+    running = world.schedule(lone("old", cpu=2)).placed
+    world.enqueue(lone("patient", cpu=2))
+    world.settle()
+    world.report(running)
+    world.enqueue(lone("new", cpu=1))
+    world.settle()
+    assert names(world.allocations()) == ["patient"]
+
+
+def test_those_whose_room_goes_while_they_are_placed_wait_again():
+    world = PausingWorld([node("a", cpu=40), node("b", cpu=40)])
+    world.enqueue(several("t", 80, cpu=1))
+    world.start_pass()
+    world.register([node("b", cpu=10)])
+    world.settle()
+    assert names(world.allocations()) == sorted(f"t{index}" for index in range(50))
+    assert world.cluster.workloads["t50"].reason.code == "insufficient_resource"
+    world.audit()
