@@ -16,6 +16,12 @@ _SWEEP_AT_LATEST_MS = 24 * 3_600_000
 _QUIET_MS = 5000
 
 
+def collect_and_freeze() -> None:
+    """It takes as long as there are objects made since its last call."""
+    gc.collect()
+    gc.freeze()
+
+
 class Collector(Controller):
     """Collects the young objects between two writes, and freezes those that survive.
 
@@ -47,7 +53,6 @@ class Collector(Controller):
             self._swept_ms = draft.now_ms
             gc.unfreeze()
         self._collected_ms = draft.now_ms
-        gc.collect()
-        gc.freeze()
+        collect_and_freeze()
         self.alarms.set(None, self._sweep_ms())
         yield

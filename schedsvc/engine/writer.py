@@ -14,6 +14,7 @@ from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import Ticket
 from schedsvc.core.write import URGENT, Write
 from schedsvc.engine import pacing, spans
+from schedsvc.engine.gc_tuning import collect_and_freeze
 from schedsvc.engine.journal import Journal, encode_commit
 from schedsvc.engine.pacing import drive
 from schedsvc.model.base import Steps
@@ -25,6 +26,8 @@ _WRITES_BETWEEN_WAKES = 16
 _SMALL_WRITE_SECONDS = 0.001
 _GATHER_STEP_SECONDS = 0.001
 _MAX_GATHER_STEPS = 10
+_SEARCH_SECONDS_PER_COLLECTION = 0.1
+"""A long search makes no commit, so the `Collector` would get all its objects at once."""
 _FULL_GROUP = 16
 """With larger ones, the callers and the server would take turns at being idle."""
 
@@ -153,9 +156,12 @@ class Writer:
             await drive(self._search())
 
     def _search(self) -> Steps[None]:
-        core = self.core
+        core, collect_at = self.core, pacing.perf_counter() + _SEARCH_SECONDS_PER_COLLECTION
         while core.searches:
             core.search_next()
+            if self._options.owns_process and pacing.perf_counter() > collect_at:
+                collect_and_freeze()
+                collect_at = pacing.perf_counter() + _SEARCH_SECONDS_PER_COLLECTION
             if core.queue.has_ready:
                 self._has_writes.set()
             yield

@@ -1,6 +1,7 @@
 """The plan applier, and the life of an allocation."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -190,6 +191,7 @@ class Stall:
 
     def act(self, _draft):
         while not self.over:
+            time.sleep(0.001)  # Or the other threads would seldom get the interpreter.
             yield
 
     def __enter__(self):
