@@ -3,25 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from schedsvc.core.write import Write
-from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
 from schedsvc.model.change import Change
 from schedsvc.model.deadlines import Alarms
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
-
-_ASSIGNED = State.ASSIGNED
-
-
-def without_starts(changes: Sequence[Change]) -> list[Change]:
-    """Leaves out the new allocations that the service has assigned."""
-    return [
-        change
-        for change in changes
-        if change[0] is not None
-        or type(new := change[1]) is not Allocation
-        or new.state is not _ASSIGNED
-    ]
 
 
 class Controller:
@@ -36,7 +22,7 @@ class Controller:
     report_fault: Callable[[str, Exception], None]
     """To call with an exception that it has contained, and what raised it."""
     minds_starts = True
-    """If not, it is shown changes `without_starts`, which spares it most of a busy server's."""
+    """If not, it is spared new ASSIGNED allocations, which are most of a busy server's changes."""
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         """Called with no alarm set: when the state has been loaded, and after `run` has failed."""

@@ -6,16 +6,16 @@ verified against the newer state when it comes back.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from schedsvc.core.bundle import Bundle
 from schedsvc.core.clock import ServiceClock
-from schedsvc.core.controller import Controller, without_starts
+from schedsvc.core.controller import Controller
+from schedsvc.core.controller_set import ControllerSet, RunawayError
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import PlanQueue, Ticket
 from schedsvc.core.searches import MAX_SEARCHES, Replay, Search, TablePool
-from schedsvc.core.supervisor import Supervisor
 from schedsvc.core.write import (
     URGENT,
     AtomicPlanner,
@@ -27,7 +27,6 @@ from schedsvc.core.write import (
 )
 from schedsvc.model.base import Steps, finish
 from schedsvc.model.bookkeeping import Manager, Receipt
-from schedsvc.model.deadlines import Alarms, Deadlines
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
@@ -38,12 +37,7 @@ Recorder: TypeAlias = Callable[[Draft], Steps[None]]
 _MAX_CHANGES_REPLAYED_IN_WRITER = 200
 _REVISIONS_SKIPPED_PER_CHANGE = 4
 """More than facts can use up in the time that a replay takes."""
-_MAX_REACTION_ROUNDS = 100
 _MAX_RESTLESS_ROUNDS = 100_000
-
-
-class RunawayError(Exception):
-    """Controllers keep answering each other."""
 
 
 def unrecorded(_commit: Draft) -> Steps[None]:
@@ -75,18 +69,7 @@ class Core:
         self._record = record
         self._clock = ServiceClock(options.clock, cluster)
         self.now_ms = self._clock.now_ms
-        self._deadlines: Deadlines[tuple[Alarms, Hashable]] = Deadlines()
-        self._reacting = [each for each in controllers if type(each).react is not Controller.react]
-        self._supervisors = [
-            Supervisor(each, self._deadlines, self.now_ms, options.on_fault) for each in controllers
-        ]
-        self._observing = [
-            each
-            for each in self._supervisors
-            if type(each.controller).observe is not Controller.observe
-        ]
-        for supervisor in self._supervisors:
-            supervisor.revive(self.head)
+        self._controllers = ControllerSet(self.head, controllers, self.now_ms, options.on_fault)
 
     def commit(self, write: Write) -> Any:
         """Carries out one write, and returns what its action did. No controller runs."""
@@ -112,9 +95,7 @@ class Core:
 
     def next_due(self) -> int | None:
         """The service time at which a controller next has work, if no write comes first."""
-        if any(supervisor.is_due for supervisor in self._supervisors):
-            return self.now_ms()
-        return self._deadlines.next_ms
+        return self._controllers.next_due()
 
     @property
     def idle(self) -> bool:
@@ -128,12 +109,8 @@ class Core:
 
     def wake(self, only: Controller | None = None) -> None:
         """Rings the alarms whose time has come, and submits a run of each due controller."""
-        for alarms, key in self._deadlines.pop_due(self.now_ms()):
-            alarms.ring(key)
-        for supervisor in self._supervisors:
-            is_wanted = supervisor.is_due and only in (None, supervisor.controller)
-            if is_wanted and (ticket := supervisor.next_run(self.head)):
-                self.submit(ticket)
+        for ticket in self._controllers.due_runs(self.head, only):
+            self.submit(ticket)
 
     def write_next(self) -> Steps[int]:
         """The writer's turn, if `queue.has_ready`. No two may overlap. Says how many it took."""
@@ -151,7 +128,7 @@ class Core:
         try:
             bundle.fill(self.queue)
             if bundle.tickets:
-                yield from self._react(draft)
+                yield from self._controllers.react(draft)
                 yield from self._advance(draft)
         except Exception:  # Done alone, the one at fault fails and the others do not.
             for ticket in bundle.tickets:
@@ -200,9 +177,7 @@ class Core:
     def close(self) -> None:
         """Gives its node tables back to the pool, and breaks its reference cycles, which a server
         collects only hourly. It is not to be used again."""
-        self._deadlines.clear()
-        for supervisor in self._supervisors:
-            supervisor.close()
+        self._controllers.close()
         for search in (*self.searches, *self._planned.values()):
             self._tables.give_back(search.table)
         self._tables.give_back(self._table)
@@ -309,7 +284,7 @@ class Core:
         if not (draft.changes or write.request_id):
             ticket.reply = write.reply(result, self.head)
             return
-        yield from self._react(draft)
+        yield from self._controllers.react(draft)
         reply = write.reply(result, draft.cluster)
         if write.request_id:
             draft.put(write.receipt(reply, self.now_ms(), draft.revision))
@@ -321,22 +296,7 @@ class Core:
         if draft.cluster.table_cache is not self._table:
             draft.cluster = draft.cluster.fork(self._table)
         yield from self._record(draft)
-        self.head, changes = draft.cluster, draft.changes
+        self.head = draft.cluster
         if self._replay:
-            self._replay.overtaking += changes
-        others = without_starts(changes)
-        for supervisor in self._observing:
-            if shown := changes if supervisor.controller.minds_starts else others:
-                supervisor.observe(self.head, shown, draft.now_ms)
-
-    def _react(self, draft: Draft) -> Steps[None]:
-        seen = 0
-        for _ in range(_MAX_REACTION_ROUNDS):
-            changes, seen = draft.changes[seen:], len(draft.changes)
-            if not changes:
-                return
-            others = without_starts(changes)
-            for controller in self._reacting:
-                if shown := changes if controller.minds_starts else others:
-                    yield from controller.react(draft, shown)
-        raise RunawayError(f"reactions went on for {_MAX_REACTION_ROUNDS} rounds")
+            self._replay.overtaking += draft.changes
+        self._controllers.observe(draft)

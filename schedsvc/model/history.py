@@ -46,12 +46,6 @@ class FinishedAllocation(Value, frozen=True):
     lost_its_work: bool = False
     """It was evicted, and could not resume."""
 
-    @property
-    def first_model(self) -> str:
-        """What its cores, its eviction and its workload's wait count under."""
-        devices = self.gpu_milli or self.other_device_milli
-        return devices[0][0] if devices else ""
-
 
 class HistoryEvent(Value, frozen=True):
     """What one commit did to some of one workload's tasks."""
@@ -73,4 +67,4 @@ class HistoryEvent(Value, frozen=True):
     queues_above: tuple[str, ...] = ()
     """Its queue's ancestors at that time."""
     model: str = ""
-    """With a wait: the `first_model` of the first task that has one."""
+    """With a wait: the first model of the first task that has devices."""

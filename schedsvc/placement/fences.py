@@ -17,7 +17,8 @@ class Fence:
 
     def __init__(self, cluster: Cluster, limit: DomainLimit) -> None:
         self._cluster, self._limit = cluster, limit
-        self._counts = limit.count_key.of(cluster.table()).copy()
+        table = cluster.table()
+        self._counts, self._rows = limit.count_key.of(table).copy(), table.rows
         self._is_counted: dict[Shape, bool] = {}
         self._rows_of: dict[int, Ints] = {}
         """By domain."""
@@ -32,14 +33,17 @@ class Fence:
         if self.may_reopen:
             self.penalties[counts.unlabelled] = UNFIT
 
-    def add(self, shape: Shape, row: int) -> None:
+    def closes(self, node: str) -> bool:
+        return node not in self._rows or self.penalties.item(self._rows[node]) == UNFIT
+
+    def add(self, shape: Shape, node: str) -> None:
         """Notes a task that has been placed, and that the limit's presences include."""
         if (is_counted := self._is_counted.get(shape)) is None:
             matcher = self._limit.count_key.matcher
             is_counted = self._is_counted[shape] = matcher.includes(self._cluster, shape)
         if not is_counted:
             return
-        counts = self._counts
+        counts, row = self._counts, self._rows[node]
         counts.add(row, 1)
         if self.may_reopen and self._limit.ceiling(counts) != self._ceiling:
             self._survey()

@@ -8,7 +8,6 @@ For any other task, and for one that does not fit, it answers None: `verify.plac
 from collections.abc import Hashable
 
 import msgspec
-import numpy as np
 from msgspec.structs import replace
 
 from schedsvc.model.allocation import Allocation, Assignment, State
@@ -16,7 +15,7 @@ from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.task import Shape, Task, Terms
 from schedsvc.model.workload import PendingTask, WorkloadSpec
-from schedsvc.placement.compiled_task import UNFIT, CompiledTask
+from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.fences import Fence
 from schedsvc.placement.gang_domains import domain_checks
 from schedsvc.placement.gangs import is_plain, record_of
@@ -24,6 +23,7 @@ from schedsvc.placement.model_choice import has_choice_of_models
 from schedsvc.placement.order import ordering_queue
 from schedsvc.placement.quota import bounds_of, queue_refusal
 from schedsvc.placement.rules import Rules
+from schedsvc.placement.run_ranking import RunRanking
 from schedsvc.placement.runtimes import recorded_stay_ms, time_limit_ms
 from schedsvc.placement.scorers.waste.learning import Learner
 from schedsvc.placement.topology_counts import DomainLimit
@@ -31,7 +31,6 @@ from schedsvc.placement.verify import unused_id
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Charge, Horizon, allocation_footprint
 from schedsvc.state.node_state import NodeState
-from schedsvc.state.table import Floats
 
 SHORTEST_RUN = 4
 """Fewer tasks are placed sooner one by one."""
@@ -44,12 +43,8 @@ class _Form(msgspec.Struct):
 
     compiled: CompiledTask
     fences: list[Fence]
-    ratings: Floats | None = None
-    """A private copy of its local ranking, once one of them has had its node chosen."""
-    seen: int = 0
-    """How many of the run's placements those have taken in."""
-    leader: int | None = None
-    """The row with the best of them, if that is known."""
+    ranking: RunRanking | None = None
+    """Made when the first of them has its node chosen."""
 
 
 class _Kind(msgspec.Struct):
@@ -83,24 +78,16 @@ class TaskRun:
         """Those that it has changed."""
         self._task_keys: set[str] = set()
         self._workloads: set[str] = set()
-        self._rows: dict[str, int] = {}
-        self._names: list[str] = []
         self._has_devices = False
 
     def end(self) -> None:
         if self._placed:
             self._draft.cluster.apply_all([(None, each) for each in self._placed])
-        if self._has_devices:
-            self._hand_back_ratings()
+        for form in self._forms.values() if self._has_devices else ():
+            if form and form.ranking:  # Only devices are slow enough to rate for this to pay.
+                form.ranking.hand_back()
         if self._forms:
             self._begin()
-
-    def _hand_back_ratings(self) -> None:
-        """Devices are slow to rate, so the cache is spared doing it again."""
-        for form in filter(None, self._forms.values()):
-            if form.ratings is not None and not form.fences:
-                self._rate_changed_nodes(form, form.ratings)
-                self._draft.cluster.table().renew(form.compiled, form.ratings)
 
     def let_learn(self, learner: Learner) -> Steps[None]:
         """For a learner that is due. Where there are devices, ratings may change."""
@@ -146,7 +133,7 @@ class TaskRun:
         form = kind.form
         if not name:
             name = self._best(form) if kind.goes_by_score else ""
-        elif form.fences and self._is_fenced_off(form, name):
+        elif form.fences and any(fence.closes(name) for fence in form.fences):
             return None
         # The checks judge the node itself, so room never rests on a cache.
         node = self._nodes.get(name) or cluster.nodes.get(name)
@@ -185,7 +172,7 @@ class TaskRun:
         self._draft.changes.append((None, allocation))
         self._workloads.add(allocation.workload)
         for fence in self._fences.values():
-            fence.add(allocation.task.shape, self._rows[name])
+            fence.add(allocation.task.shape, name)
 
     def _new_kind(self, task: Task, terms: Terms) -> _Kind | None:
         draft, cluster, shape = self._draft, self._draft.cluster, task.shape
@@ -225,54 +212,12 @@ class TaskRun:
         key = limit.count_key.identity, limit.slack, limit.min_domains
         if key not in self._fences:
             fence = self._fences[key] = Fence(self._draft.cluster, limit)
-            self._read_rows()
             for each in self._placed:
-                fence.add(each.task.shape, self._rows[each.node])
+                fence.add(each.task.shape, each.node)
         return self._fences[key]
 
-    def _read_rows(self) -> None:
-        table = self._draft.cluster.table()
-        self._rows, self._names = table.rows, table.names
-
-    def _is_fenced_off(self, form: _Form, name: str) -> bool:
-        row = self._rows.get(name)
-        return row is None or any(fence.penalties.item(row) for fence in form.fences)
-
     def _best(self, form: _Form) -> str:
-        """The node with the highest score; of equals, the first by name. Empty if none fits."""
-        if form.ratings is None:
-            form.ratings = form.compiled.local_ranking(self._draft.cluster).copy()
-            self._read_rows()
-        ratings = form.ratings
-        self._rate_changed_nodes(form, ratings)
-        if form.fences:
-            for fence in form.fences:
-                ratings = np.add(ratings, fence.penalties)
-            row = int(ratings.argmax())
-        else:
-            row = form.leader = int(ratings.argmax()) if form.leader is None else form.leader
-        return self._names[row] if ratings.item(row) > UNFIT else ""
-
-    def _rate_changed_nodes(self, form: _Form, ratings: Floats) -> None:
-        """While the leader's rating does not fall, no look at the other rows is needed."""
-        cluster, leader = self._draft.cluster, form.leader
-        changed = set(self._path[form.seen :]) if form.seen else self._nodes.keys()
-        form.seen = len(self._path)
-        for name in changed:
-            row = self._rows[name]
-            if form.fences and _is_closed_for_good(form.fences, row):
-                continue
-            rating = form.compiled.local_rating(cluster, self._nodes[name])
-            if leader is not None:
-                best = ratings.item(leader)
-                if row == leader and rating < best:
-                    leader = None
-                elif rating > best or (rating == best and row < leader):
-                    leader = row
-            ratings[row] = rating
-        form.leader = leader
-
-
-def _is_closed_for_good(fences: list[Fence], row: int) -> bool:
-    first = fences[0]
-    return not first.may_reopen and first.penalties.item(row) == UNFIT
+        if form.ranking is None:
+            cluster = self._draft.cluster
+            form.ranking = RunRanking(cluster, form.compiled, form.fences, self._path, self._nodes)
+        return form.ranking.best()

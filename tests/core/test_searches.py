@@ -6,9 +6,10 @@ import pytest
 
 from schedsvc.core import core, node_manager
 from schedsvc.core.controller import Controller
+from schedsvc.core.controller_set import RunawayError
 from schedsvc.core.controllers.jobs import Jobs
 from schedsvc.core.controllers.pending import PendingQueue
-from schedsvc.core.core import Core, RunawayError
+from schedsvc.core.core import Core
 from schedsvc.core.options import EngineOptions
 from schedsvc.core.plan_queue import Ticket
 from schedsvc.core.schedule_planner import SchedulePlanner

@@ -98,6 +98,13 @@ def _devices_of(allocation: Allocation, parts: Mapping[str, float]) -> tuple[Amo
     return tuple(sorted(gpus.items())), tuple(sorted(others.items()))
 
 
+def _first_model(placed: Sequence[Allocation]) -> str:
+    """The model that `HourlySums` counts the cores of the first task with devices under."""
+    first = next((each for each in placed if each.devices), None)
+    gpus, others = _devices_of(first, {}) if first else ((), ())
+    return next((model for model, _ in gpus + others), "")
+
+
 class _Narrator:
     """Gathers one commit's events. Tasks of one workload that fare alike make one event."""
 
@@ -143,7 +150,7 @@ class _Narrator:
         for (kind, _, message), members in self._groups.items():
             nodes = tuple(dict.fromkeys(each.node for each in members))[:_NODES_NAMED]
             wait_ms = self._wait_ms(members) if kind is Happening.PLACED else None
-            model = "" if wait_ms is None else self._first_model(members)
+            model = "" if wait_ms is None else _first_model(members)
             self._tell(kind, members[0], message, len(members), nodes, wait_ms, model=model)
         for name, count in self.left_pending.items():
             if count > 0 and (workload := self._workload(name)):
@@ -185,10 +192,6 @@ class _Narrator:
             return None
         is_first = len(self._cluster.members.get(workload.name, ())) <= len(placed)
         return self._now_ms - workload.enqueue_ms if is_first else None
-
-    def _first_model(self, placed: Sequence[Allocation]) -> str:
-        with_devices = (each for each in placed if each.devices)
-        return next((run_of(each, self._now_ms, set()).first_model for each in with_devices), "")
 
     def _tell(
         self,

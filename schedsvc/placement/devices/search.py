@@ -11,13 +11,15 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, cast
 
+from schedsvc.model.base import T
 from schedsvc.model.cards import DeviceLists, partitions_of
 from schedsvc.model.device import UNUSED, DeviceKey, DeviceUse
 from schedsvc.placement.devices.asks import Candidate, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder, best_linked
 from schedsvc.placement.devices.demand import Binding, Demand, Option, attribute_value
+from schedsvc.placement.devices.kinds import device_kinds, needed_for, selections
 from schedsvc.placement.devices.named import Named
-from schedsvc.state.device_room import Uses, inventory
+from schedsvc.state.device_room import Uses
 
 STEP_BUDGET = 30_000
 """Looks at a device that a search may spend on backtracking."""
@@ -63,34 +65,6 @@ _Progress: TypeAlias = tuple[_State, tuple[Candidate, ...]]
 """Part-way through one request: the state, and the devices that it has so far."""
 
 
-def needed_for(option: Option, lists: DeviceLists) -> int:
-    if count := option.ask.request.count:
-        return count
-    offer = offer_of(option.ask, lists)
-    # A device on which a selector fails may be one of "all".
-    return max(offer.matching + bool(offer.error), 1)
-
-
-def device_kinds(demand: Demand, lists: DeviceLists) -> dict[DeviceKey, Hashable]:
-    """For each device that some option could take, all that the options can see of it."""
-    takers: dict[DeviceKey, list[Hashable]] = {}
-    for position, option in enumerate(demand.options):
-        for candidate in offer_of(option.ask, lists).candidates.values():
-            takers.setdefault(candidate.key, []).append((position, candidate.grant.capacities))
-    numa = any(option.ask.request.same_numa_node for option in demand.options)
-    return {
-        key: (
-            tuple(takers[key]),
-            (device.memory_bytes, device.compute_milli, device.share_slots, device.unhealthy),
-            (key[0], device.numa_node if numa else None, device.card_milli),
-            device.consumable and device.capacities,
-            tuple(attribute_value(key[0], device, name) for name in demand.attributes),
-        )
-        for key, device in inventory(lists).items()
-        if key in takers
-    }
-
-
 class DeviceSearch:
     """One search for one demand on one node."""
 
@@ -121,11 +95,7 @@ class DeviceSearch:
             self._steps_left += 3 * min(picks, len(start.devices)) * len(start.devices)
         stack, deepest = [iter([start])], 0
         seen: set[Hashable] = set()
-        while stack:
-            state = next(stack[-1], None)
-            if state is None:
-                stack.pop()
-                continue
+        for state in _depth_first(stack):
             self._spend(len(state.devices))
             depth = len(state.picks)
             if depth == len(requests):
@@ -146,11 +116,7 @@ class DeviceSearch:
         """
         requests = self._requests()
         stack, seen = [iter([self._start(told_apart)])], set[Hashable]()
-        while stack:
-            state = next(stack[-1], None)
-            if state is None:
-                stack.pop()
-                continue
+        for state in _depth_first(stack):
             self._spend(len(state.devices))
             if (mark := self._mark(state)) not in seen:
                 seen.add(mark)
@@ -285,7 +251,7 @@ class DeviceSearch:
                 kinds: dict[_Device, list[Candidate]] = {}
                 for candidate in pool:
                     kinds.setdefault(state.devices[candidate.key], []).append(candidate)
-                for candidates in _selections(list(kinds.values()), needed):
+                for candidates in selections(list(kinds.values()), needed):
                     yield self._after(state, option, candidates)
 
     def _has_partitions(self, pools: Sequence[Sequence[Candidate]]) -> bool:
@@ -314,12 +280,7 @@ class DeviceSearch:
                     yield self._taking(state, option, [candidate]), (*chosen, candidate)
 
         stack, seen = [steps(start, ())], set[Hashable]()
-        while stack:
-            progress = next(stack[-1], None)
-            if progress is None:
-                stack.pop()
-                continue
-            state, chosen = progress
+        for state, chosen in _depth_first(stack):
             self._spend(len(state.devices) // _LOOKS_PER_STEP)
             if (mark := self._mark(state)) not in seen:
                 seen.add(mark)
@@ -391,6 +352,15 @@ class DeviceSearch:
         return _State(devices, bound, state.picks, partitions)
 
 
+def _depth_first(stack: list[Iterator[T]]) -> Iterator[T]:
+    """To go deeper, the caller puts an item's successors on the stack."""
+    while stack:
+        if (item := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            yield item
+
+
 def _used_up(bound: Mapping[Binding, Hashable], rule: Binding) -> frozenset[Hashable]:
     return cast(frozenset[Hashable], bound.get(rule, frozenset()))
 
@@ -408,27 +378,3 @@ def _values(option: Option, candidate: Candidate) -> dict[Binding, Hashable | No
         rule: attribute_value(candidate.key[0], candidate.device, rule[2])
         for rule in option.bindings
     }
-
-
-def _selections(kinds: Sequence[Sequence[Candidate]], count: int) -> Iterator[list[Candidate]]:
-    """Every way to draw `count` seats from the kinds, most from the first kinds first."""
-    taken, start, left = [0] * len(kinds), 0, count
-    while True:
-        for at in range(start, len(kinds)):
-            taken[at] = min(len(kinds[at]), left)
-            left -= taken[at]
-        yield [
-            candidate
-            for kind, number in zip(kinds, taken, strict=True)
-            for candidate in kind[:number]
-        ]
-        room = 0
-        for at in reversed(range(len(kinds))):
-            if taken[at] and room > left:
-                taken[at] -= 1
-                start, left = at + 1, left + 1
-                break
-            left += taken[at]
-            room += len(kinds[at])
-        else:
-            return

@@ -10,16 +10,10 @@ from schedsvc.model.rejection import Rejection
 from schedsvc.placement.devices.asks import Ask, Offer, offer_of
 from schedsvc.placement.devices.choice import DeviceOrder
 from schedsvc.placement.devices.demand import Demand
+from schedsvc.placement.devices.kinds import device_kinds, needed_for
 from schedsvc.placement.devices.named import Named
 from schedsvc.placement.devices.reasons import BUDGET_SPENT, CLAIM_TOO_LARGE, NAMED_MISMATCH
-from schedsvc.placement.devices.search import (
-    BudgetSpentError,
-    DeviceSearch,
-    Pick,
-    Shortfall,
-    device_kinds,
-    needed_for,
-)
+from schedsvc.placement.devices.search import BudgetSpentError, DeviceSearch, Pick, Shortfall
 from schedsvc.state.device_room import Uses, closed_drivers, inventory
 
 _MAX_REMEMBERED = 4096

@@ -2,7 +2,9 @@
 
     desired        what one group should look like, read from its job
     verdict        the steps that a seat can need, and how seats are counted
-    replica_diff   a pure function from that, one name's records and the time to the next step
+    seats          one name's records, and the steps that either of its seats can need
+    succession     the steps by which a successor takes over
+    replica_diff   a pure function from the goal, those records and the time to the next step
     replica_index  each seat's verdict, their counts, and the steps that wait for a turn
     steps          carries a step out on a draft
     reconcile      takes steps as far as the update policy allows, then moves the rollout on
