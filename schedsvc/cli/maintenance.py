@@ -40,7 +40,7 @@ def put(
     connection: Connection,
     name: Annotated[str, typer.Argument(help="The window.", show_default=False)],
     start: Annotated[
-        str, typer.Option(help="now, a time from now such as 2h, or 2026-03-01T08:00.")
+        str, typer.Option(help="now, a time from now such as 2h, or a date: YYYY-MM-DDTHH:MM.")
     ],
     length: Annotated[str, typer.Option("--for", metavar="TIME", help="Such as 4h.")],
     node: Annotated[
@@ -59,14 +59,18 @@ def put(
     """Keep nodes from one time to another. Before it, only work that ends in time starts there."""
     from schedsvc.v1.common_pb2 import Selector
     from schedsvc.v1.window_pb2 import Window
+    from schedsvc_tools.words import now_ms
 
     if [bool(node), bool(selector), everywhere].count(True) != 1:
         raise typer.BadParameter("give one of --node, --selector and --all")
     start_ms = instant_ms(start, "--start", 1)
+    end_ms = start_ms + (duration_ms(length, "--for") or 0)
+    if end_ms <= now_ms():
+        raise typer.BadParameter(f"a window of {length} from {start} is over", param_hint="--start")
     booked = Window(
         name=name,
         start_time_unix_ms=start_ms,
-        end_time_unix_ms=start_ms + (duration_ms(length, "--for") or 0),
+        end_time_unix_ms=end_ms,
         nodes=node or (),
         selector=None if node else Selector(labels=pairs(selector, "--selector")),
         queue=queue,

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from schedsvc.model.memo import memo, weight
 from schedsvc.model.task import Shape
 from schedsvc.placement.compiled_task import CompiledTask
@@ -19,6 +21,7 @@ from schedsvc.placement.scorers import fullness, preferences
 from schedsvc.placement.scorers.waste.learning import Learner
 from schedsvc.placement.scorers.waste.score import expected_waste
 from schedsvc.placement.volumes import volumes
+from schedsvc.state.cluster import Cluster
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Horizon
 
@@ -70,6 +73,12 @@ class Rules:
     def learner(self, draft: Draft) -> Learner:
         """Node policies learn from each commit. This lets them learn during a long one too."""
         return Learner(draft)
+
+    def has_preferences(self, cluster: Cluster, shape: Shape) -> bool:
+        """Whether a task could like one node better than another, whatever the node policy says."""
+        scores = filter(None, (scorer(shape, Horizon.NOW) for scorer in _PREFERENCES))
+        every = np.ones(len(cluster.nodes), np.bool_)
+        return any(not each.local or each.rate_all(cluster, every).any() for each in scores)
 
     def _compile(self, shape: Shape, horizon: Horizon) -> CompiledTask:
         # A stored task may name a policy that has since been uninstalled.

@@ -83,6 +83,14 @@ def test_a_node_is_described_with_its_windows_and_drain_deadline(on_server, clie
     assert on_server("describe", "b", "-o", "json").json()["windows"] == []
 
 
+def test_a_window_that_is_over_is_refused_in_the_words_that_were_typed(on_server):
+    result = on_server(
+        "window", "put", "fans", "--start", "2020-03-01T08:00", "--for", "4h", "--all"
+    )
+    assert result.status == 2
+    assert "a window of 4h from 2020-03-01T08:00 is over" in result.err
+
+
 def test_a_window_covers_the_nodes_that_the_service_selects(client):
     values = {"none": None, "low": "-3", "high": "12", "text": "1_0"}
     client.register_nodes(node(n, labels={"k": v} if v else {}) for n, v in values.items())

@@ -3,6 +3,7 @@
 import pytest
 
 from schedsvc.planning.backlog.queue_order import QueueOrder
+from schedsvc.v1.task_pb2 import PreferredNodeTerm
 from schedsvc_client import node, queue
 from tests.core.test_searches import PausingWorld
 from tests.planning.support import World, lone, names, several
@@ -47,6 +48,24 @@ def test_a_newcomer_does_not_take_the_room_that_older_work_waited_for():
     world.enqueue(lone("new", cpu=1))
     world.settle()
     assert names(world.allocations()) == ["patient"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "winner"),
+    [
+        ({"queue": "capped"}, {"queue": "capped", "priority": 1000}, "first"),
+        ({"queue": "a"}, {"queue": "a", "priority": 1000}, "second"),
+        ({"queue": "capped", "priority": 1000}, {"queue": "a"}, "second"),
+    ],
+)
+def test_turns_decide_who_gets_a_node_that_both_prefer(first, second, winner):
+    fleet = [node("slow", cpu=1), node("z-fast", cpu=1)]
+    world = World(fleet, [*QUEUES, queue("capped", max_priority=0)])
+    fast = PreferredNodeTerm(weight=1, term={"names": ["z-fast"]})
+    spec = {"cpu": 1, "preferred_node_affinity": [fast]}
+    world.enqueue([lone("first", **first, **spec), lone("second", **second, **spec)])
+    world.settle()
+    assert [each.task.name for each in world.allocations() if each.node == "z-fast"] == [winner]
 
 
 def test_those_whose_room_goes_while_they_are_placed_wait_again():

@@ -1,9 +1,11 @@
 """Places new lone tasks in one run if all of them fit: turns and shares then decide nothing."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from schedsvc.model.allocation import Assignment
 from schedsvc.model.base import Steps
+from schedsvc.model.task import Shape
 from schedsvc.model.workload import Workload
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.task_run import TaskRun
@@ -17,13 +19,17 @@ _TASKS_PER_STEP = 8
 def place_all_or_none(
     draft: Draft, rules: Rules, names: Iterable[str], proposal: Proposal
 ) -> Steps[bool]:
-    """Higher priorities, and then older workloads, have the first choice of nodes."""
-    workloads = [draft.cluster.workloads[name] for name in names]
-    workloads.sort(key=lambda each: (-each.terms.priority, each.ticket))
+    """None, also if a task prefers some nodes: turns must decide who gets those."""
+    workloads = sorted((draft.cluster.workloads[name] for name in names), key=attrgetter("ticket"))
+    indifferent: set[Shape] = set()
     trial, decisions = draft.trial(), list[Decision]()
     run, learner = TaskRun(trial, rules), rules.learner(trial)
     for count, workload in enumerate(workloads, 1):
         task = _lone_task(trial.cluster, workload)
+        if task and (shape := task.task.shape) not in indifferent:
+            if len(workloads) > 1 and rules.has_preferences(trial.cluster, shape):
+                return False
+            indifferent.add(shape)
         if not (placed := task and run.put(task, workload.manager)):
             return False
         decisions.append(Decision(workload.name, (placed,)))

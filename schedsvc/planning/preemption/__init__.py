@@ -1,4 +1,4 @@
-"""Makes room for work that does not fit, by the promises that open docs/queues.md.
+"""Makes room for work that does not fit, by the six promises in docs/queues.md.
 
     phases      the steps of one preemption, from the top down: start here
     eligibility whose work may be taken at all
