@@ -99,7 +99,7 @@ def each(messages: Sequence[M], field: str, decode: Callable[[M], T], limit: int
     bounded(messages, field, limit)
     values: list[T] = []
     try:
-        for message in messages:
+        for message in messages[:]:  # Protobuf's containers are slow to iterate to their end.
             values.append(decode(message))
     except InvalidArgumentError as error:
         raise error.within(f"{field}[{len(values)}]") from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from functools import partial
+from typing import TypeAlias
 
 from schedsvc.codec import common, fields, gangs
 from schedsvc.codec.devices import read_grants, write_grants
@@ -16,6 +17,10 @@ from schedsvc.model.task import DEFAULT_TERMS, Replica, Shape, Task, Terms
 from schedsvc.model.workload import WorkloadSpec
 from schedsvc.v1 import allocation_pb2, scheduler_service_pb2
 from schedsvc.v1 import task_pb2 as pb
+
+_TermsHolder: TypeAlias = (
+    pb.Workload | allocation_pb2.Assignment | scheduler_service_pb2.PreFilterRequest
+)
 
 _PARSED_SPECS_MIB = 24
 
@@ -66,7 +71,7 @@ class TaskReader:
             fields.optional_name(fields.name(message.node, "node"), "node"),
             read_grants(message.devices),
             message.workload and workload_name(message.workload, "workload"),
-            _terms(message, reported),
+            terms_of(message, reported),
         )
 
     def report(self, message: allocation_pb2.AllocationReport) -> Report:
@@ -115,7 +120,8 @@ class TaskReader:
             reserve_ms = fields.duration(message.reserve_ms, "reserve_ms")
         steps = fields.each(message.operations, "operations", self._operation, limits.MAX_BATCH)
         begun = fields.each(message.gangs, "gangs", _read_gang, limits.MAX_BATCH)
-        fields.unique((gang.name for gang in begun), "gangs")
+        if begun:
+            fields.unique((gang.name for gang in begun), "gangs")
         return Group(steps, message.may_wait, reserve_ms, begun)
 
     def plan(self, message: scheduler_service_pb2.Plan) -> Steps[Plan]:
@@ -127,7 +133,7 @@ class TaskReader:
 
 
 def _workload(message: pb.Workload, tasks: tuple[Task, ...]) -> WorkloadSpec:
-    name, terms = message.name, _terms(message)
+    name, terms = message.name, terms_of(message)
     topology = gangs.read_topology(message)
     subgroups = gangs.read_subgroups(message, topology)
     succeeded = gangs.read_succeeded(message, tasks)
@@ -170,7 +176,7 @@ def workload_name(value: str, field: str) -> str:
     return fields.name(value, field, 2 * limits.MAX_NAME_LENGTH + 1)
 
 
-def _terms(holder: pb.Workload | allocation_pb2.Assignment, reported: bool = False) -> Terms:
+def terms_of(holder: _TermsHolder, reported: bool = False) -> Terms:
     if not holder.HasField("terms"):
         return DEFAULT_TERMS
     return fields.inside("terms", _any_terms if reported else read_terms, holder.terms)

@@ -132,6 +132,10 @@ class CompiledTask:
             limits += own
         return limits
 
+    def is_local(self, cluster: Cluster) -> bool:
+        """Whether `local_ranking` is its whole ranking."""
+        return self.has_only_local_scores and self.domain_limits(cluster) == []
+
     def local_fit(
         self, cluster: Cluster, node: NodeState, named: tuple[DeviceGrant, ...] = ()
     ) -> tuple[DeviceGrant, ...] | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -17,8 +17,9 @@ from schedsvc.placement.quota import bounds_of, over_quota, queue_refusal, quota
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.verify import NODE_NOT_FOUND
 from schedsvc.state.cluster import Cluster
+from schedsvc.state.ledger import Ledger
 from schedsvc.state.load import Horizon
-from schedsvc.state.table import Floats
+from schedsvc.state.table import Floats, Ints, NodeTable, View
 
 _MAX_SCALAR_NODES = 16
 _MISSES_COMPARED = 2000
@@ -67,8 +68,12 @@ def judge(
     among = None if names is None else table.named(names)
     if among is not None:
         ratings = np.where(among, ratings, UNFIT)
-    count = int(np.count_nonzero(ratings > UNFIT))
-    top = _best(ratings, count, question)
+    loops = question.competing_loops
+    if loops and names is None and not extra and compiled.is_local(cluster):
+        field = table.view(("field", compiled, loops), lambda: _KeptField(compiled, loops)).field
+    else:
+        field = _field_of(ratings, loops)
+    count, top = field.feasible_count, _best(ratings, field, question)
     verdicts = Verdicts(count, [(table.names[row], ratings.item(row)) for row in top])
     if not question.omits_feasible:
         rows = () if count == len(table) else np.flatnonzero(ratings > UNFIT).tolist()
@@ -99,30 +104,53 @@ def _judge_each(
         verdicts.summary = summary_of(len(reasons), [(e, 1) for e in reasons.values() if e])
     if question.max_fits:
         ratings = np.array([compiled.rate(cluster, cluster.nodes[name]) for name in feasible])
-        top = _best(ratings, len(feasible), question)
+        top = _best(ratings, _field_of(ratings, question.competing_loops), question)
         verdicts.best = [(feasible[index], ratings.item(index)) for index in top]
     return verdicts
 
 
-def _best(ratings: Floats, feasible_count: int, question: Question) -> list[int]:
+class _Field(NamedTuple):
+    """The nodes that fit, and those of them that competing loops take for equally good."""
+
+    feasible_count: int
+    tied: Ints | None = None
+    least_tied: float = np.inf
+
+
+def _field_of(ratings: Floats, competing_loops: int) -> _Field:
+    count = int(np.count_nonzero(ratings > UNFIT))
+    if not (wanted := min(competing_loops, count)):
+        return _Field(count)
+    least = _nth_highest(ratings, wanted)
+    return _Field(count, (ratings >= least).nonzero()[0], least)
+
+
+class _KeptField(View):
+    """Competing loops ask about the same state many times."""
+
+    def __init__(self, compiled: CompiledTask, competing_loops: int) -> None:
+        self._compiled, self._loops = compiled, competing_loops
+
+    def inputs(self, cluster: Ledger) -> object:
+        return self._compiled.inputs(cast(Cluster, cluster))
+
+    def build(self, table: NodeTable) -> None:
+        ratings = self._compiled.local_ranking(cast(Cluster, table.cluster))
+        self.field = _field_of(ratings, self._loops)
+        self.values = np.zeros(0) if self.field.tied is None else self.field.tied
+
+
+def _best(ratings: Floats, field: _Field, question: Question) -> list[int]:
     """The positions of the best ratings, best first. Positions are in the order of names."""
-    wanted, tied = (
-        min(question.max_fits, feasible_count),
-        min(question.competing_loops, feasible_count),
-    )
+    wanted, (_, tied, below) = min(question.max_fits, field.feasible_count), field
     if not wanted:
         return []
-    if wanted == 1 and not tied:
+    if wanted == 1 and tied is None:
         return [int(ratings.argmax())]
     best: list[int] = []
-    below = np.inf
-    if tied:
-        below = _nth_highest(ratings, tied)
-        equals = (ratings >= below).nonzero()[0]
+    if tied is not None:
         first = int.from_bytes(hashlib.blake2b(question.task_key.encode(), digest_size=8).digest())
-        best = [
-            equals.item((first + step) % len(equals)) for step in range(min(wanted, len(equals)))
-        ]
+        best = [tied.item((first + step) % len(tied)) for step in range(min(wanted, len(tied)))]
     if len(best) < wanted:
         rest = np.flatnonzero((ratings >= _nth_highest(ratings, wanted)) & (ratings < below))
         best += rest[np.argsort(-ratings[rest], kind="stable")[: wanted - len(best)]].tolist()

@@ -196,6 +196,20 @@ def test_competing_loops_spread_over_the_best_nodes_by_their_tasks_names(client,
     assert len({choices(f"t{index}", 5)[0] for index in range(30)}) > 7
 
 
+def test_competing_loops_see_each_change_to_the_nodes(client):
+    def answer():
+        asked = FilterRequest(max_fits=9, competing_loops=4)
+        with client.cycle(task("t", cpu=1), filter=asked) as cycle:
+            return cycle.first.feasible_count, sorted(each.node for each in cycle.first.fits)
+
+    client.register_nodes([node("b", cpu=1), node("c", cpu=1)])
+    assert answer() == (2, ["b", "c"])
+    client.submit_plan(place(task("rival", cpu=1), "b"))
+    assert answer() == (1, ["c"])
+    client.register_nodes(node("a", cpu=1))
+    assert answer() == (2, ["a", "c"])
+
+
 def test_filter_says_when_the_queue_would_refuse_the_task(client):
     client.register_nodes(node("n", cpu=8, gpus=2))
     client.put_queues(queue("q", limit={"nvidia.com/gpu": 1}))

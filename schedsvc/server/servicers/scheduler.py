@@ -12,7 +12,7 @@ from schedsvc.codec.disruption import read_budget
 from schedsvc.codec.nodes import read_namespace, read_node
 from schedsvc.codec.queues import read_queue, write_simulation
 from schedsvc.codec.start_forecasts import write_forecasts
-from schedsvc.codec.tasks import read_terms, workload_name
+from schedsvc.codec.tasks import terms_of, workload_name
 from schedsvc.codec.volumes import read_storage_pool, read_volume
 from schedsvc.codec.windows import read_window
 from schedsvc.core.facts.definitions import Definition
@@ -36,8 +36,10 @@ from schedsvc.model.plan import Outcome, Plan, Refusal, Unplaced
 from schedsvc.model.rejection import Remedy
 from schedsvc.model.task import Task
 from schedsvc.placement import filtering
+from schedsvc.placement.compiled_task import CompiledTask
 from schedsvc.placement.filtering import Question
 from schedsvc.placement.gang_domains import domain_checks, manager_of
+from schedsvc.placement.rules import Rules
 from schedsvc.placement.time_checks import time_checks
 from schedsvc.planning.workloads import name_of
 from schedsvc.server.servicers.base import (
@@ -77,26 +79,18 @@ class SchedulerServicer(BaseServicer):
             raise InvalidArgumentError("phase", f"has the unknown value {request.phase}")
         shape = fields.inside("task.spec", self.tasks.shape, request.task.spec)
         workload = request.workload and workload_name(request.workload, "workload")
-        terms = fields.inside("terms", read_terms, request.terms)
+        terms = terms_of(request)
         supposed = await _read_supposed(request, limits.MAX_CYCLE_SUPPOSITIONS)
         cluster, rules = self.engine.read(), self.engine.rules
         if supposed:
             cluster = await drive(supposing(cluster, supposed))
         reply = stamped(pb.PreFilterResponse, cluster)
+        subgroup = fields.optional_name(request.task.subgroup, "task.subgroup")
         with spans.phase("prefilter"):
             compiled = rules.compiled(shape, _HORIZONS[request.phase])
-            rejection = filtering.never_fits(cluster, rules, compiled)
-            candidates = frozenset() if rejection else compiled.candidates(cluster)
-        if rejection:
-            write_summary(reply.rejection, rejection)
-        if candidates is None:
-            reply.all_nodes.SetInParent()
-        else:
-            reply.node_set.SetInParent()
-            reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
+            _write_candidates(reply, cluster, rules, compiled)
         if shape.devices:
             reply.hints.extend(hints_for([shape]))
-        subgroup = fields.optional_name(request.task.subgroup, "task.subgroup")
         task_key = f"{shape.namespace}/{request.task.name}"
         opened = OpenCycle(compiled, workload, terms, supposed, subgroup, task_key)
         if request.HasField("filter"):
@@ -137,9 +131,10 @@ class SchedulerServicer(BaseServicer):
     ) -> Steps[None]:
         compiled, workload, terms = opened.compiled, opened.workload, opened.terms
         extra = domain_checks(cluster, workload, manager_of(cluster, workload), opened.subgroup)
-        member = Assignment(Task("", compiled.shape), "", (), workload, terms)
-        rules, now_ms = self.engine.rules, self.engine.now_ms()
-        extra += time_checks(cluster, rules, compiled.horizon, member, now_ms)
+        if cluster.holds or cluster.windows:
+            member = Assignment(Task("", compiled.shape), "", (), workload, terms)
+            rules, now_ms = self.engine.rules, self.engine.now_ms()
+            extra += time_checks(cluster, rules, compiled.horizon, member, now_ms)
         is_bounded = filtering.queue_may_refuse(cluster, terms)
         max_fits = question.max_fits
         question = question._replace(max_fits=max(max_fits, is_bounded), task_key=opened.task_key)
@@ -245,6 +240,19 @@ class SchedulerServicer(BaseServicer):
         await drive(write_simulation(reply, outcome, Plan(())))
         reply.ClearField("plan")
         await drive(write_forecasts(reply, forecasts, now_ms))
+
+
+def _write_candidates(
+    reply: pb.PreFilterResponse, cluster: Cluster, rules: Rules, compiled: CompiledTask
+) -> None:
+    if rejection := filtering.never_fits(cluster, rules, compiled):
+        write_summary(reply.rejection, rejection)
+    candidates = frozenset() if rejection else compiled.candidates(cluster)
+    if candidates is None:
+        reply.all_nodes.SetInParent()
+    else:
+        reply.node_set.SetInParent()
+        reply.node_set.names.extend(sorted(n for n in candidates if n in cluster.nodes))
 
 
 def _read_question(request: pb.FilterRequest) -> Question:
