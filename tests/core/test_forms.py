@@ -169,4 +169,5 @@ def test_the_best_ratings_are_those_that_a_full_sort_gives(seed):
         feasible = int(np.count_nonzero(ratings > UNFIT))
         for wanted in (1, 2, 30, 1000):
             expected = sorted(range(size), key=lambda row: -ratings[row])[: min(wanted, feasible)]
-            assert filtering._best(ratings, feasible, Question(max_fits=wanted)) == expected
+            field = filtering._field_of(ratings, 0)
+            assert filtering._best(ratings, field, Question(max_fits=wanted)) == expected
