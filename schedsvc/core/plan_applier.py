@@ -150,7 +150,8 @@ class ProposalApplier:
         first = decision.placed[0]
         if name not in self._verdicts and is_in_gang(base, first):
             gang = name, first.manager
-            return self.asks_the_same(name) and base.cohorts.get(gang) == head.cohorts.get(gang)
+            if base.cohorts.get(gang) != head.cohorts.get(gang):
+                self.refuse(decision)
         return self.asks_the_same(name)
 
     def _evicts_in_vain(self, decision: Decision) -> Steps[bool]:

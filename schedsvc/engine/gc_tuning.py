@@ -30,9 +30,8 @@ class Collector(Controller):
     """
 
     def __init__(self) -> None:
-        gc.set_threshold(
-            _MOST_YOUNG + _YOUNG_OBJECTS
-        )  # Python's own turn comes only if no write does.
+        # Python's own turn comes only if no write does.
+        gc.set_threshold(_MOST_YOUNG + _YOUNG_OBJECTS)
 
     def reset(self, cluster: Cluster, now_ms: int) -> None:
         self._swept_ms = self._collected_ms = now_ms

@@ -134,11 +134,9 @@ def _stop_all(draft: Draft, group: Group, manager: str, nomination: str) -> Step
 
 
 def _is_routine(cluster: Cluster, allocation: Allocation, stop: Stop, manager: str) -> bool:
-    if allocation.state not in (State.ASSIGNED, State.RUNNING) or _forbids(
-        allocation, stop, manager
-    ):
-        return False
-    return not disruption.budgets_of(cluster, allocation)
+    is_launched = allocation.state in (State.ASSIGNED, State.RUNNING)
+    may_go = is_launched and not _forbids(allocation, stop, manager)
+    return may_go and not disruption.budgets_of(cluster, allocation)
 
 
 def _forbids(allocation: Allocation, stop: Stop, manager: str) -> Rejection | None:

@@ -19,7 +19,7 @@ _TASKS_PER_STEP = 8
 def place_all_or_none(
     draft: Draft, rules: Rules, names: Iterable[str], proposal: Proposal
 ) -> Steps[bool]:
-    """None, also if a task prefers some nodes: turns must decide who gets those."""
+    """It also places none if a task prefers some nodes: turns must decide who gets those."""
     workloads = sorted((draft.cluster.workloads[name] for name in names), key=attrgetter("ticket"))
     indifferent: set[Shape] = set()
     trial, decisions = draft.trial(), list[Decision]()
