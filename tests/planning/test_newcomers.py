@@ -8,7 +8,7 @@ from schedsvc_client import node, queue
 from tests.core.test_searches import PausingWorld
 from tests.planning.support import World, lone, names, several
 
-QUEUES = [queue("a", quota={"cpu": 4}), queue("b", quota={"cpu": 4})]
+QUEUES = [queue("a", quota={"cpu": 8}), queue("b", quota={"cpu": 8})]
 
 
 @pytest.fixture
@@ -20,22 +20,22 @@ def turns(monkeypatch):
 
 
 def test_those_that_all_fit_take_no_turns_although_other_work_is_stuck(turns):
-    world = World([node("n", cpu=8)], QUEUES)
+    world = World([node("n", cpu=16)], QUEUES)
     world.enqueue(lone("huge", cpu=99))
     world.settle()
     turns.clear()
-    world.enqueue([*several("a", 6, queue="a", cpu=1), *several("b", 2, queue="b", cpu=1)])
+    world.enqueue([*several("a", 12, queue="a", cpu=1), *several("b", 4, queue="b", cpu=1)])
     world.settle()
-    assert (len(world.allocations()), turns) == (8, [])
+    assert (len(world.allocations()), turns) == (16, [])
     assert list(world.cluster.pending_by_workload) == ["huge"]
     world.audit()
 
 
 def test_if_one_does_not_fit_the_room_is_shared_and_nobody_is_evicted():
-    world = World([node("n", cpu=8)], QUEUES)
-    world.enqueue([*several("a", 6, queue="a", cpu=1), *several("b", 4, queue="b", cpu=1)])
+    world = World([node("n", cpu=16)], QUEUES)
+    world.enqueue([*several("a", 12, queue="a", cpu=1), *several("b", 8, queue="b", cpu=1)])
     world.settle()
-    assert names(world.allocations()) == [f"{q}{index}" for q in "ab" for index in range(4)]
+    assert names(world.allocations()) == [f"{q}{index}" for q in "ab" for index in range(8)]
     assert not world.cluster.stopping
 
 
@@ -63,7 +63,8 @@ def test_turns_decide_who_gets_a_node_that_both_prefer(first, second, winner):
     world = World(fleet, [*QUEUES, queue("capped", max_priority=0)])
     fast = PreferredNodeTerm(weight=1, term={"names": ["z-fast"]})
     spec = {"cpu": 1, "preferred_node_affinity": [fast]}
-    world.enqueue([lone("first", **first, **spec), lone("second", **second, **spec)])
+    rivals = [lone("first", **first, **spec), lone("second", **second, **spec)]
+    world.enqueue([*rivals, *several("crowd", 16, node_name="slow")])
     world.settle()
     assert [each.task.name for each in world.allocations() if each.node == "z-fast"] == [winner]
 

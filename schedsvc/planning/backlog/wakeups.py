@@ -30,6 +30,8 @@ _REVIEW_UNITS_PER_MS = 2
 _LONG_SEARCH_UNITS = 2000
 _REST_UNITS_PER_MS = 4
 _LONGEST_VICTIM_REST_MS = 600_000
+_MIN_CROWD = 16
+"""For fewer newcomers turns cost little, and their order is kept."""
 _MAX_NEWCOMERS = 2000
 """They would make one commit."""
 _REVIEW_CREDIT_MS = 2000
@@ -194,6 +196,8 @@ class Backlog:
         if self.awake or len(self._changed) > _MAX_NEWCOMERS:
             return []
         names = [name for name in self._changed if name in cluster.pending_by_workload]
+        if 1 < len(names) < _MIN_CROWD:
+            return []
         for name in names if self._lines else ():
             if name in self._line_of or line_key(cluster, cluster.workloads[name]) in self._lines:
                 return []
