@@ -43,8 +43,6 @@ def token_file(tmp_path):
 
 @pytest.fixture(scope="module")
 def pki(tmp_path_factory):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl on PATH")
     folder = tmp_path_factory.mktemp("pki")
     ca, other_ca = authority(folder, "ca"), authority(folder, "other-ca")
     return SimpleNamespace(

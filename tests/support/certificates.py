@@ -1,8 +1,11 @@
 """A throwaway certificate authority, by the `openssl` program."""
 
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 _NEW_KEY = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-days", "2")
 
@@ -25,6 +28,8 @@ def issue(issuer, name, alternative_names=None):
 
 
 def _make(folder, name, *options):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl on PATH")
     pair = Pair(folder / f"{name}.crt", folder / f"{name}.key")
     files = ["-subj", f"/CN={name}", "-out", pair.cert, "-keyout", pair.key]
     command = ["openssl", "req", "-x509", *_NEW_KEY, *files, *options]
