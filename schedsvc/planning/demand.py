@@ -11,7 +11,7 @@ import numpy as np
 
 from schedsvc.model.base import Amounts, Steps
 from schedsvc.model.device import WHOLE
-from schedsvc.model.memo import MIB, weight
+from schedsvc.model.memo import MIB, cache_budget, weight
 from schedsvc.model.quota_key import device_amounts, model_key
 from schedsvc.model.rejection import Rejection, Remedy
 from schedsvc.model.task import Shape
@@ -157,7 +157,7 @@ class _Reaches(View):
 
     def of(self, shape: Shape) -> _LastingReach:
         if (known := self._known.get(shape)) is None:
-            if self._bytes > _MAX_REACH_BYTES:
+            if self._bytes > min(_MAX_REACH_BYTES, cache_budget.max_bytes):
                 self._known, self._rows, self._bytes = {}, {}, 0
             known = self._known[shape] = self._work_out(shape)
             self._bytes += _BYTES_PER_REACH + weight(shape)

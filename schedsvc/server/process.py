@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import structlog
 import uvloop
 
+from schedsvc.model.memo import cache_budget
 from schedsvc.server.errors import StartupError
 from schedsvc.server.log_sink import LogSink
 from schedsvc.server.logs import configure_logs
@@ -29,6 +30,7 @@ _STANDARD_ERROR = 2
 def run(settings: Settings) -> None:
     """Serves until SIGTERM or SIGINT. Raises StartupError if it cannot."""
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+    cache_budget.max_bytes = settings.max_cache_bytes
     with ExitStack() as cleanup:
         sink = LogSink(_STANDARD_ERROR)
         cleanup.callback(sink.finish)

@@ -18,7 +18,7 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from schedsvc.model.memo import MIB, weight
+from schedsvc.model.memo import MIB, cache_budget, weight
 from schedsvc.state.ledger import Ledger
 from schedsvc.state.node_state import NodeState
 from schedsvc.state.rows import NEW, DirtyRows, NodeRows, RowOrder
@@ -37,7 +37,7 @@ _CHANGES_PER_MEASURING = 256
 
 def max_view_bytes(nodes: int) -> int:
     """What one table's views may hold. The last term is for the device columns of a large fleet."""
-    return min(16 * MIB + 16_384 * nodes, 96 * MIB) + 1024 * nodes
+    return min(16 * MIB + 16_384 * nodes, 96 * MIB, cache_budget.max_bytes) + 1024 * nodes
 
 
 class View(ABC):

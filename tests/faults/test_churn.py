@@ -9,7 +9,6 @@ from tests.faults.support import LONG, times
 
 _NODES = 100
 _TASKS_PER_ROUND = 50
-# The caches hold thousands of task shapes. The long run fills them early.
 _SHAPES_PER_ROUND = times(1, 10)
 _LIVE_ROUNDS = 10
 # What the server remembers on purpose has bounds. They are lowered so that even a slow machine
@@ -20,6 +19,7 @@ _BOUNDS = {
     "max-tombstones": 500,
     "max-watch-events": 500,
     "max-cycles": 10,
+    "max-cache-bytes": 400_000,
     "snapshot-min-log-bytes": 100_000,
 }
 

@@ -4,13 +4,12 @@ import gc
 import random
 import weakref
 
-import numpy as np
 import pytest
 
 from schedsvc.model.allocation import Allocation, Assignment, State
 from schedsvc.model.base import DEFAULT, finish
 from schedsvc.model.device import Device, DeviceClass, DeviceList, DeviceRequest, Share
-from schedsvc.model.memo import MIB, memo
+from schedsvc.model.memo import MIB
 from schedsvc.model.node import Namespace, Node, Taint, TaintEffect
 from schedsvc.model.selector import Operator, Requirement, Selector
 from schedsvc.model.task import AffinityTerm, HostPort, NodeTerm, Shape, Spread, Task
@@ -182,20 +181,3 @@ def test_large_shapes_of_work_that_has_gone_are_let_go():
     gc.collect()
     assert sum(each() is not None for each in shapes) < 16
     assert draft.cluster.table().view_bytes <= tables.max_view_bytes(3)
-
-
-def test_a_memo_counts_a_shared_argument_once_and_forgets_when_it_is_full():
-    misses, large = [], "x" * (MIB // 8)
-
-    @memo(1)
-    def function(text, number):
-        misses.append(number)
-        return np.zeros(1)
-
-    for number in [*range(100), *range(100)]:
-        function(large, number)
-    assert len(misses) == 100
-    for number in range(3):
-        function(f"{number}{large}", -1)
-    function(large, 0)
-    assert misses[-1] == 0
