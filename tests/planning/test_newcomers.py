@@ -2,6 +2,7 @@
 
 import pytest
 
+from schedsvc.planning.backlog import newcomers
 from schedsvc.planning.backlog.queue_order import QueueOrder
 from schedsvc.v1.task_pb2 import PreferredNodeTerm
 from schedsvc_client import node, queue
@@ -77,4 +78,14 @@ def test_those_whose_room_goes_while_they_are_placed_wait_again():
     world.settle()
     assert names(world.allocations()) == sorted(f"t{index}" for index in range(50))
     assert world.cluster.workloads["t50"].reason.code == "insufficient_resource"
+    world.audit()
+
+
+def test_a_fault_in_the_short_cut_is_reported_and_the_turns_place_them(monkeypatch, turns):
+    faults = []
+    world = World([node("n", cpu=16)], on_fault=lambda culprit, _: faults.append(culprit))
+    monkeypatch.setattr(newcomers, "_lone_task", lambda *_: 1 / 0)
+    world.enqueue(several("t", 16, cpu=1))
+    world.settle()
+    assert (faults, len(world.allocations()), turns) == (["new workloads"], 16, [1])
     world.audit()

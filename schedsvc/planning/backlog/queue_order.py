@@ -24,7 +24,7 @@ _Judge: TypeAlias = Callable[[Cluster, Rank], tuple[Any, ...]]
 _Entry: TypeAlias = tuple[tuple[Any, ...], Rank, int, "_Branch | EquivalenceClass"]
 """A branch or a line in its parent's heap, after its sort key, its rank and a serial number."""
 
-_LINES_PER_STEP = 32
+LINES_PER_STEP = 32
 
 
 class _Branch:
@@ -52,7 +52,7 @@ class QueueOrder:
     def line_up(self, cluster: Cluster, lines: Iterable[EquivalenceClass]) -> Steps[None]:
         users: dict[tuple[str, str], _Branch] = {}
         for count, line in enumerate(lines, 1):
-            if not count % _LINES_PER_STEP:
+            if not count % LINES_PER_STEP:
                 yield
             rank = line.first()
             workload = cluster.workloads[rank[-1]]

@@ -1,7 +1,6 @@
 """One bounded pass over the lines that are awake. Only this records why a workload waits."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -15,7 +14,7 @@ from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.backlog.equivalence import EquivalenceClass
 from schedsvc.planning.backlog.hold_review import HoldReview, names_a_hold
 from schedsvc.planning.backlog.newcomers import place_all_or_none
-from schedsvc.planning.backlog.queue_order import QueueOrder
+from schedsvc.planning.backlog.queue_order import LINES_PER_STEP, QueueOrder
 from schedsvc.planning.backlog.scope import scope_of
 from schedsvc.planning.backlog.triage import Triage
 from schedsvc.planning.backlog.wakeups import Backlog, Recheck
@@ -31,7 +30,6 @@ from schedsvc.state.draft import Draft
 UNITS_PER_PASS = 1000
 _UNITS_PER_PREEMPTION = 40
 """Its trials are a small part of its cost."""
-_LINES_PER_STEP = 32
 _MAX_SHAPES_ASKED = 64
 _REASONS_PER_PASS = 2000
 _LINES_PASSED_OVER_PER_UNIT = 8
@@ -83,9 +81,11 @@ class SchedulingPass:
 
     def _place_newcomers(self, names: list[str]) -> Steps[None]:
         self.places_newcomers = True
-        with suppress(Exception):  # The turns will meet the same fault, and tell whose it is.
+        try:
             if (yield from place_all_or_none(self._draft, self._rules, names, self._proposal)):
                 self._backlog.forget(names)
+        except Exception as error:  # Nothing was placed, so they get their turns as others do.
+            self._on_fault("new workloads", error)
         self.places_newcomers = False
 
     def _give_turns(self) -> Steps[None]:
@@ -96,7 +96,7 @@ class SchedulingPass:
         )
         for count, awake in enumerate(backlog.awake):
             awake.take_place(draft.cluster)
-            if not count % _LINES_PER_STEP:
+            if not count % LINES_PER_STEP:
                 yield
         for suspended in [each for each in backlog.awake if each.served_ms and not each.failure]:
             yield from self._hold_review.hold_before_other_users(suspended)
