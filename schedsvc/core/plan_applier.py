@@ -214,9 +214,8 @@ class ProposalApplier:
         self, trial: Draft, extras: Sequence[Allocation], nomination: str
     ) -> Steps[list[Allocation] | None]:
         """A gang's extras start with its minimum."""
-        state, manager = State.WAITING if nomination else State.ASSIGNED, extras[0].manager
         placed, rejection = yield from place_each(
-            trial, self._rules, assignments_of(extras), manager, state, nomination
+            trial, self._rules, assignments_of(extras), extras[0].manager, nomination
         )
         return None if rejection else placed
 

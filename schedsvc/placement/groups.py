@@ -33,18 +33,12 @@ def apply_group(
     With `joining`, its placements wait as part of that nomination.
     """
     stops = Stop in map(type, group.operations)
-    if group.reserve_ms is not None:
-        states = [State.RESERVED]
-    elif joining:
-        states = [State.WAITING]
-    else:
-        states = [State.ASSIGNED, State.WAITING] if stops or group.may_wait else [State.ASSIGNED]
     nomination, stopped = joining or draft.next_id(), draft.trial() if stops else draft
     if stops and (refusal := (yield from _stop_all(stopped, group, manager, nomination))):
         return refusal
-    for state in states:
-        trial, own_nomination = stopped.trial(), nomination if state is State.WAITING else ""
-        result = yield from _place_all(trial, rules, group, manager, state, own_nomination)
+    for waits in _ways_to_start(group, stops, bool(joining)):
+        trial = stopped.trial()
+        result = yield from _place_all(trial, rules, group, manager, nomination if waits else "")
         if not isinstance(result, Refusal):
             stopped.adopt(trial)
             if stops:
@@ -53,8 +47,17 @@ def apply_group(
     return result
 
 
+def _ways_to_start(group: Group, stops: bool, joins: bool) -> list[bool]:
+    """Whether it waits, for each attempt in turn."""
+    if group.reserve_ms is not None:
+        return [False]
+    if joins:
+        return [True]
+    return [False, True] if stops or group.may_wait else [False]
+
+
 def _place_all(
-    trial: Draft, rules: Rules, group: Group, manager: str, state: State, nomination: str
+    trial: Draft, rules: Rules, group: Group, manager: str, nomination: str
 ) -> Steps[list[Allocation] | Refusal]:
     lapse_ms = None if group.reserve_ms is None else trial.now_ms + group.reserve_ms
     if group.gangs:
@@ -62,7 +65,7 @@ def _place_all(
     numbered = [pair for pair in enumerate(group.operations) if isinstance(pair[1], Assignment)]
     assignments = cast(list[Assignment], [each for _, each in numbered])
     placed, rejection = yield from place_each(
-        trial, rules, assignments, manager, state, nomination, lapse_ms
+        trial, rules, assignments, manager, nomination, lapse_ms
     )
     return Refusal(numbered[len(placed)][0], rejection) if rejection else placed
 
@@ -72,18 +75,17 @@ def place_each(
     rules: Rules,
     assignments: Sequence[Assignment],
     manager: str,
-    state: State,
     nomination: str = "",
     lapse_ms: int | None = None,
 ) -> Steps[tuple[list[Allocation], Rejection | None]]:
     """`place` for each in turn, up to the first that is rejected."""
     is_run = len(assignments) >= SHORTEST_RUN and lapse_ms is None
-    run, placed = TaskRun(draft, rules, state, nomination), list[Allocation]()
+    run, placed = TaskRun(draft, rules, nomination), list[Allocation]()
     for each in assignments:
         result: Allocation | Rejection | None = run.put(each, manager) if is_run else None
         if result is None:
             run.end()
-            result = place(draft, rules, each, manager, state, nomination, lapse_ms)
+            result = place(draft, rules, each, manager, nomination, lapse_ms)
         if isinstance(result, Rejection):
             return placed, result
         placed.append(result)

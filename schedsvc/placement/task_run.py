@@ -10,7 +10,7 @@ from collections.abc import Hashable
 import msgspec
 from msgspec.structs import replace
 
-from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.device import DeviceGrant
 from schedsvc.model.task import Shape, Task, Terms
@@ -27,7 +27,7 @@ from schedsvc.placement.run_ranking import RunRanking
 from schedsvc.placement.runtimes import recorded_stay_ms, time_limit_ms
 from schedsvc.placement.scorers.waste.learning import Learner
 from schedsvc.placement.topology_counts import DomainLimit
-from schedsvc.placement.verify import unused_id
+from schedsvc.placement.verify import first_state, unused_id
 from schedsvc.state.draft import Draft
 from schedsvc.state.load import Charge, Horizon, allocation_footprint
 from schedsvc.state.node_state import NodeState
@@ -60,11 +60,10 @@ class _Kind(msgspec.Struct):
 class TaskRun:
     """Call `end` before anything else reads the draft. The next task then begins a new run."""
 
-    def __init__(
-        self, draft: Draft, rules: Rules, state: State = State.ASSIGNED, nomination: str = ""
-    ) -> None:
-        self._draft, self._rules, self._state, self._nomination = draft, rules, state, nomination
-        self._horizon = Horizon.LATER if state is State.WAITING else Horizon.NOW
+    def __init__(self, draft: Draft, rules: Rules, nomination: str = "") -> None:
+        self._draft, self._rules, self._nomination = draft, rules, nomination
+        self._state = first_state(nomination)
+        self._horizon = Horizon.LATER if nomination else Horizon.NOW
         self._begin()
 
     def _begin(self) -> None:

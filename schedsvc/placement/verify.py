@@ -39,16 +39,15 @@ def place(
     rules: Rules,
     assignment: Assignment,
     manager: str,
-    state: State = State.ASSIGNED,
     nomination: str = "",
     lapse_ms: int | None = None,
 ) -> Allocation | Rejection:
     """Check one assignment against the draft, and add it. A rejection leaves the draft as it was.
 
-    WAITING work needs a `nomination`, the same for its whole group.
+    With a `nomination`, the same for its whole group, it waits. With `lapse_ms` it is reserved.
     """
     cluster, task, terms = draft.cluster, assignment.task, assignment.terms
-    grants = _admit(draft, rules, assignment, manager, state)
+    grants = _admit(draft, rules, assignment, manager, state := first_state(nomination, lapse_ms))
     if isinstance(grants, Rejection):
         return grants
     pending = lifecycle.take_pending(draft, task, manager) if cluster.pending else None
@@ -82,6 +81,12 @@ def place(
             revision=cluster.revision,
         )
     )
+
+
+def first_state(nomination: str, lapse_ms: int | None = None) -> State:
+    if lapse_ms is not None:
+        return State.RESERVED
+    return State.WAITING if nomination else State.ASSIGNED
 
 
 def _turn_until_ms(draft: Draft, workload: str, queue: str, expected_ms: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.budget import Budget
 from schedsvc.model.device import DeviceGrant
@@ -102,18 +102,16 @@ class Placer:
         self, draft: Draft, member: Assignment, node: str, devices: tuple[DeviceGrant, ...] = ()
     ) -> Allocation | Rejection:
         assignment = Assignment(member.task, node, devices, member.workload, member.terms)
-        state = State.WAITING if self.nomination else State.ASSIGNED
         self.budget.spend()
-        return place(draft, self.rules, assignment, self.manager, state, self.nomination)
+        return place(draft, self.rules, assignment, self.manager, self.nomination)
 
     def put_all(
         self, draft: Draft, members: Sequence[Assignment], node: str
     ) -> Steps[tuple[list[Allocation], Rejection | None]]:
         """`put` for each in turn, up to the first that is rejected."""
         wanted = [Assignment(each.task, node, (), each.workload, each.terms) for each in members]
-        state = State.WAITING if self.nomination else State.ASSIGNED
         placed, rejection = yield from place_each(
-            draft, self.rules, wanted, self.manager, state, self.nomination
+            draft, self.rules, wanted, self.manager, self.nomination
         )
         self.budget.spend(len(placed) + bool(rejection))
         return placed, rejection

@@ -56,7 +56,7 @@ class Fleet:
         task = Task(self.draft.next_id(), shape)
         nomination = "p" if state is State.WAITING else ""
         assignment = Assignment(task, on, tuple(named))
-        return place(self.draft, self.rules, assignment, "default", state, nomination)
+        return place(self.draft, self.rules, assignment, "default", nomination)
 
     def record(self, grants, on="n", state=State.RUNNING):
         name = self.draft.next_id()

@@ -44,7 +44,7 @@ def fits_without(world, spec, victims):
     def fits(draft, tasks):
         for name in sorted(draft.cluster.nodes) if tasks else ():
             trial, wanted = draft.trial(), Assignment(tasks[0], name, (), spec.name, spec.terms)
-            result = place(trial, world.rules, wanted, DEFAULT, State.WAITING, "promise")
+            result = place(trial, world.rules, wanted, DEFAULT, "promise")
             if not isinstance(result, Rejection) and fits(trial, tasks[1:]):
                 return True
         return not tasks

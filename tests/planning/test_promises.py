@@ -122,7 +122,7 @@ def placements(world, spec, victims):
             yield []
         for at, name in enumerate(nodes if tasks else ()):
             trial, wanted = draft.trial(), Assignment(tasks[0], name, (), spec.name, spec.terms)
-            result = place(trial, world.rules, wanted, DEFAULT, State.WAITING, "nomination")
+            result = place(trial, world.rules, wanted, DEFAULT, "nomination")
             if not isinstance(result, Rejection):
                 yield from ([result, *rest] for rest in ways(trial, tasks[1:], nodes[at:]))
 

@@ -43,7 +43,8 @@ def put(world, tasks, victims=(), state=State.ASSIGNED, together=False):
             group = group if together else draft.next_id()
             assignment = Assignment(world.specs(message)[0].tasks[0], where)
             nomination = group if state is State.WAITING else ""
-            placed.append(place(draft, world.rules, assignment, DEFAULT, state, nomination))
+            lapse_ms = draft.now_ms + 10**9 if state is State.RESERVED else None
+            placed.append(place(draft, world.rules, assignment, DEFAULT, nomination, lapse_ms))
             yield
         return [each for each in placed if not isinstance(each, Rejection)]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from schedsvc.model.allocation import Allocation, Assignment, State
+from schedsvc.model.allocation import Allocation, Assignment
 from schedsvc.model.base import Steps
 from schedsvc.model.rejection import Rejection
 from schedsvc.model.task import Shape, Task, Terms
@@ -146,14 +146,14 @@ def stop_and_place(
 def _place_unopposed(draft: Draft, rules: Rules, task: Task, terms: Terms, manager: str) -> str:
     workload = workload_of(task)
     member = Assignment(task, "", (), workload, terms)
-    for horizon, state in ((Horizon.NOW, State.ASSIGNED), (Horizon.LATER, State.WAITING)):
+    for horizon in (Horizon.NOW, Horizon.LATER):
         compiled = rules.compiled(task.shape, horizon)
         timed = time_checks(draft.cluster, rules, horizon, member, draft.now_ms)
         checks = timed + bound_checks(draft.cluster, compiled, terms)
         if node := best_node(draft.cluster, compiled, checks, member, draft.now_ms):
-            nomination = draft.next_id() if state is State.WAITING else ""
+            nomination = draft.next_id() if horizon is Horizon.LATER else ""
             assignment = Assignment(task, node.name, (), workload, terms)
-            placed = place(draft, rules, assignment, manager, state, nomination)
+            placed = place(draft, rules, assignment, manager, nomination)
             return placed.message if isinstance(placed, Rejection) else ""
     return compiled.summarize(draft.cluster, checks).message
 
