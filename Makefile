@@ -23,13 +23,13 @@ run: $(VENV)/.runtime ## Serve on 127.0.0.1:50051, with the state in schedsvc.db
 # Tests start many servers, and each starts twice as fast from cached bytecode.
 test faults: export PYTHONDONTWRITEBYTECODE =
 
-test: $(VENV)/.dev ## Run the tests
+test: $(VENV)/.test ## Run the tests
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "$(MARKS)" $(ARGS)
 
 bench: $(VENV)/.dev ## Measure beside kube-scheduler and Nomad; ARGS=--help lists the benchmarks
 	$(BIN)/python -m schedsvc_tools.bench $(ARGS)
 
-faults: $(VENV)/.dev ## Run the long fault suite, the churn and 10,000 simulated faults (half an hour)
+faults: $(VENV)/.test ## Run the long fault suite, the churn and 10,000 simulated faults (half an hour)
 	FAULTS_LONG=1 $(BIN)/python -m pytest tests/faults --capture=no --timeout=3600 $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and layers
@@ -70,6 +70,11 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
+# Tests import a small part of what they install, and that is compiled as they go.
+$(VENV)/.test: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[test]'
+	@touch $@ $(VENV)/.runtime
+
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	@touch $@ $(VENV)/.runtime
+	@touch $@ $(VENV)/.test $(VENV)/.runtime

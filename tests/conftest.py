@@ -4,6 +4,7 @@
 `pytest.mark.server(max_watchers=1)`, or call `start_server(max_watchers=1)`.
 """
 
+import gc
 import itertools
 import logging
 import os
@@ -42,6 +43,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "server(**options): options of the `server` fixture")
     config.addinivalue_line("markers", "install: installs packages, so it needs their index")
+
+
+def pytest_collection_finish():
+    # Modules and test items last the whole run, and would slow every full collection.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -16,7 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 MIB = 2**20
-MAX_CACHE_BYTES = 256 * MIB
+DEFAULT_CACHE_BYTES = 256 * MIB
 _ENTRY_BYTES = 400
 """A cache's own key, slot and bookkeeping, and a small result."""
 _MEMORY_PER_ENCODED_BYTE = 4
@@ -63,7 +63,7 @@ class CacheBudget:
     """What all memos may hold together. Beyond it, the fullest is emptied."""
 
     def __init__(self) -> None:
-        self.max_bytes = MAX_CACHE_BYTES
+        self.max_bytes = DEFAULT_CACHE_BYTES
         self.accounts: WeakSet[_Account] = WeakSet()
         self.charged = 0
         """At least what they hold: it is counted afresh only when it passes the bound."""

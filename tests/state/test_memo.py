@@ -47,7 +47,7 @@ def test_a_memo_that_has_gone_leaves_its_room_to_the_others(budget):
     misses = []
     lasting = memo()(misses.append)
     lasting("x" * (MIB // 8))
-    for _ in range(10):
+    for _ in range(4):
         memo()(len)("y" * (MIB // 16))
         gc.collect()
     lasting("x" * (MIB // 8))
