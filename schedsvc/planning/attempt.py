@@ -24,14 +24,19 @@ GANG_WAITS = Rejection(
 class Attempt:
     """Call `place_minimum`. If that succeeds, call `place_extra` while there are `extras`."""
 
-    def __init__(self, draft: Draft, rules: Rules, work: Work, budget: Budget) -> None:
+    def __init__(
+        self, draft: Draft, rules: Rules, work: Work, budget: Budget, nomination: str = ""
+    ) -> None:
+        """With a `nomination`, all that it places waits."""
         self.work = work
         self.placed: list[Allocation] = []
         self.rooms: list[Room] = []
         """The preemptions that some of those are part of."""
         self.extras: gangs.Extras | None = None
         self._draft = draft
-        self._placer = Placer(rules, work.manager, budget, avoided=work.avoided)
+        self._placer = Placer(
+            rules, work.manager, budget, nomination=nomination, avoided=work.avoided
+        )
         self._rights: PreemptionOptions | None = None
         self._no_room: NoRoom | None = None
         self._searched_in_vain: set[Hashable] = set()

@@ -4,12 +4,14 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from schedsvc.model.allocation import Allocation, EndReason
 from schedsvc.model.base import Steps
+from schedsvc.model.budget import Budget
 from schedsvc.model.plan import Outcome
 from schedsvc.model.task import Shape
 from schedsvc.placement import lifecycle
 from schedsvc.placement.compiled_task import UNFIT
 from schedsvc.placement.nominations import is_enqueued, members_of_nomination
 from schedsvc.placement.rules import Rules
+from schedsvc.planning.attempt import Attempt
 from schedsvc.planning.likeness import likeness, traits_of
 from schedsvc.planning.proposal import Decision, Proposal
 from schedsvc.planning.schedule import place_work
@@ -65,7 +67,7 @@ class WaitingShapes:
 def withdraw(draft: Draft, members: Sequence[Allocation]) -> Steps[None]:
     """Their tasks are pending again."""
     for member in members:
-        lifecycle.end(draft, member, EndReason.WITHDRAWN, "room for it came free elsewhere")
+        lifecycle.end(draft, member, EndReason.WITHDRAWN, "room came free, so it is placed anew")
         yield
 
 
@@ -73,7 +75,7 @@ def relocate(
     draft: Draft, rules: Rules, nomination: str, proposal: Proposal
 ) -> Steps[list[Decision]]:
     """Withdraws a nomination and assigns each of its workloads anew, or leaves the draft as it was
-    and returns nothing. It evicts nobody. A gang's extras may be left pending."""
+    and returns nothing. It evicts nobody. A gang's extras that cannot start yet wait again."""
     members = [e for e in members_of_nomination(draft.cluster, nomination) if not e.moved]
     if not (members and is_enqueued(draft.cluster, members)):
         return []
@@ -89,5 +91,26 @@ def relocate(
         if len(outcome.placed) < (1 if work.needed else count):
             return []
         decisions.append(Decision(name, outcome.placed, work=work))
+        left = count - len(outcome.placed)
+        decisions += yield from _wait_again(trial, rules, name, left, proposal.budget_for(count))
     draft.adopt(trial)
+    return decisions
+
+
+def _wait_again(
+    draft: Draft, rules: Rules, name: str, count: int, budget: Budget
+) -> Steps[list[Decision]]:
+    """Promises so many extras the room that is still being released, or others could take what
+    was evicted for them. Each gets a nomination of its own, and starts as soon as it can."""
+    decisions = []
+    while count > 0 and name in draft.cluster.pending_by_workload:
+        work, _ = pending_work(draft.cluster, draft.cluster.workloads[name], draft.now_ms)
+        attempt = Attempt(draft, rules, work, budget, draft.next_id())
+        yield from attempt.place_minimum(None)
+        while attempt.extras and not attempt.placed:
+            yield from attempt.place_extra()
+        if not attempt.placed:
+            break
+        decisions.append(Decision(name, attempt.placed, work=work))
+        count -= len(attempt.placed)
     return decisions

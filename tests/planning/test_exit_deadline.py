@@ -70,6 +70,24 @@ def test_a_victim_s_exit_and_a_free_node_together_start_a_gang():
     assert names(world.allocations(State.ASSIGNED)) == ["g0", "g1"]
 
 
+@pytest.mark.parametrize("exits", [slice(0, 2), slice(2, 4), slice(1, 4)])
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_extras_keep_the_room_that_was_evicted_for_them_when_the_minimum_starts(exits, nodes):
+    world = World([node(f"n{index}", gpus=4 // nodes) for index in range(nodes)])
+    world.report(world.schedule(several("low", 4, gpus=1)).placed, Event.RUNNING)
+    waiting(world, gang("g", 4, {"gpus": 1}, min_tasks=2, priority=1))
+    world.report(world.allocations(State.STOPPING)[exits])
+    world.settle()
+    while stopping := world.allocations(State.STOPPING):
+        assert len(world.allocations(State.WAITING)) == len(stopping)
+        assert len(world.allocations(State.ASSIGNED)) == 4 - len(stopping)
+        assert not world.schedule(lone("rival", gpus=1), preempt=True).placed
+        world.report(stopping[:1])
+        world.settle()
+    assert names(world.allocations(State.ASSIGNED)) == ["g0", "g1", "g2", "g3"]
+    world.audit()
+
+
 def test_it_takes_another_device_of_its_own_node():
     world = World([node("n", cpu=8, gpus=2)])
     world.schedule(several("low", 2, cpu=1, gpus=1))
