@@ -11,6 +11,7 @@ from schedsvc.model.allocation import Allocation, State
 from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.gang import ROOT, ScheduledGang, Subgroups, SucceededTask, tree_of
+from schedsvc.model.memo import memo
 from schedsvc.model.task import DEFAULT_TERMS, Task, Terms
 from schedsvc.model.workload import PendingTask, Workload, WorkloadSpec
 from schedsvc.state.cluster import Cluster
@@ -113,9 +114,15 @@ def _inherited_terms(cluster: Cluster, spec: WorkloadSpec, known: GangRecord) ->
     minimums = [known.terms.min_tasks, *(each for cohort in cohorts for each in cohort.minimums)]
     if not (known.topology or known.subgroups or any((each or 1) > 1 for each in minimums)):
         return replace(spec.terms, min_tasks=spec.terms.min_tasks or known.terms.min_tasks)
+    return with_stated(known.terms, spec.terms)
+
+
+@memo()
+def with_stated(inherited: Terms, own: Terms) -> Terms:
+    """The inherited terms, but for those that `own` does not leave at their defaults."""
     defaults = asdict(DEFAULT_TERMS)
-    stated = {key: value for key, value in asdict(spec.terms).items() if value != defaults[key]}
-    return replace(known.terms, **stated)
+    stated = {key: value for key, value in asdict(own).items() if value != defaults[key]}
+    return replace(inherited, **stated)
 
 
 def _check_subgroups(spec: WorkloadSpec) -> None:

@@ -10,7 +10,7 @@ from schedsvc.model.base import Steps
 from schedsvc.model.errors import InvalidArgumentError
 from schedsvc.model.plan import Group, Refusal, Stop
 from schedsvc.model.rejection import APPLIER, Rejection
-from schedsvc.model.task import Task
+from schedsvc.model.task import Task, Terms
 from schedsvc.placement import disruption, gangs, lifecycle
 from schedsvc.placement.rules import Rules
 from schedsvc.placement.task_run import SHORTEST_RUN, TaskRun
@@ -60,10 +60,11 @@ def _place_all(
     trial: Draft, rules: Rules, group: Group, manager: str, nomination: str
 ) -> Steps[list[Allocation] | Refusal]:
     lapse_ms = None if group.reserve_ms is None else trial.now_ms + group.reserve_ms
-    if group.gangs:
-        yield from _begin_gangs(trial, group, manager)
     numbered = [pair for pair in enumerate(group.operations) if isinstance(pair[1], Assignment)]
     assignments = cast(list[Assignment], [each for _, each in numbered])
+    if group.gangs:
+        terms = yield from _begin_gangs(trial, group, manager)
+        assignments = [_on_terms(each, terms.get(each.workload)) for each in assignments]
     placed, rejection = yield from place_each(
         trial, rules, assignments, manager, nomination, lapse_ms
     )
@@ -94,16 +95,26 @@ def place_each(
     return placed, None
 
 
-def _begin_gangs(trial: Draft, group: Group, manager: str) -> Steps[None]:
+def _begin_gangs(trial: Draft, group: Group, manager: str) -> Steps[dict[str, Terms]]:
+    """Returns the terms of each, by its name."""
+    terms = {}
     tasks: dict[str, list[Task]] = {gang.name: [] for gang in group.gangs}
     for operation in group.operations:
         if isinstance(operation, Assignment) and operation.workload in tasks:
             tasks[operation.workload].append(operation.task)
     for index, gang in enumerate(group.gangs):
         try:
-            yield from gangs.begin(trial, replace(gang, tasks=tuple(tasks[gang.name])), manager)
+            spec = replace(gang, tasks=tuple(tasks[gang.name]))
+            terms[gang.name] = (yield from gangs.begin(trial, spec, manager)).terms
         except InvalidArgumentError as error:
             raise error.within(f"gangs[{index}]") from None
+    return terms
+
+
+def _on_terms(member: Assignment, of_gang: Terms | None) -> Assignment:
+    if of_gang is None or not member.workload:
+        return member
+    return replace(member, terms=gangs.with_stated(of_gang, member.terms))
 
 
 def _stop_all(draft: Draft, group: Group, manager: str, nomination: str) -> Steps[Refusal | None]:

@@ -119,6 +119,19 @@ def test_a_plan_that_begins_a_gang_is_bound_by_its_topology(client):
     assert not client.submit_plan(group(*members)).rejected
 
 
+def test_a_plan_s_placements_take_the_terms_of_the_gang_that_it_begins(client):
+    client.put_queues(queue("small", limit={"cpu": 1}))
+    members = [place(task(name, cpu=1), name, workload="g", priority=9) for name in ("a0", "b0")]
+    declared = workload("g", [], queue="small", priority=7, non_preemptible=True)
+    [refusal] = client.submit_plan(group(*members, gangs=declared)).rejected
+    assert (refusal.operation_index, refusal.rejection.code) == (1, "queue_limit_exceeded")
+    stranger = place(task("stranger", cpu=1), "b0")
+    member, other = client.submit_plan(group(members[0], stranger, gangs=declared)).placements
+    terms = [client.get_allocation(each.allocation_id).terms for each in (member, other)]
+    assert [(each.queue, each.priority) for each in terms] == [("small", 9), ("default", 0)]
+    assert client.submit_plan(evict(member)).rejected[0].rejection.code == "not_preemptible"
+
+
 def test_a_workload_that_has_not_started_takes_the_terms_that_it_is_given(site, client):
     site.enqueue(gang("g", 7, CORE, queue="team", priority=5, required_level="rack"))
     site.enqueue(gang("g", 7, CORE))
