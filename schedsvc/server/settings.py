@@ -132,7 +132,7 @@ class Settings(BaseSettings):
     max_receipt_bytes: int = _limit(64 << 20, "The size of the replies remembered with them.")
     receipt_retention_ms: int = _limit(3_600_000, "How long a request id is remembered.")
     max_tombstones: int = _limit(100_000, "Deletions that are remembered for Sync.")
-    max_cache_bytes: int = _limit(DEFAULT_CACHE_BYTES, "Cached results, kept only for speed.")
+    max_cache_bytes: int = _limit(DEFAULT_CACHE_BYTES, "The size of results cached for speed.")
     snapshot_min_log_bytes: int = _limit(16 << 20, "The log size below which it is not compacted.")
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = _setting(

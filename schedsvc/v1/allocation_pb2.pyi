@@ -80,7 +80,7 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     END_REASON_LAPSED: _EndReason.ValueType  # 5
     """Its reservation was not confirmed in time."""
     END_REASON_WITHDRAWN: _EndReason.ValueType  # 6
-    """The room that it waited for will not come."""
+    """The room that it waited for will not come, or its task was placed anew under another id."""
     END_REASON_CANCELLED: _EndReason.ValueType  # 7
     """It was stopped or cancelled before it could be launched."""
 
@@ -100,7 +100,7 @@ END_REASON_LOST: EndReason.ValueType  # 4
 END_REASON_LAPSED: EndReason.ValueType  # 5
 """Its reservation was not confirmed in time."""
 END_REASON_WITHDRAWN: EndReason.ValueType  # 6
-"""The room that it waited for will not come."""
+"""The room that it waited for will not come, or its task was placed anew under another id."""
 END_REASON_CANCELLED: EndReason.ValueType  # 7
 """It was stopped or cancelled before it could be launched."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015

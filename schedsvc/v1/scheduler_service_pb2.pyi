@@ -609,8 +609,8 @@ class Group(_message.Message):
     that stops or evicts something may always wait.
     """
     reserve_ms: _builtins.int
-    """Commit the placements as RESERVED, to lapse after this long unless confirmed. Such a group
-    never waits.
+    """Commit the placements as RESERVED, to lapse after this long (at least 1) unless confirmed.
+    Such a group never waits, so `may_wait` is refused beside it.
     """
     @_builtins.property
     def operations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Operation]:
@@ -619,7 +619,9 @@ class Group(_message.Message):
     @_builtins.property
     def gangs(self) -> _containers.RepeatedCompositeFieldContainer[_task_pb2.Workload]:
         """The terms, topology and subgroups of gangs that these placements begin, each without tasks.
-        They bind this group and later ones. An enqueued gang keeps what it has.
+        A member that this group places takes each term that it does not state itself. The topology
+        binds later groups too, but their placements state their own terms. An enqueued gang keeps
+        what it has.
         """
 
     def __init__(
