@@ -87,12 +87,12 @@ def relocate(
             return []
         work, _ = pending_work(trial.cluster, trial.cluster.workloads[name], trial.now_ms)
         outcome, count = Outcome(), sum(member.workload == name for member in members)
-        yield from place_work(trial, rules, work, outcome, None, proposal.budget_for(count))
+        budget = proposal.budget_for(count)
+        yield from place_work(trial, rules, work, outcome, None, budget)
         if len(outcome.placed) < (1 if work.needed else count):
             return []
         decisions.append(Decision(name, outcome.placed, work=work))
-        left = count - len(outcome.placed)
-        decisions += yield from _wait_again(trial, rules, name, left, proposal.budget_for(count))
+        decisions += yield from _wait_again(trial, rules, name, count - len(outcome.placed), budget)
     draft.adopt(trial)
     return decisions
 
