@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Passed on to the command: make run ARGS="--listen 127.0.0.1:6000", make test ARGS="-k watch".
 ARGS ?=
-# The tests that `make test` runs. Those marked "install" download packages; MARKS= adds them.
-MARKS ?= not install
+# The tests that `make test` runs. Those marked "install" download packages, and those marked
+# "bench" try the benchmarks. MARKS= adds both, as CI does.
+MARKS ?= not install and not bench
 # Where `make stubs` writes.
 STUBS_OUT ?= .
 

@@ -4,12 +4,15 @@
 `pytest.mark.server(max_watchers=1)`, or call `start_server(max_watchers=1)`.
 """
 
+import functools
 import gc
 import itertools
 import logging
 import os
+import sys
 import tempfile
 from contextlib import ExitStack
+from importlib.metadata import entry_points
 
 import pytest
 import structlog
@@ -43,6 +46,18 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "server(**options): options of the `server` fixture")
     config.addinivalue_line("markers", "install: installs packages, so it needs their index")
+    config.addinivalue_line("markers", "bench: runs a benchmark at a small size")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _entry_points_read_once():
+    """Every server reads all packages' metadata. It changes only when a test adds to the path."""
+    from schedsvc.engine import extensions
+
+    read = functools.cache(lambda group, _path: entry_points(group=group))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(extensions, "entry_points", lambda group: read(group, tuple(sys.path)))
+        yield
 
 
 def pytest_collection_finish():

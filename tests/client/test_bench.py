@@ -25,6 +25,7 @@ def test_every_benchmark_is_there():
         assert callable(pkgutil.resolve_name(f"schedsvc_tools.bench.{target}"))
 
 
+@pytest.mark.bench
 @pytest.mark.parametrize(
     ("name", "count"), [("loops", 1), ("enqueue", 1), ("cycle", 1), ("full", 4), ("tracing", 2)]
 )

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from schedsvc.codec import stored
 from schedsvc.core import node_manager
 from schedsvc.core.controllers.jobs import STEPS_PER_PASS
@@ -67,6 +69,7 @@ def test_a_large_job_is_started_in_bounded_passes_that_take_turns_with_others():
     assert "default/zoo.app[0]" in world.cluster.pending
 
 
+@pytest.mark.bench
 def test_the_benchmark_runs(capsys):
     assert bench.main(["rollout", "--scale", "0.004", "--no-peer", "--json"]) == 0
     assert "40 replicas" in json.dumps(json.loads(capsys.readouterr().out))

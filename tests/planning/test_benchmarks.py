@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from schedsvc_tools.bench import __main__ as bench
 from schedsvc_tools.bench import queues
 
 
+@pytest.mark.bench
 def test_the_benchmarks_run(capsys, monkeypatch):
     monkeypatch.setattr(queues, "_ROUNDS", 1)
     monkeypatch.setattr(queues, "_IDLE_SECONDS", 0.1)
